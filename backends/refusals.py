@@ -1,0 +1,47 @@
+"""The errors that a store refuses with, so that every backend words them alike."""
+
+from world import Conflict, Corrupt, Invalid, Lease, LeaseLost, NotFound, Parent
+
+
+def no_run(name: str) -> NotFound:
+    return NotFound(f"There is no run {name!r}.")
+
+
+def no_parent(parent: Parent) -> NotFound:
+    return NotFound(f"Cannot fork the run {parent.uid!r}: it does not exist, or was deleted.")
+
+
+def past_parent(parent: Parent) -> Invalid:
+    return Invalid(f"Cannot fork the run {parent.uid} at seq {parent.seq}: its log is shorter.")
+
+
+def lease_lost(lease: Lease) -> LeaseLost:
+    return LeaseLost(f"Lease {lease.token} on the run {lease.uid} was taken over, released or voided.")
+
+
+def wrong_seq(uid: str, after: int) -> Conflict:
+    return Conflict(f"The log of the run {uid} does not end at seq {after}; read it again.")
+
+
+def past_inbox(uid: str) -> Invalid:
+    return Invalid(f"Cannot acknowledge past the end of the inbox of the run {uid}.")
+
+
+def stream_dropped(uid: str, name: str) -> NotFound:
+    return NotFound(f"The stream {name!r} of the run {uid} was dropped.")
+
+
+def stream_closed(uid: str, name: str) -> Conflict:
+    return Conflict(f"The stream {name!r} of the run {uid} is closed.")
+
+
+def wrong_position(uid: str, name: str, after: int) -> Conflict:
+    return Conflict(f"The stream {name!r} of the run {uid} does not end at position {after}; read it again.")
+
+
+def bad_cursor(cursor: str) -> Invalid:
+    return Invalid(f"{cursor!r} is not a cursor of this World; pass the one from the previous page.")
+
+
+def newer_format(location: str, found: int, known: int) -> Corrupt:
+    return Corrupt(f"The data in {location} has format {found}, and this release reads {known}. Upgrade durable-world.")
