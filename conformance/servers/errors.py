@@ -1,0 +1,2 @@
+class CannotStart(Exception):
+    """A test server cannot be installed or started on this machine."""

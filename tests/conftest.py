@@ -1,0 +1,17 @@
+import pytest
+
+from conformance.servers import Postgres, running
+
+
+@pytest.fixture(scope="session")
+def postgres_url():
+    """A server that all tests share. Use a namespace of your own, and leave the server running."""
+    with running(Postgres()) as server:
+        yield server.url
+
+
+@pytest.fixture
+def own_postgres():
+    """A server that this test may `kill()` and `start()`."""
+    with running(Postgres()) as server:
+        yield server
