@@ -1,0 +1,26 @@
+"""Every rule of the contract as a named check. Importing a module registers its checks."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from conformance.checks import (  # noqa: F401
+    claims,
+    deletion,
+    events,
+    fencing,
+    forks,
+    group_commit,
+    inbox,
+    lifecycle,
+    limits,
+    listing,
+    lost_replies,
+    namespaces,
+    races,
+    runs,
+    streams,
+    wake_ups,
+)
+from conformance.registry import REGISTERED, Check
+
+CHECKS: Mapping[str, Check] = MappingProxyType(REGISTERED)
