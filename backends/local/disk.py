@@ -1,0 +1,141 @@
+"""File operations that are private to the user, durable when asked, and safe while other processes do the same."""
+
+import errno
+import fcntl
+import hashlib
+import os
+import resource
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from world import Unavailable, WorldError
+
+OPEN_FILES = 32
+"""The most files that one operation syncs together, and so keeps open."""
+
+_LARGE_WRITE = 2**16
+
+
+def hashed(name: str) -> str:
+    """A file name for a name that the user chose."""
+    return hashlib.sha256(name.encode()).hexdigest()[:32]
+
+
+def contract_error(error: OSError | WorldError, root: Path) -> WorldError:
+    if isinstance(error, WorldError):
+        return error
+    return Unavailable(f"Cannot use the files in {root}: {error.strerror or error}. Check the disk, then try again.")
+
+
+@contextmanager
+def opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
+    fd = os.open(path, flags, 0o600)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def names(directory: Path) -> list[str]:
+    """What the directory holds, if it exists, without the hidden files that file managers leave."""
+    try:
+        return [name for name in os.listdir(directory) if name[0] != "."]  # noqa: PTH208 (a Path a name is slow)
+    except FileNotFoundError:
+        return []
+
+
+def touch(path: Path) -> None:
+    os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+
+
+def make_directory(path: Path) -> None:
+    with suppress(FileExistsError):
+        path.mkdir(0o700)
+
+
+def make_below(base: Path, relative: str, make: Callable[[Path], None]) -> list[Path]:
+    """Make something and the directories between it and `base`, which must exist. Returns the directories to sync.
+
+    That is all of them, as whoever made one may have died before syncing it.
+    """
+    directories = [base]
+    for part in relative.split("/")[:-1]:
+        directories.append(directories[-1] / part)
+    while True:
+        try:
+            make(base / relative)
+        except FileNotFoundError:
+            base.stat()
+            # Another process may prune an empty directory again at any moment.
+            with suppress(FileNotFoundError):
+                for directory in directories[1:]:
+                    make_directory(directory)
+        else:
+            return directories
+
+
+def prune(directory: Path, base: Path) -> None:
+    """Remove the directory and those above it, below `base`, as far as they are empty."""
+    with suppress(OSError):
+        while directory != base:
+            directory.rmdir()
+            directory = directory.parent
+
+
+def remove_tree(directory: Path) -> None:
+    """Remove a directory that another process may be removing too."""
+    shutil.rmtree(directory, ignore_errors=True)
+
+
+def append(fd: int, pieces: Sequence[bytes], size: int) -> int:
+    """Add the pieces, in one write, to a file opened with O_APPEND that had `size` bytes. Returns where they landed."""
+    length = sum(map(len, pieces))
+    # No file is ever truncated, so a write that failed half-way would keep the last of the space for itself.
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    if limit != resource.RLIM_INFINITY and size + length > limit:
+        raise _os_error(errno.EFBIG)
+    if length >= _LARGE_WRITE:
+        space = os.fstatvfs(fd)
+        if space.f_blocks and length > space.f_frsize * (space.f_bavail if os.geteuid() else space.f_bfree):
+            raise _os_error(errno.ENOSPC)
+    if os.writev(fd, pieces) != length:
+        raise _os_error(errno.ENOSPC)
+    return os.lseek(fd, 0, os.SEEK_CUR) - length
+
+
+def sync(fds: Sequence[int], *, metadata: bool = False) -> None:
+    if sys.platform == "darwin":
+        for fd in fds:
+            os.fsync(fd)
+        # Only this empties the drive's cache, and it does so for all files.
+        for fd in fds[-1:]:
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+    else:
+        if len(fds) > 1 and not metadata:
+            # This starts to write each file out, so that they share one commit of the file system's journal.
+            for fd in fds:
+                os.posix_fadvise(fd, max(os.lseek(fd, 0, os.SEEK_CUR) - 1, 0), 0, os.POSIX_FADV_DONTNEED)
+        for fd in fds:
+            (os.fsync if metadata else os.fdatasync)(fd)
+
+
+def sync_paths(paths: Iterable[Path]) -> None:
+    """Sync files and directories. One that is gone was removed on purpose, and needs no sync."""
+    waiting = list(dict.fromkeys(paths))
+    for start in range(0, len(waiting), OPEN_FILES):
+        fds = []
+        try:
+            for path in waiting[start : start + OPEN_FILES]:
+                with suppress(FileNotFoundError):
+                    fds.append(os.open(path, os.O_RDONLY))
+            sync(fds, metadata=True)
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+
+def _os_error(code: int) -> OSError:
+    return OSError(code, os.strerror(code))

@@ -1,0 +1,172 @@
+"""A namespace's directory: its format, where things are in it, and how a run is found."""
+
+import errno
+import os
+import re
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from backends import refusals
+from backends.local import disk
+from backends.local.log import Log
+from backends.local.state import State
+from backends.local.wakes import Wakes
+from world import Corrupt, Invalid
+
+FORMAT = 1
+CACHED_RUNS = 2048
+
+is_uid = re.compile("[0-9a-f]{32}").fullmatch
+
+_LEVELS = (5, 7)
+"""Runs lie in directories named for this many digits of their uid, which span about 19 hours and 4 minutes."""
+_TRANSIENT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EMFILE, errno.ENFILE)
+
+
+def now() -> int:
+    return time.time_ns() // 10**6
+
+
+class Folder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.runs = root / "runs"
+        self.ids = root / "ids"
+        self.creating = root / "creating"
+        self.trash = root / "trash"
+        self.wakes = Wakes(root / "due")
+        self._lock = threading.Lock()
+        self._logs: OrderedDict[str, Log] = OrderedDict()
+        self._last_created = 0
+
+    def open(self) -> None:
+        try:
+            self._prepare()
+        except (OSError, ValueError) as error:
+            if isinstance(error, OSError) and error.errno in _TRANSIENT:
+                raise
+            raise Invalid(
+                f"Cannot keep data in {self.root.parent}: {getattr(error, 'strerror', error)}. "
+                "Set WORKFLOW_LOCAL_DATA_DIR to a directory that you can write to."
+            ) from None
+
+    def _prepare(self) -> None:
+        path = self.root / "format"
+        if not path.exists():
+            missing = [parent for parent in self.root.parents if not parent.exists()]
+            parts = [self.root / part for part in ("runs", "ids", "creating", "trash", "due")]
+            for directory in (*reversed(missing), self.root, *parts):
+                disk.make_directory(directory)
+            draft = self.trash / os.urandom(8).hex()
+            with disk.opened(draft, os.O_WRONLY | os.O_CREAT | os.O_APPEND) as fd:
+                disk.append(fd, [b"%d\n" % FORMAT], 0)
+            # A directory that was there may have been made a moment ago by another process, so all are synced.
+            disk.sync_paths([draft, self.root, *(up for up in self.root.parents if os.access(up, os.R_OK | os.W_OK))])
+            with suppress(FileExistsError):
+                os.link(draft, path)
+            draft.unlink()
+        found = path.read_bytes().strip()
+        if not re.fullmatch(b"[1-9][0-9]{0,8}", found):
+            raise Corrupt(f"{path} does not hold a format version. Restore it from a backup.")
+        if int(found) > FORMAT:
+            raise refusals.newer_format(str(self.root), int(found), FORMAT)
+        if not os.access(self.root, os.W_OK):
+            raise PermissionError(errno.EACCES, "it is not writable")
+        disk.sync_paths([self.root])
+
+    def destroy(self) -> None:
+        # No namespace has a dot, and the rename is the commit point.
+        with suppress(FileNotFoundError):
+            self.root.rename(self.root.with_name(f"{self.root.name}.destroyed.{os.urandom(8).hex()}"))
+        disk.sync_paths([self.root.parent])
+        for remains in self.root.parent.glob(f"{self.root.name}.destroyed.*"):
+            disk.remove_tree(remains)
+
+    def new_uid(self) -> str:
+        """A uid starts with the time in microseconds, so `runs/` is itself the index of the order of creation."""
+        with self._lock:
+            self._last_created = max(self._last_created + 1, time.time_ns() // 1000)
+            return f"{self._last_created:014x}{os.urandom(9).hex()}"
+
+    def run_name(self, uid: str) -> str:
+        return "/".join([*(uid[:length] for length in _LEVELS), uid])
+
+    def directory(self, uid: str) -> Path:
+        return self.runs / self.run_name(uid)
+
+    def uids(self, cursor: str | None, *, reverse: bool, below: Path | None = None) -> Iterator[str]:
+        """The uids past the cursor in `runs/`, or in another directory of uids. Some may belong to no run."""
+        directory = below or self.runs
+        for name in sorted(disk.names(directory), reverse=reverse):
+            if cursor and (name > cursor[: len(name)] if reverse else name < cursor[: len(name)]):
+                continue
+            if len(name) in _LEVELS:
+                yield from self.uids(cursor, reverse=reverse, below=directory / name)
+            elif name != cursor and is_uid(name):
+                yield name
+
+    def id_directory(self, id: str) -> Path:
+        """Holds one empty file, named for the uid of the run that has this id."""
+        return self.ids / disk.hashed(id)
+
+    def uid_of(self, id: str) -> str | None:
+        """The uid that the id was last given to. That run may be deleted since."""
+        return next(iter(disk.names(self.id_directory(id))), None)
+
+    def is_condemned(self, uid: str) -> bool:
+        """Whether the run was deleted when its log was too damaged to say so."""
+        return (self.directory(uid) / "deleted").exists()
+
+    def log(self, uid: str, *, keep: bool = True) -> Log:
+        with self._lock:
+            if log := self._logs.get(uid):
+                self._logs.move_to_end(uid)
+                return log
+            log = Log(self.directory(uid))
+            if keep:
+                self._logs[uid] = log
+                if len(self._logs) > CACHED_RUNS:
+                    self._logs.popitem(last=False)
+            return log
+
+    def forget(self, uid: str) -> None:
+        with self._lock:
+            self._logs.pop(uid, None)
+
+    def state(self, log: Log, fd: int) -> State | None:
+        """The run's state now, or None if its creation has not committed. The caller holds the log's lock."""
+        try:
+            state = log.refresh(fd)
+        except Corrupt:
+            # A log that is being created is incomplete too, and may have been completed since.
+            if (self.creating / log.directory.name).exists():
+                return None
+            state = log.refresh(fd)
+        if not log.has_id and state.commits == 1:
+            if (self.id_directory(state.run.id) / state.run.uid).exists():
+                disk.sync_paths([self.ids])
+            # The id is also gone if the run was deleted a moment ago.
+            elif (state := log.refresh(fd)).commits == 1:
+                return None
+        log.has_id = True
+        return state
+
+    @contextmanager
+    def reading(self, uid: str, *, keep: bool = True) -> Iterator[tuple[Log, int, State | None]]:
+        """The run's log, its descriptor and its state, which holds still. The state is None if there is no such run."""
+        log = self.log(uid, keep=keep)
+        try:
+            fd = os.open(log.path, os.O_RDONLY)
+        except FileNotFoundError:
+            self.forget(uid)
+            yield log, -1, None
+            return
+        try:
+            with log.lock:
+                yield log, fd, self.state(log, fd)
+        finally:
+            os.close(fd)

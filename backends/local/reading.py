@@ -1,0 +1,146 @@
+"""The operations that only read. None of them changes a file."""
+
+import itertools
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from zlib import crc32
+
+from backends import refusals, transitions
+from backends.local import disk
+from backends.local.commits import stream_path
+from backends.local.folder import Folder, is_uid
+from backends.local.frames import Reader
+from backends.local.log import Log, split
+from backends.local.state import EVENTS, INBOX, State, stream_series
+from world import Chunk, ChunkPage, Corrupt, Event, Message, Run, RunPage, RunQuery
+
+logger = logging.getLogger("durable_world")
+
+
+def undeleted(folder: Folder, uid: str, *, keep: bool = True) -> Run | None:
+    try:
+        with folder.reading(uid, keep=keep) as (_, _, state):
+            return folder.wakes.record(state) if state and not state.run.deleted else None
+    except Corrupt:
+        if folder.is_condemned(uid) or not folder.directory(uid).exists():
+            return None
+        raise
+
+
+def is_gone(folder: Folder, uid: str) -> bool:
+    """Whether the run is deleted, or was never created and will not be."""
+    try:
+        return not (folder.creating / uid).exists() and undeleted(folder, uid, keep=False) is None
+    except Corrupt:
+        return False
+
+
+def forks(folder: Folder, uid: str) -> list[str]:
+    return list(filter(is_uid, disk.names(folder.directory(uid) / "forks")))
+
+
+def _is_readable(folder: Folder, run: Run) -> bool:
+    """Asked of the forks themselves, so that the answer is right even if a purge was cut short."""
+    if not run.deleted:
+        return True
+    waiting = forks(folder, run.uid)
+    while waiting:
+        if not is_gone(folder, fork := waiting.pop()):
+            return True
+        waiting += forks(folder, fork)
+    return False
+
+
+def get(folder: Folder, id: str) -> Run | None:
+    uid = folder.uid_of(id)
+    return undeleted(folder, uid) if uid else None
+
+
+def get_by_uid(folder: Folder, uid: str) -> Run | None:
+    with folder.reading(uid) as (_, _, state):
+        return folder.wakes.record(state) if state and _is_readable(folder, state.run) else None
+
+
+def list_runs(folder: Folder, query: RunQuery) -> RunPage:
+    if query.cursor is not None and not is_uid(query.cursor):
+        raise refusals.bad_cursor(query.cursor)
+    runs = list(itertools.islice(_matches(folder, query), query.limit + 1))
+    return RunPage(runs[: query.limit], runs[-2].uid if len(runs) > query.limit else None)
+
+
+def _matches(folder: Folder, query: RunQuery) -> Iterator[Run]:
+    below = folder.directory(query.parent_uid) / "forks" if query.parent_uid else None
+    for uid in folder.uids(query.cursor, reverse=query.newest_first, below=below):
+        try:
+            # A long listing must not push the runs that are being worked on out of the cache.
+            run = undeleted(folder, uid, keep=False)
+        except Corrupt as error:
+            logger.warning("Not listed: %s", error)
+            continue
+        if run and transitions.matches(run, query):
+            yield run
+
+
+def events(folder: Folder, uid: str, after: int, limit: int) -> list[Event]:
+    with folder.reading(uid) as (log, fd, state):
+        if state is None or not _is_readable(folder, state.run):
+            raise refusals.no_run(uid)
+        last = min(after + limit, state.run.last_seq)
+        return [
+            Event(seq, commit["token"], payload)
+            for commit, body in log.series(fd, state, EVENTS, after, last)
+            for seq, payload in split(commit, body, after, last)
+        ]
+
+
+def inbox(folder: Folder, uid: str, after: int, limit: int) -> list[Message]:
+    with folder.reading(uid) as (log, fd, state):
+        if state is None or state.run.deleted:
+            raise refusals.no_run(uid)
+        return messages(log, fd, state, after, limit)
+
+
+def messages(log: Log, fd: int, state: State, after: int, limit: int) -> list[Message]:
+    run = state.run
+    return [
+        Message(commit["after"] + 1, *commit["message"], body if commit["after"] >= run.acknowledged else None)
+        for commit, body in log.series(fd, state, INBOX, after, min(after + limit, run.inbox_length))
+    ]
+
+
+def stream(folder: Folder, uid: str, name: str, after: int, limit: int) -> ChunkPage:
+    try:
+        return _stream(folder, uid, name, after, limit)
+    except FileNotFoundError:
+        pass
+    # Its file goes after the commit that drops it or deletes the run, so a second look finds that commit.
+    try:
+        return _stream(folder, uid, name, after, limit)
+    except FileNotFoundError:
+        raise folder.log(uid).corrupt(f"the file of its stream {name!r} is missing") from None
+
+
+def _stream(folder: Folder, uid: str, name: str, after: int, limit: int) -> ChunkPage:
+    with ExitStack() as stack:
+        log, fd, state = stack.enter_context(folder.reading(uid))
+        if state is None or not _is_readable(folder, state.run):
+            raise refusals.no_run(uid)
+        if name in state.dropped:
+            raise refusals.stream_dropped(uid, name)
+        length = state.run.streams.get(name, 0)
+        last = min(after + limit, length)
+        chunks: list[Chunk] = []
+        if after < last:
+            data = stack.enter_context(disk.opened(stream_path(log, name)))
+            reader = Reader(data, os.fstat(data).st_size)
+            for commit, _ in log.series(fd, state, stream_series(name), after, last):
+                offset, crc = commit["chunks"]
+                body = reader.read(offset, sum(commit["sizes"]))
+                if crc32(body) != crc:
+                    raise log.corrupt(f"its stream {name!r} is unreadable after position {commit['after']}")
+                chunks += (
+                    Chunk(position, commit["token"], part) for position, part in split(commit, body, after, last)
+                )
+        return ChunkPage(chunks, name in state.closed and last == length)

@@ -1,0 +1,132 @@
+"""The local `Store`: each operation is one hop to a thread."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar, TypeVarTuple
+
+from backends.local import creation, deletion, disk, reading, writing
+from backends.local.folder import Folder
+from backends.local.leases import Leases
+from backends.store import Store, StreamWrite
+from world import (
+    Batch,
+    ChunkPage,
+    Claim,
+    Created,
+    Event,
+    Hints,
+    Lease,
+    Message,
+    NewMessage,
+    NewRun,
+    Receipt,
+    Release,
+    Run,
+    RunPage,
+    RunQuery,
+    Unavailable,
+    WorldError,
+)
+
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
+
+_THREADS = 6
+
+
+class LocalStore(Store):
+    """It has its own threads, so that user code that fills the loop's cannot delay a renewal."""
+
+    _folder: Folder
+    _leases: Leases
+
+    def __init__(self, data_dir: Path) -> None:
+        self.location = str(data_dir)
+        self._data_dir = data_dir
+        self._threads: ThreadPoolExecutor | None = None
+        self._in_flight: set[Future[Any]] = set()
+
+    async def open(self, namespace: str, hints: Hints) -> None:
+        self._folder = Folder(self._data_dir / namespace)
+        self._leases = Leases(self._folder)
+        self._threads = ThreadPoolExecutor(_THREADS, "durable-world local")
+        try:
+            await self._call(self._folder.open)
+        except BaseException:
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        threads, self._threads = self._threads, None
+        if threads is not None:
+            threads.shutdown(wait=False)
+            # A caller that was cancelled leaves its operation running.
+            await asyncio.gather(*map(asyncio.wrap_future, self._in_flight.copy()), return_exceptions=True)
+            threads.shutdown()
+
+    async def _call(self, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+        if self._threads is None:
+            raise Unavailable("The World was closed.")
+        work = self._threads.submit(function, *arguments)
+        self._in_flight.add(work)
+        work.add_done_callback(self._in_flight.discard)
+        try:
+            return await asyncio.wrap_future(work)
+        except OSError as error:
+            raise disk.contract_error(error, self._folder.root) from error
+
+    async def destroy(self) -> None:
+        await self._call(self._folder.destroy)
+
+    async def create(self, group: Sequence[NewRun]) -> Sequence[Created | WorldError]:
+        return await self._call(creation.create_all, self._folder, group)
+
+    async def get(self, id: str) -> Run | None:
+        return await self._call(reading.get, self._folder, id)
+
+    async def get_by_uid(self, uid: str) -> Run | None:
+        return await self._call(reading.get_by_uid, self._folder, uid)
+
+    async def list_runs(self, query: RunQuery) -> RunPage:
+        return await self._call(reading.list_runs, self._folder, query)
+
+    async def delete(self, uid: str) -> None:
+        await self._call(deletion.delete, self._folder, uid)
+
+    async def append(self, group: Sequence[Batch]) -> Sequence[WorldError | None]:
+        return await self._call(writing.append, self._folder, group)
+
+    async def read_events(self, uid: str, after: int, limit: int) -> Sequence[Event]:
+        return await self._call(reading.events, self._folder, uid, after, limit)
+
+    async def write(self, group: Sequence[StreamWrite]) -> Sequence[WorldError | None]:
+        return await self._call(writing.write, self._folder, group)
+
+    async def read_stream(self, uid: str, name: str, after: int, limit: int) -> ChunkPage:
+        return await self._call(reading.stream, self._folder, uid, name, after, limit)
+
+    async def close_stream(self, lease: Lease, name: str) -> None:
+        await self._call(writing.close_stream, self._folder, lease, name)
+
+    async def drop_stream(self, lease: Lease, name: str) -> None:
+        await self._call(writing.drop_stream, self._folder, lease, name)
+
+    async def send(self, uid: str, message: NewMessage) -> Receipt:
+        return await self._call(writing.send, self._folder, uid, message)
+
+    async def read_inbox(self, uid: str, after: int, limit: int) -> Sequence[Message]:
+        return await self._call(reading.inbox, self._folder, uid, after, limit)
+
+    async def claim(self, definitions: Sequence[str], limit: int, lease_ms: int) -> Sequence[Claim]:
+        return await self._call(self._leases.claim, definitions, limit, lease_ms)
+
+    async def claim_run(self, id: str, lease_ms: int) -> Claim | None:
+        return await self._call(self._leases.claim_run, id, lease_ms)
+
+    async def renew(self, leases: Sequence[Lease], lease_ms: int) -> Sequence[int | None]:
+        return await self._call(self._leases.renew, leases, lease_ms)
+
+    async def release(self, lease: Lease, release: Release) -> None:
+        await self._call(self._leases.release, lease, release)
