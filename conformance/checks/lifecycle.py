@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from contextlib import AsyncExitStack
 
 from conformance import expect
 from conformance.checks.deletion import expect_purged
@@ -9,6 +10,9 @@ from conformance.concurrency import background, outcome, spin, together
 from conformance.context import HOUR, Context, message, new_run
 from conformance.registry import check
 from world import Batch, Conflict, NotFound, Parent, Receipt, WorldError
+
+_SECRET_IN_URL = re.compile(r"://[^/@\s]*:[^*/@\s][^/@\s]*@|[?&](password|authToken)=[^*&\s]")
+"""One that is masked with asterisks does not count."""
 
 
 @check
@@ -133,17 +137,12 @@ async def close_answers_writes_in_flight(ctx: Context) -> None:
     """An append that is in flight when the World closes ends, stored or with an error of the contract."""
     namespace = ctx.spare_namespace()
     for turns in (1, 2, 5):
-        world = namespace.world()
-        await world.open()
-        try:
-            lease = expect.present("the lease", (await world.runs.create(new_run(lease_ms=HOUR))).lease)
-        except BaseException:
-            await world.close()
-            raise
-        batch = Batch(lease, 0, [b"1", b"2"])
-        async with background(outcome(world.events.append(batch), WorldError)) as append:
-            await spin(turns)
-            await world.close()
+        async with AsyncExitStack() as outer:
+            async with namespace.open() as before:
+                lease = await before.leased()
+                batch = Batch(lease, 0, [b"1", b"2"])
+                append = await outer.enter_async_context(background(outcome(before.events.append(batch), WorldError)))
+                await spin(turns)
             acknowledged = await append is None
         async with namespace.open() as after:
             if not acknowledged:
@@ -158,5 +157,4 @@ async def describes_itself_without_secrets(ctx: Context) -> None:
     expect.that("the warnings", not isinstance(warnings, str), "a sequence of sentences", warnings)
     for text in (ctx.world.location, repr(ctx.world), *warnings):
         expect.that("a description", isinstance(text, str) and bool(text.strip()), "some text", text)
-        password = re.search(r"(://[^/@\s]*:|[?&](password|authToken)=)(?!\*)(?(2)[^&\s]|[^/@\s]+@)", text)
-        expect.that("a description", password is None, "no password", "one (not shown)")
+        expect.that("a description", not _SECRET_IN_URL.search(text), "no password", "one, which is not shown here")

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from conformance import expect
-from conformance.concurrency import together
-from conformance.context import DEFINITION, HOUR, Context, message, new_run
+from conformance.concurrency import outcome, together
+from conformance.context import DEFINITION, HOUR, Context, new_run
 from conformance.registry import check
 from world import (
     MAX_BATCH,
@@ -22,6 +22,7 @@ from world import (
     Lease,
     LeaseLost,
     NewMessage,
+    NotFound,
     Parent,
     Receipt,
     Release,
@@ -272,6 +273,25 @@ async def bad_names_are_invalid(ctx: Context) -> None:
 
 
 @check
+async def bad_uids_are_refused(ctx: Context) -> None:
+    """A uid that is not even a valid name is Invalid or names no run. It never raises a driver's error."""
+    for uid in (name for name in BAD_NAMES if isinstance(name, str)):
+        calls: dict[str, Awaitable[object]] = {
+            "get_by_uid": ctx.get(uid),
+            "events.read": ctx.events.read(uid),
+            "streams.read": ctx.streams.read(uid, "out"),
+            "inbox": ctx.queue.inbox(uid),
+            "send": ctx.queue.send(uid, NewMessage("m", "d", b"")),
+            "events.append": ctx.events.append(Batch(Lease(uid, 1), 0, [b"x"])),
+            "release": ctx.queue.release(Lease(uid, 1), Release(0)),
+        }
+        refusals = (Invalid, NotFound, LeaseLost)
+        outcomes = await together(*(outcome(call, *refusals) for call in calls.values()))
+        for what, got in zip(calls, outcomes, strict=True):
+            expect.that(f"{what} with the uid {uid!r:.40}", got in refusals, "a refusal", got)
+
+
+@check
 async def bad_numbers_are_invalid(ctx: Context) -> None:
     """A position, limit or lease length that is out of range, or no whole number, is Invalid."""
     lease, due = await ctx.leased(), await ctx.due()
@@ -302,7 +322,7 @@ async def bad_numbers_are_invalid(ctx: Context) -> None:
 @check
 async def bad_chunks_are_invalid(ctx: Context) -> None:
     """An append of no chunks, too many, too many bytes, or what is not bytes, is Invalid and stores none of them."""
-    lease = await ctx.leased(message=message("first"))
+    lease = await ctx.leased()
     cases: dict[str, list[Any]] = {
         "no chunks": [],
         "too many chunks": [b"x"] * (MAX_BATCH + 1),
