@@ -1,0 +1,1 @@
+"""Agents: tools, the fold of a session, and the loop that resumes from it."""

@@ -1,0 +1,1 @@
+"""Handles on runs, sessions and turns. They work in any process that can reach the World."""

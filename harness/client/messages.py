@@ -1,0 +1,43 @@
+"""Putting a record into a run's inbox, once for each key."""
+
+from harness.errors import Unencodable
+from harness.host import Host
+from harness.log.codec import Packed, digest, pack
+from harness.log.events import Record, encode
+from harness.log.patience import patiently
+from world import Conflict, NewMessage, NotFound, Run, check_name
+
+
+def pack_input(what: str, value: object) -> Packed:
+    try:
+        return pack(value)
+    except Unencodable as error:
+        raise Unencodable(f"{what} cannot be stored. {error}") from None
+
+
+def inbox_key(kind: str, key: str) -> str:
+    """A digest, so that keys of different kinds never collide and a caller's key can use the whole length limit."""
+    check_name("key", key)
+    return f"{kind}:{digest(key)}"
+
+
+def new_message(host: Host, key: str, record: Record, content: Packed) -> NewMessage:
+    """`content` is what must be the same for a second message with this key to count as a repeat."""
+    record.at = host.now()
+    return NewMessage(key, digest(content), encode(record))
+
+
+async def send(host: Host, run: Run, key: str, record: Record, content: Packed) -> int:
+    """Return the message's position once it is stored. Raises `Conflict` if the key was used for other content."""
+    message = new_message(host, inbox_key(record.type, key), record, content)
+    try:
+        receipt = await patiently(lambda: host.world.queue.send(run.uid, message))
+    except NotFound:
+        raise deleted(run) from None
+    if receipt.digest != message.digest:
+        raise Conflict(f"The key {key!r} was used for another {record.type} to {run.id!r}. Use a new key.")
+    return receipt.position
+
+
+def deleted(run: Run) -> NotFound:
+    return NotFound(f"The run {run.id!r} was deleted.")

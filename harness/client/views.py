@@ -1,0 +1,59 @@
+"""Runs and events as callers see them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from harness.log.codec import unpack
+from harness.log.reader import Entry
+from harness.status import Status
+from world import Run
+
+_VALUE_FIELDS = frozenset({"value", "context", "arguments", "text"})
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    seq: int
+    type: str
+    at: datetime
+    token: int
+    """The lease that wrote it. It goes up with each claim."""
+    data: Mapping[str, Any]
+    """Its fields, with values as plain data."""
+
+    @classmethod
+    def of(cls, entry: Entry) -> "Event":
+        fields = vars(entry.record).items()
+        data = {name: unpack(item) if name in _VALUE_FIELDS else item for name, item in fields if name != "at"}
+        return cls(entry.seq, entry.record.type, moment(entry.record.at), entry.token, data)
+
+
+@dataclass(frozen=True, slots=True)
+class RunInfo:
+    id: str
+    kind: str
+    """`workflow` or `agent`."""
+    name: str
+    status: Status
+    labels: Mapping[str, str]
+    created_at: datetime
+    updated_at: datetime
+    last_seq: int
+
+    @classmethod
+    def of(cls, run: Run) -> "RunInfo":
+        kind, _, name = run.definition.partition(":")
+        times = moment(run.created_at), moment(run.updated_at)
+        return cls(run.id, kind, name, status_of(run), run.labels, *times, run.last_seq)
+
+
+def status_of(run: Run) -> Status:
+    # Only a worker can write the status, but a session that was just sent a message is no longer idle.
+    has_mail = run.inbox_length > max(run.acknowledged, 1)
+    return Status.PENDING if run.status == Status.IDLE and has_mail else Status(run.status)
+
+
+def moment(milliseconds: int) -> datetime:
+    return datetime.fromtimestamp(0, UTC) + timedelta(milliseconds=milliseconds)

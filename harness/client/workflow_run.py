@@ -1,0 +1,62 @@
+"""The handle of a workflow's run."""
+
+import asyncio
+from typing import Generic, TypeVar
+
+from harness.client.handle import Handle
+from harness.client.messages import pack_input, send
+from harness.durations import Duration
+from harness.errors import RunFailed
+from harness.host import Host
+from harness.log.classes import Classes
+from harness.log.codec import unpack
+from harness.log.events import CancelRequested, Finished, Signal
+from harness.log.reader import last_of
+from harness.status import FINISHED, Status
+from world import Bell, Corrupt, Run, check_name, run_topic
+
+T = TypeVar("T")
+
+
+class WorkflowRun(Handle, Generic[T]):
+    def __init__(
+        self, host: Host, run: Run, returns: Classes, execution: asyncio.Task[Finished | None] | None = None
+    ) -> None:
+        super().__init__(host, run)
+        self._returns = returns
+        self._execution = execution
+
+    async def signal(self, name: str, value: object = None, *, key: str | None = None) -> None:
+        """Send a value to `wait_for_signal(name)`. It is stored when this returns. A repeated `key` sends nothing."""
+        check_name("signal's name", name)
+        packed = pack_input(f"The value of the signal {name!r}", value)
+        await send(
+            self._host, self._run, self._host.ids() if key is None else key, Signal(name, packed), [name, packed]
+        )
+
+    async def cancel(self) -> None:
+        """Raise `CancelledError` in the workflow, once. It may run steps to clean up. A finished run is unchanged."""
+        await send(self._host, self._run, "cancel", CancelRequested(), None)
+
+    async def result(self, timeout: Duration | None = None) -> T:
+        """Wait for what the workflow returns. Raises `RunFailed`. A timeout or a cancellation leaves the run alone."""
+        async with self._within(timeout):
+            finished = await self._finished()
+        if finished.status != Status.COMPLETED:
+            raise RunFailed(self.id, finished.error, finished.message)
+        value: T = unpack(finished.value, self._returns)
+        return value
+
+    async def _finished(self) -> Finished:
+        # A run that this process started usually ends here too, and then nothing needs to be read.
+        if (execution := self._execution) is not None:
+            await asyncio.wait([execution], timeout=self._host.poll)
+            if execution.done() and not execution.cancelled() and (finished := execution.result()):
+                return finished
+        bell = Bell()
+        with self._host.world.hints.listen(run_topic(self._run.uid), bell.ring):
+            while (run := await self._refresh()).status not in FINISHED:
+                await bell.wait(self._host.poll)
+        if finished := await last_of(self._host.world, run, Finished):
+            return finished
+        raise Corrupt(f"The run {self.id!r} is {run.status}, but its log has no end.")

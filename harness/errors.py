@@ -1,0 +1,72 @@
+"""What calls, runs and turns fail with. Storage and bad input raise the errors of `world`."""
+
+from world import Invalid
+
+
+class PossiblyRan(Exception):
+    """A call started and no result was stored, so its effect may or may not have happened. It is not run again.
+
+    A body that cannot tell whether its own effect happened may raise this itself.
+    """
+
+
+class StepFailed(Exception):
+    """A step raised, and has no retries left. Only the error's name and message are kept, so replay sees the same."""
+
+    def __init__(self, step: str, type: str, message: str) -> None:
+        super().__init__(step, type, message)
+        self.step = step
+        self.type = type
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"The step {self.step!r} failed: {self.type}: {self.message}"
+
+
+class RunFailed(Exception):
+    """A workflow raised, or was cancelled (`type` is then `Cancelled`)."""
+
+    def __init__(self, run_id: str, type: str, message: str) -> None:
+        super().__init__(run_id, type, message)
+        self.run_id = run_id
+        self.type = type
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"The run {self.run_id!r} failed: {self.type}: {self.message}"
+
+
+class TurnFailed(RunFailed):
+    """A turn ended without a reply. The session takes further messages."""
+
+    def __str__(self) -> str:
+        return f"The turn failed in session {self.run_id!r}: {self.message}"
+
+
+class Unencodable(Invalid):
+    """A value cannot be stored: its type is not supported, or it is too large or too deep."""
+
+
+class NotReplayable(RuntimeError):
+    """Workflow code did something that a replay could not repeat, such as I/O or starting a thread."""
+
+
+class Diverged(Exception):
+    """The code no longer fits the log. Workflow code never sees this: the run is blocked instead."""
+
+
+def describe(error: BaseException) -> str:
+    """The error's message, short and valid Unicode whatever it holds."""
+    try:
+        text = "; ".join(map(summarise, error.exceptions)) if isinstance(error, BaseExceptionGroup) else str(error)
+    except Exception:
+        text = "(its message could not be printed)"
+    return storable(text)
+
+
+def summarise(error: BaseException) -> str:
+    return f"{type(error).__name__}: {describe(error)}"
+
+
+def storable(text: str, most: int = 10_000) -> str:
+    return (text if len(text) <= most else text[:most] + "…").encode(errors="backslashreplace").decode()

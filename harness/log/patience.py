@@ -1,0 +1,31 @@
+"""Riding out an outage. Every request of the contract is safe to repeat."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from harness.host import logger
+from world import Unavailable
+
+T = TypeVar("T")
+
+CLIENT_PATIENCE = 20.0
+FOREVER = math.inf
+
+
+async def patiently(request: Callable[[], Awaitable[T]], patience: float = CLIENT_PATIENCE) -> T:
+    """Repeat the request while storage is unavailable, for `patience` seconds from its first failure."""
+    pause, give_up = 0.02, None
+    while True:
+        try:
+            return await request()
+        except Unavailable as error:
+            now = asyncio.get_running_loop().time()
+            if give_up is None:
+                give_up = now + patience
+                logger.info("Storage is unavailable; retrying. %s", error)
+            if now >= give_up:
+                raise
+        await asyncio.sleep(pause)
+        pause = min(pause * 2, 1.0)

@@ -1,0 +1,71 @@
+"""One worker's hold on one run, from a claim to the release."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from harness.host import Host
+from harness.log.patience import FOREVER, patiently
+from world import Bell, Claim, LeaseLost
+
+T = TypeVar("T")
+
+
+class Tenure:
+    def __init__(self, host: Host, claim: Claim, asked_at: float) -> None:
+        """`asked_at` is the monotonic time before the claim was sent, so the lease cannot end sooner than we think."""
+        self.host = host
+        self.run = claim.run
+        self.lease = claim.lease
+        self.bell = Bell()
+        """Wakes the task that drives the run."""
+        self.lost = False
+        self.received = claim.run.acknowledged
+        """The last inbox position that was read."""
+        self.has_mail = claim.run.inbox_length > self.received
+        self._sure_since = asked_at
+
+    def notice_mail(self) -> None:
+        self.has_mail = True
+        self.bell.ring()
+
+    def lose(self) -> None:
+        self.lost = True
+        self.bell.ring()
+
+    def renewed(self, inbox_length: int | None, asked_at: float) -> None:
+        if inbox_length is None:
+            self.lose()
+            return
+        self._sure_since = max(self._sure_since, asked_at)
+        if inbox_length > self.received:
+            self.notice_mail()
+
+    def is_doubtful(self) -> bool:
+        """Whether the lease has ended, or nearly, for all that this worker knows."""
+        return asyncio.get_running_loop().time() > self._sure_since + 0.8 * self.host.lease
+
+    def check(self) -> None:
+        if self.lost:
+            raise LeaseLost(f"The run {self.run.id!r} was taken over or deleted.")
+
+    async def confirm(self) -> None:
+        """Return only with time left on the lease, renewing it if need be. Raises `LeaseLost`."""
+        while not self.lost and self.is_doubtful():
+            asked_at = asyncio.get_running_loop().time()
+            [length] = await self.request(lambda: self.host.world.queue.renew([self.lease], self.host.lease_ms))
+            self.renewed(length, asked_at)
+        self.check()
+
+    async def request(self, send: Callable[[], Awaitable[T]]) -> T:
+        """Repeat a request through any outage, for as long as the run may still be ours."""
+
+        def attempt() -> Awaitable[T]:
+            self.check()
+            return send()
+
+        try:
+            return await patiently(attempt, FOREVER)
+        except LeaseLost:
+            self.lose()
+            raise

@@ -1,0 +1,98 @@
+"""The one writer of a run's log. Records gather here until a commit stores them together."""
+
+from collections.abc import Awaitable, Sequence
+from functools import partial
+
+from harness.log.events import Claimed, Record, encode
+from harness.log.tenure import Tenure
+from harness.status import Status
+from world import MAX_BATCH, MAX_BATCH_BYTES, MAX_NUMBER, Batch, Release
+
+
+class LogWriter:
+    def __init__(self, tenure: Tenure) -> None:
+        self._tenure = tenure
+        self._host = tenure.host
+        self._seq = tenure.run.last_seq
+        self._unstored: list[tuple[bytes, int | None]] = []
+        """Each with the inbox position that it came from, if it did."""
+        self._has_written = False
+        self._hint = False
+        self.status = tenure.run.status
+        self.time = 0
+        """The time of the latest record."""
+
+    @property
+    def is_dirty(self) -> bool:
+        return bool(self._unstored)
+
+    def now(self) -> int:
+        return max(self.time, self._host.now())
+
+    def add(self, record: Record, *, position: int | None = None, hint: bool = False) -> None:
+        """Stamp a record and queue it. The commit that stores it also acknowledges the inbox up to `position`."""
+        record.at = self.time = self.now()
+        if not self._has_written:
+            self._has_written = True
+            claimed = Claimed(self._host.name, self._tenure.run.status == Status.RUNNING, at=record.at)
+            self._unstored.append((encode(claimed), None))
+        self._unstored.append((encode(record), position))
+        self._hint |= hint
+
+    async def commit(self) -> None:
+        """Store what is queued and keep the run. Through an outage the write is repeated. Raises `LeaseLost`."""
+        while self._unstored:
+            await self._append(self._fitting(), Status.RUNNING)
+
+    async def release(self, status: str, due: int | None, seen: int | None = None) -> int | None:
+        """Store what is queued, set the status and give the run up, in one commit. A new status needs a record.
+
+        Returns a time by which storage counts the run as due: it starts the delay only when the request reaches it.
+        """
+        seen = self._tenure.received if seen is None else seen
+        asked_at = self._host.now()
+        if self._unstored:
+            while (count := self._fitting()) < len(self._unstored):
+                await self._append(count, Status.RUNNING)
+            await self._append(count, status, (due, seen))
+        else:
+            queue = self._host.world.queue
+            await self._tenure.request(lambda: queue.release(self._tenure.lease, self._leaving(due, seen)))
+        return None if due is None else max(due - asked_at, 0) + self._host.now() + 1
+
+    def _fitting(self) -> int:
+        size = 0
+        for count, (payload, _) in enumerate(self._unstored):
+            size += len(payload)
+            if count == MAX_BATCH or size > MAX_BATCH_BYTES:
+                return count
+        return len(self._unstored)
+
+    async def _append(self, count: int, status: str, leaving: tuple[int | None, int] | None = None) -> None:
+        payloads, acknowledge = [], None
+        for payload, position in self._unstored[:count]:
+            payloads.append(payload)
+            acknowledge = position or acknowledge
+        await self._tenure.request(partial(self._send, payloads, acknowledge, status, leaving))
+        del self._unstored[:count]
+        self._seq += count
+        self.status = status
+        self._hint = self._hint and bool(self._unstored)
+
+    def _send(
+        self, payloads: Sequence[bytes], acknowledge: int | None, status: str, leaving: tuple[int | None, int] | None
+    ) -> Awaitable[None]:
+        # Built for each attempt, so that an outage does not put off the wake-up by its own length.
+        batch = Batch(
+            self._tenure.lease,
+            self._seq,
+            payloads,
+            acknowledge=acknowledge,
+            status=None if status == self.status else str(status),
+            release=None if leaving is None else self._leaving(*leaving),
+            hint=self._hint or leaving is not None,
+        )
+        return self._host.world.events.append(batch)
+
+    def _leaving(self, due: int | None, seen: int) -> Release:
+        return Release(seen, None if due is None else min(max(0, due - self._host.now()), MAX_NUMBER // 2))

@@ -1,0 +1,1 @@
+"""The effect journal, and the deterministic replay of workflows on top of it."""

@@ -1,0 +1,93 @@
+"""A call, as the journal is asked for it and as its body sees it."""
+
+import inspect
+import math
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from harness.log.codec import Packed, digest, unpack
+from harness.replay.policy import Policy
+from world import Invalid
+
+
+@dataclass(slots=True)
+class Call:
+    id: str
+    kind: str
+    name: str
+    policy: Policy
+    body: Callable[[], Awaitable[object]]
+    arguments: Packed = None
+    idempotency_key: str | None = None
+    """Replaces the one that is derived from the run and the call's id."""
+
+
+class CallError(Exception):
+    """Raised by the engine's own bodies, to say how a failure is recorded and whether it is retried."""
+
+    def __init__(self, error: str, message: str, *, retryable: bool = False, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.error = error
+        self.retryable = retryable
+        self.retry_after = retry_after
+
+
+@dataclass(slots=True)
+class CurrentCall:
+    """What the body of a step or a tool can know of where it runs."""
+
+    run_id: str
+    attempt: int
+    """1 for the first start, counting both retries and restarts after a crash."""
+    deps: Any = field(repr=False)
+    """What the runtime's `deps=` yielded."""
+    _context: Packed = field(repr=False)
+    _seed: str = field(repr=False)
+    _call: Call = field(repr=False)
+
+    @property
+    def context(self) -> Any:
+        """A copy of the run's `context=`, as plain data."""
+        return unpack(self._context)
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same on every attempt at this call, on any worker, and different for every other call."""
+        return self._call.idempotency_key or digest([self._seed, self._call.id])
+
+
+CURRENT: ContextVar[CurrentCall] = ContextVar("durable_world.current_call")
+
+
+def current_call() -> CurrentCall:
+    """The call that this code is the body of."""
+    try:
+        return CURRENT.get()
+    except LookupError:
+        raise RuntimeError("current_call() works only inside a step or a tool that a Runtime is running.") from None
+
+
+async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Await an async function, or run a plain one in a thread. A cancelled thread cannot be stopped; it is left."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    import anyio.to_thread
+
+    # No limit on threads: a body that queued for one could start long after its lease was checked.
+    value = await anyio.to_thread.run_sync(
+        partial(function, *args, **kwargs), abandon_on_cancel=True, limiter=anyio.CapacityLimiter(math.inf)
+    )
+    return await value if inspect.isawaitable(value) else value
+
+
+def custom_key(make: Callable[..., str] | None, /, *args: Any, **kwargs: Any) -> str | None:
+    """What an `idempotency_key=` function gives for these arguments."""
+    if make is None:
+        return None
+    key = make(*args, **kwargs)
+    if not isinstance(key, str) or not key:
+        raise Invalid(f"The idempotency_key= function must return a string that is not empty, not {key!r}.")
+    return key

@@ -1,0 +1,198 @@
+"""The effect journal: the one way in which steps, model calls and tool calls get to run.
+
+A program asks for calls, and is handed every record, stored or new, through one function. So a replay is no separate
+mode: it is the same records in the same order. A call goes through
+
+    request -> begin (its intent is recorded) -> the commit -> launch (its body starts) -> collect (its outcome)
+
+and an outcome is handed over before it is stored, so that it shares a commit with the intent that follows from it.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from harness.errors import describe
+from harness.host import Boundary
+from harness.log.codec import Packed
+from harness.log.events import Abandoned, Failure, Intent, Outcome, Record, Started, Uncertain
+from harness.log.tenure import Tenure
+from harness.log.writer import LogWriter
+from harness.replay.attempt import attempt
+from harness.replay.calls import Call, CurrentCall
+from harness.replay.recovery import Attempts, settle
+
+
+class Journal:
+    def __init__(self, tenure: Tenure, log: LogWriter) -> None:
+        self.tenure = tenure
+        self.log = log
+        self.deliver: Callable[[Record], None] = lambda record: None
+        self.seed = ""
+        self.context: Packed = None
+        self._awaited: dict[str, Call] = {}
+        """Requested, and without a final outcome. Each is also in `_grounded`, `_begun` or `_flying`."""
+        self._grounded: dict[str, Call] = {}
+        self._begun: list[Call] = []
+        self._flying: dict[str, asyncio.Task[Outcome]] = {}
+        self._landed: deque[Call] = deque()
+        self._withdrawn: dict[str, None] = {}
+        self._attempts: dict[str, Attempts] = {}
+        """Every call with an intent and no final outcome, awaited or not."""
+        self._unannounced: list[str] = []
+
+    # For programs
+
+    def request(self, call: Call) -> None:
+        self._awaited[call.id] = self._grounded[call.id] = call
+
+    def is_awaited(self, call_id: str) -> bool:
+        return call_id in self._awaited
+
+    def awaited(self) -> list[Call]:
+        return list(self._awaited.values())
+
+    def has_started(self, call_id: str) -> bool:
+        return call_id in self._attempts
+
+    def withdraw(self, call_id: str, *, interrupt: bool = True) -> None:
+        """Stop waiting for a call. It does not start, or start again; a body in flight is cancelled or left to end."""
+        if self._awaited.pop(call_id, None) is not None:
+            self._grounded.pop(call_id, None)
+            if call_id in self._attempts and (interrupt or call_id not in self._flying):
+                self._withdrawn[call_id] = None
+
+    def record(self, record: Record, *, position: int | None = None, hint: bool = False) -> None:
+        """Queue a new record for the next commit, and apply it at once."""
+        self.log.add(record, position=position, hint=hint)
+        self.apply(record)
+
+    # For the task that drives the run
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._flying or self._begun)
+
+    def next_start(self) -> int | None:
+        """When the first call that waits to start may do so."""
+        if not self._grounded:
+            return None
+        return min(self._attempts[id].retry_at if id in self._attempts else 0 for id in self._grounded)
+
+    def apply(self, record: Record) -> None:
+        self.log.time = max(self.log.time, record.at)
+        self.deliver(record)
+        if isinstance(record, Intent):
+            earlier = self._attempts.get(record.call)
+            self._attempts[record.call] = Attempts(record, earlier.failures if earlier else 0)
+        elif isinstance(record, Failure) and record.retry_at is not None:
+            attempts = self._attempts[record.call]
+            attempts.failures += 1
+            attempts.failure = record
+        elif isinstance(record, Outcome):
+            self._attempts.pop(record.call, None)
+            self._awaited.pop(record.call, None)
+            self._grounded.pop(record.call, None)
+            self._withdrawn.pop(record.call, None)
+        elif isinstance(record, Started):
+            self.seed, self.context = record.seed, record.context
+
+    def collect(self) -> None:
+        """Record the outcome of each body that has ended, in the order of their ending."""
+        while self._landed:
+            self.tenure.check()
+            call = self._landed.popleft()
+            outcome = self._outcome(call, self._flying.pop(call.id))
+            if isinstance(outcome, Failure) and outcome.retry_at is not None:
+                if call.id in self._awaited:
+                    self._grounded[call.id] = call
+                else:
+                    outcome.retry_at = None
+            if self.tenure.host.crash_point:
+                self._reach("after_effect", call.name)
+                self._unannounced.append(call.name)
+            self.record(outcome)
+
+    def settle(self) -> bool:
+        """Close one call that must not run, or run again, and say whether there was one.
+
+        One at a time, and ahead of any start, because the code may answer one outcome by withdrawing other calls.
+        """
+        while self._withdrawn:
+            call_id, _ = self._withdrawn.popitem()
+            if call_id not in self._flying:
+                self.record(Abandoned(call_id))
+                return True
+            self._flying[call_id].cancel()
+        for call in self._grounded.values():
+            if call.id in self._attempts and (outcome := settle(self._attempts[call.id], call.policy)):
+                self.record(outcome)
+                return True
+        return False
+
+    async def pass_results(self) -> None:
+        """Under crash points, store outcomes on their own, so that a test can stop between one and the next intent."""
+        if self._unannounced:
+            await self.log.commit()
+            names, self._unannounced = self._unannounced, []
+            for name in names:
+                self._reach("after_result", name)
+
+    def begin(self) -> None:
+        """Record the intent of each call that may start now."""
+        for call in list(self._grounded.values()):
+            attempts = self._attempts.get(call.id)
+            if attempts and attempts.retry_at > self.tenure.host.now():
+                continue
+            self._reach("before_intent", call.name)
+            del self._grounded[call.id]
+            self._begun.append(call)
+            number, arguments = (attempts.intent.attempt + 1, None) if attempts else (1, call.arguments)
+            self.record(Intent(call.id, call.kind, call.name, call.policy.replay, number, arguments))
+
+    def launch(self) -> None:
+        """Start the bodies of the calls that were begun. Their intents must be stored by now."""
+        begun, self._begun = self._begun, []
+        for call in begun:
+            self._reach("after_intent", call.name)
+            self._fly(call)
+
+    async def land_all(self) -> None:
+        """Let the bodies in flight end, and queue their outcomes for the log without handing them over."""
+        self.deliver = lambda record: None
+        while self._flying:
+            await self.tenure.bell.wait()
+            self.tenure.check()
+            self.collect()
+
+    def abort(self) -> list[asyncio.Task[Outcome]]:
+        """Cancel the bodies in flight and return their tasks. Their intents stay open, for the next holder."""
+        for task in self._flying.values():
+            task.cancel()
+        return list(self._flying.values())
+
+    def _fly(self, call: Call) -> None:
+        def land(task: asyncio.Task[Outcome]) -> None:
+            if not task.cancelled():
+                task.exception()  # Marks it as seen, since an aborted run collects nothing.
+            self._landed.append(call)
+            self.tenure.bell.ring()
+
+        tenure, attempts = self.tenure, self._attempts[call.id]
+        current = CurrentCall(tenure.run.id, attempts.intent.attempt, tenure.host.deps, self.context, self.seed, call)
+        task = self._flying[call.id] = asyncio.create_task(attempt(tenure, call, current, attempts.failures))
+        task.add_done_callback(land)
+
+    def _outcome(self, call: Call, task: asyncio.Task[Outcome]) -> Outcome:
+        error = asyncio.CancelledError() if task.cancelled() else task.exception()
+        if error is None:
+            return task.result()
+        if call.id not in self._awaited:
+            return Abandoned(call.id)
+        if call.policy.replay == "never":
+            return Uncertain(call.id, f"it was interrupted by {type(error).__name__}")
+        return Failure(call.id, type(error).__name__, describe(error) or "It was interrupted.")
+
+    def _reach(self, boundary: Boundary, name: str) -> None:
+        if crash_point := self.tenure.host.crash_point:
+            crash_point(boundary, name)

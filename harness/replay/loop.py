@@ -1,0 +1,175 @@
+"""A private event loop for one workflow: a queue of callbacks, and timers that fire only when told to.
+
+It has no selector and no clock of its own, so what its tasks do depends only on what is fed to it and in what order.
+"""
+
+import asyncio
+import heapq
+import itertools
+import math
+import sys
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextvars import Context
+from typing import Any, NoReturn
+
+from harness.errors import NotReplayable
+from harness.host import logger
+
+MAX_CALLBACKS = 1_000_000
+"""Code that runs this many callbacks without going idle is spinning, and would hang its worker."""
+
+_DISCARD_ROUNDS = 20
+
+# Since Python 3.14 the current task belongs to the thread, not to the loop, so ours has to step aside.
+_enter_task, _leave_task = asyncio.tasks._enter_task, asyncio.tasks._leave_task
+
+
+class _Task(asyncio.Task[Any]):
+    """Task groups and `asyncio.wait` keep tasks in sets. A hash that replays makes the order of those sets replay."""
+
+    def __init__(self, number: int, coroutine: Coroutine[Any, Any, Any], **options: Any) -> None:
+        self._number = number
+        super().__init__(coroutine, **options)
+
+    def __hash__(self) -> int:
+        return self._number
+
+
+class PrivateLoop(asyncio.AbstractEventLoop):
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+        self.now = 0
+        """Milliseconds since the epoch, as of the latest record that the code was handed."""
+        self.task_numbers = itertools.count()
+        self._ready: deque[asyncio.Handle] = deque()
+        self._timers: list[tuple[float, int, asyncio.TimerHandle]] = []
+        self._timer_numbers = itertools.count()
+        self._tasks: dict[asyncio.Task[Any], None] = {}
+        self._discarding = False
+        self._closed = False
+
+    def run_until_idle(self) -> None:
+        ready = self._ready
+        if not ready:
+            return
+        outer, task, hooks = asyncio.get_running_loop(), asyncio.current_task(), sys.get_asyncgen_hooks()
+        assert task is not None
+        _leave_task(outer, task)
+        asyncio._set_running_loop(self)
+        sys.set_asyncgen_hooks(None, self._finalise)
+        try:
+            for _ in range(MAX_CALLBACKS):
+                if not ready:
+                    return
+                handle = ready.popleft()
+                try:
+                    if not handle.cancelled():
+                        handle._run()
+                except SystemExit:
+                    continue  # The task that raised it has failed with it. The worker goes on.
+            raise NotReplayable("The workflow spins without waiting for a step, a timer or a signal.")
+        finally:
+            sys.set_asyncgen_hooks(*hooks)
+            asyncio._set_running_loop(outer)
+            _enter_task(outer, task)
+
+    def next_timer(self) -> float | None:
+        """When the first timer is due, which is infinity for one that never is."""
+        while self._timers and self._timers[0][2].cancelled():
+            heapq.heappop(self._timers)
+        return self._timers[0][0] if self._timers else None
+
+    def fire(self, due: int) -> bool:
+        """Queue the callback of the first timer that is set for `due`, and say whether there was one."""
+        if self.next_timer() == due:
+            self._ready.append(heapq.heappop(self._timers)[2])
+            return True
+        # A newer version of the code can have earlier timers, which the log never saw.
+        timer = min((timer for timer in self._timers if timer[0] == due and not timer[2].cancelled()), default=None)
+        if timer is None:
+            return False
+        self._timers.remove(timer)
+        heapq.heapify(self._timers)
+        self._ready.append(timer[2])
+        return True
+
+    def discard(self) -> None:
+        """Unwind every task, so that none is left for the garbage collector to finish on the real loop."""
+        self._discarding = True
+        for _ in range(_DISCARD_ROUNDS):
+            for task in list(self._tasks):
+                task.cancel()
+            try:
+                self.run_until_idle()
+            except NotReplayable:
+                break
+            if not self._tasks:
+                break
+        self._closed = True
+        self._ready.clear()
+        self._timers.clear()
+
+    def _finalise(self, generator: AsyncGenerator[Any, Any]) -> None:
+        if not self._closed:
+            self.create_task(generator.aclose())
+
+    # What asyncio asks of a loop
+
+    def time(self) -> float:
+        return self.now / 1000
+
+    def call_soon(self, callback: Callable[..., object], *args: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override]
+        handle = asyncio.Handle(callback, args, self, context)
+        self._ready.append(handle)
+        return handle
+
+    def call_later(  # type: ignore[override]
+        self, delay: float, callback: Callable[..., object], *args: Any, context: Context | None = None
+    ) -> asyncio.TimerHandle:
+        return self.call_at(self.time() + delay, callback, *args, context=context)
+
+    def call_at(  # type: ignore[override]
+        self, when: float, callback: Callable[..., object], *args: Any, context: Context | None = None
+    ) -> asyncio.TimerHandle:
+        due = math.inf if when > 1e12 else max(round(max(when, 0) * 1000), self.now + 1)
+        handle = asyncio.TimerHandle(when, callback, args, self, context)
+        heapq.heappush(self._timers, (due, next(self._timer_numbers), handle))
+        return handle
+
+    def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
+        """It is dropped when it reaches the top of the heap."""
+
+    def create_future(self) -> asyncio.Future[Any]:
+        return asyncio.Future(loop=self)
+
+    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
+        task = _Task(next(self.task_numbers), coro, loop=self, **options)
+        self._tasks[task] = None
+        task.add_done_callback(self._tasks.pop)
+        return task
+
+    def get_task_factory(self) -> None:
+        return None
+
+    def get_debug(self) -> bool:
+        return False
+
+    def is_running(self) -> bool:
+        return not self._closed
+
+    def is_closed(self) -> bool:
+        return self._closed
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        if not self._discarding:
+            logger.warning("In workflow code: %s", context.get("message"), exc_info=context.get("exception"))
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotReplayable("Workflow code cannot use threads, sockets or processes. Move that work into a @step.")
+
+    call_soon_threadsafe = run_in_executor = getaddrinfo = getnameinfo = _refuse
+    create_connection = create_server = create_unix_connection = create_unix_server = _refuse
+    create_datagram_endpoint = connect_read_pipe = connect_write_pipe = subprocess_exec = subprocess_shell = _refuse
+    sock_connect = sock_accept = sock_recv = sock_recv_into = sock_sendall = _refuse
+    add_reader = add_writer = add_signal_handler = _refuse

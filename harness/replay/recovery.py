@@ -1,0 +1,44 @@
+"""The recovery rule: what to do with a call that the log has seen before.
+
+| The log holds                    | `never`, then or now | `safe`                                       |
+|----------------------------------|----------------------|----------------------------------------------|
+| nothing                          | start                | start                                        |
+| an intent and no outcome         | possibly ran         | start again; fail after `MAX_CRASHES` starts |
+| a failure that is to be retried  | that failure, final  | start again when the back-off ends           |
+
+A call with a final outcome never comes here: the code is handed that outcome.
+"""
+
+from dataclasses import dataclass
+
+from harness.log.events import Failure, Intent, Outcome, Uncertain
+from harness.replay.policy import Policy
+
+MAX_CRASHES = 10
+
+
+@dataclass(slots=True)
+class Attempts:
+    """The fold of one unfinished call's events."""
+
+    intent: Intent
+    """The latest."""
+    failures: int = 0
+    failure: Failure | None = None
+    """How the latest attempt ended, if it did."""
+
+    @property
+    def retry_at(self) -> int:
+        return (self.failure and self.failure.retry_at) or 0
+
+
+def settle(attempts: Attempts, policy: Policy) -> Outcome | None:
+    """The outcome that the call gets without running, or None if it is to start again."""
+    intent, failure = attempts.intent, attempts.failure
+    if "never" in (intent.replay, policy.replay):
+        if failure is not None:
+            return Failure(intent.call, failure.error, failure.message)
+        return Uncertain(intent.call, "its worker stopped before a result was stored")
+    if failure is None and intent.attempt - attempts.failures >= MAX_CRASHES:
+        return Failure(intent.call, "TooManyCrashes", f"Its worker stopped in the middle of it {MAX_CRASHES} times.")
+    return None

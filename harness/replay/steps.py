@@ -1,0 +1,133 @@
+"""`@step`: a function whose calls from workflow code go through the journal."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+
+from harness.durations import Duration
+from harness.errors import Unencodable
+from harness.log.classes import Classes, annotations_of
+from harness.log.codec import digest, pack
+from harness.replay.calls import Call, custom_key, invoke
+from harness.replay.policy import Policy, Replay
+from harness.replay.workflow_program import running_workflow
+from world import Invalid, check_name
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Step(Generic[P, T]):
+    """Await it in a workflow. Anywhere else, such as in a test or inside another step, it is an ordinary call."""
+
+    def __init__(
+        self, function: Callable[..., Any], name: str | None, policy: Policy, key: Callable[..., str] | None
+    ) -> None:
+        self.name = function_name("step", function, name)
+        self._function = function
+        self._signature = inspect.signature(function)
+        self._policy = policy
+        self._idempotency_key = key
+        functools.update_wrapper(self, function, updated=())
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+        return self._call(None, args, kwargs)
+
+    def keyed(self, key: str) -> Callable[P, Coroutine[Any, Any, T]]:
+        """The step, with its call known by `key` instead of by its arguments."""
+        check_name("call key", key)
+        return lambda *args, **kwargs: self._call(key, args, kwargs)
+
+    @functools.cached_property
+    def _returns(self) -> Classes:
+        return Classes(annotations_of(self._function).get("return"))
+
+    async def _call(self, key: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+        value: T
+        program = running_workflow()
+        if program is None:
+            value = await invoke(self._function, *args, **kwargs)
+            return value
+        try:
+            arguments = pack(self._signature.bind(*args, **kwargs).arguments)
+        except Unencodable as error:
+            raise Unencodable(f"The arguments of the step {self.name!r} cannot be stored. {error}") from None
+        identity = f"{self.name}:{digest(arguments) if key is None else '=' + key}"
+        if kwargs or not all(type(item) in _IMMUTABLE for item in args):
+            # A body that changed the workflow's own objects would do so live and not on replay.
+            args, kwargs = copy.deepcopy((args, kwargs))
+        call = Call(
+            f"{identity}:{program.occurrence(identity)}",
+            "step",
+            self.name,
+            self._policy,
+            functools.partial(invoke, self._function, *args, **kwargs),
+            arguments,
+            custom_key(self._idempotency_key, *args, **kwargs),
+        )
+        value = await program.call(call, self._returns)
+        return value
+
+
+_IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None)})
+
+
+class _StepDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Awaitable[T]], /) -> Step[P, T]: ...
+    @overload
+    def __call__(self, function: Callable[P, T], /) -> Step[P, T]: ...
+
+
+@overload
+def step(function: Callable[P, Awaitable[T]], /) -> Step[P, T]: ...
+@overload
+def step(function: Callable[P, T], /) -> Step[P, T]: ...
+@overload
+def step(
+    *,
+    replay: Replay = "never",
+    retries: int = 0,
+    backoff: Duration = 1.0,
+    timeout: Duration | None = None,
+    name: str | None = None,
+    idempotency_key: Callable[..., str] | None = None,
+) -> _StepDecorator: ...
+def step(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    replay: Replay = "never",
+    retries: int = 0,
+    backoff: Duration = 1.0,
+    timeout: Duration | None = None,
+    name: str | None = None,
+    idempotency_key: Callable[..., str] | None = None,
+) -> Any:
+    """Make a function a step. Once its result is stored it never runs again.
+
+    If its worker dies first, a `never` step raises `PossiblyRan` in the workflow, and a `safe` step runs again with the
+    same idempotency key. `retries` are for a `safe` step that raises or times out; they wait `backoff` seconds,
+    doubling. A plain `def` runs in a thread.
+    """
+    policy = Policy.checked(replay, retries, backoff, timeout)
+
+    def decorate(function: Callable[..., Any]) -> Step[..., Any]:
+        return Step(function, name, policy, idempotency_key)
+
+    return decorate if function is None else decorate(function)
+
+
+def function_name(kind: str, function: object, given: str | None) -> str:
+    """The name that a decorated function goes by in the log."""
+    if not callable(function):
+        raise Invalid(f"@{kind} goes on a function, and takes its options by keyword; it got {function!r}.")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise Invalid(f"A {kind} returns one value, so {function!r} cannot be a generator.")
+    name = getattr(function, "__name__", None) if given is None else given
+    if name is None:
+        raise Invalid(f"This {kind} has no name of its own; give it one with name=.")
+    check_name(f"{kind}'s name", name)
+    return name

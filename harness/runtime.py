@@ -1,0 +1,283 @@
+"""The entry point: a client of a World and, unless told otherwise, a worker too."""
+
+import asyncio
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
+from functools import partial
+from typing import Any, Self, TypeVar, overload
+
+from backends import open_world
+from harness.agent.agent import Agent
+from harness.client.listing import list_runs
+from harness.client.messages import new_message, pack_input
+from harness.client.session import Session
+from harness.client.views import RunInfo
+from harness.client.workflow_run import WorkflowRun
+from harness.durations import Duration, positive_seconds
+from harness.host import CrashPoint, Host, logger, random_id
+from harness.log.classes import NO_CLASSES
+from harness.log.events import Started
+from harness.log.patience import patiently
+from harness.replay.program import Definition, stored_name
+from harness.replay.workflows import Workflow
+from harness.status import Status
+from harness.worker.worker import Worker
+from world import Bell, Conflict, Invalid, NewRun, Run, World
+from world.limits import check_number
+
+T = TypeVar("T")
+Deps = AbstractAsyncContextManager[Any] | Callable[[], AbstractAsyncContextManager[Any]]
+
+
+class Runtime:
+    """Does no I/O until it is entered with `async with`. Leaving lets calls in flight end, and hands leases back.
+
+    world        Where runs are stored. By default the one that the environment names.
+    worker       Whether this process also executes runs of `definitions`.
+    concurrency  How many runs it executes at once. Runs that wait do not count.
+    lease        How long after a worker's death its runs can be taken over.
+    poll         The longest that anything goes unnoticed when a hint is lost.
+    grace        How long calls in flight get to end when the runtime stops.
+    deps         An async context manager, or a function that makes one, for `current_call().deps`.
+    clock, ids, crash_point  For tests: the time, the source of random ids, and a hook at each boundary of a call.
+    """
+
+    def __init__(
+        self,
+        *definitions: Agent | Workflow[..., Any],
+        world: World | None = None,
+        worker: bool = True,
+        concurrency: int = 100,
+        lease: Duration = 10.0,
+        poll: Duration = 0.5,
+        grace: Duration = 25.0,
+        deps: Deps | None = None,
+        clock: Callable[[], float] = time.time,
+        ids: Callable[[], str] = random_id,
+        crash_point: CrashPoint | None = None,
+    ) -> None:
+        self._definitions: dict[str, Definition] = {}
+        for definition in definitions:
+            if not isinstance(definition, Definition):
+                raise Invalid(f"A Runtime takes agents and @workflow functions, one an argument; not {definition!r}.")
+            name = stored_name(definition.kind, definition.name)
+            if self._definitions.setdefault(name, definition) is not definition:
+                raise Invalid(f"Two {definition.kind}s are named {definition.name!r}; give one another name.")
+        if world is not None and not isinstance(world, World):
+            raise Invalid(f"world= takes what open_world() returns, not a {type(world).__name__}.")
+        if deps is not None and not (isinstance(deps, AbstractAsyncContextManager) or callable(deps)):
+            raise Invalid("deps= takes an async context manager. Wrap a ready object in contextlib.nullcontext().")
+        check_number("concurrency", concurrency, 1)
+        self.definitions = definitions
+        self._world = world
+        self._is_worker = worker
+        self._concurrency = concurrency
+        self._grace = 0.0 if grace == 0 else positive_seconds("grace=", grace)
+        self._deps = deps
+        self._make_host = partial(
+            Host,
+            clock=clock,
+            ids=ids,
+            crash_point=crash_point,
+            lease=positive_seconds("lease=", lease),
+            poll=positive_seconds("poll=", poll),
+        )
+        self._entered: Host | None = None
+        self._worker: Worker | None = None
+        self._stack: AsyncExitStack | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._stack is not None:
+            raise RuntimeError("This Runtime is entered already.")
+        stack = self._stack = AsyncExitStack()
+        try:
+            world = await stack.enter_async_context(self._world or open_world())
+            host = self._make_host(world=world, name=f"{socket.gethostname()}:{os.getpid()}")
+            if self._is_worker and self._definitions:
+                await self._start_worker(stack, host)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        self._entered = host
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        assert self._stack is not None
+        try:
+            await self._stack.aclose()
+        finally:
+            self._entered = self._worker = self._stack = None
+
+    async def _start_worker(self, stack: AsyncExitStack, host: Host) -> None:
+        stack.push_async_callback(host.models.close)
+        for definition in self._definitions.values():
+            definition.prepare(host)
+        if (deps := self._deps) is not None:
+            host.deps = await stack.enter_async_context(
+                deps if isinstance(deps, AbstractAsyncContextManager) else deps()
+            )
+        self._worker = Worker(host, self._definitions, self._concurrency)
+        stack.push_async_callback(self._worker.stop, self._grace)
+
+    async def serve(self) -> None:
+        """Work until SIGTERM or SIGINT, then stop gracefully. A second signal cuts the grace short."""
+        if self._stack is None:
+            async with self:
+                return await self.serve()
+        if self._worker is None:
+            raise Invalid("Only a Runtime with definitions and worker=True can serve.")
+        loop, bell = asyncio.get_running_loop(), Bell()
+        with ExitStack() as handlers:
+            for number in (signal.SIGTERM, signal.SIGINT):
+                loop.add_signal_handler(number, bell.ring)
+                handlers.callback(loop.remove_signal_handler, number)
+            logger.info("Serving %s on %s.", ", ".join(self._definitions), self.world.location)
+            await bell.wait()
+            logger.info("Stopping. Calls in flight have %g s to end; signal again to cut them off.", self._grace)
+            tasks = [asyncio.create_task(self._worker.stop(self._grace)), asyncio.create_task(bell.wait())]
+            try:
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+
+    @property
+    def world(self) -> World:
+        return self._host.world
+
+    @property
+    def _host(self) -> Host:
+        if self._entered is None:
+            raise RuntimeError("The Runtime is not entered. Use it inside `async with Runtime(...) as runtime:`.")
+        return self._entered
+
+    @overload
+    async def start(
+        self,
+        workflow: Workflow[..., T],
+        /,
+        *args: Any,
+        id: str | None = None,
+        context: object = None,
+        labels: Mapping[str, str] | None = None,
+        **kwargs: Any,
+    ) -> WorkflowRun[T]: ...
+    @overload
+    async def start(
+        self,
+        workflow: str,
+        /,
+        *args: Any,
+        id: str | None = None,
+        context: object = None,
+        labels: Mapping[str, str] | None = None,
+        **kwargs: Any,
+    ) -> WorkflowRun[Any]: ...
+    async def start(
+        self,
+        workflow: Workflow[..., Any] | str,
+        /,
+        *args: Any,
+        id: str | None = None,
+        context: object = None,
+        labels: Mapping[str, str] | None = None,
+        **kwargs: Any,
+    ) -> WorkflowRun[Any]:
+        """Start a run, which is stored when this returns. The same id and input give the same run.
+
+        Raises `Conflict` if the id was used with other arguments, another context or another workflow.
+        """
+        host, name = self._host, self._name(Workflow, workflow)
+        known = workflow if isinstance(workflow, Workflow) else self._definitions.get(name)
+        if isinstance(known, Workflow):
+            bound = known.bind(args, kwargs)
+            args, kwargs = bound.args, bound.kwargs
+        what = "An argument of the workflow"
+        arguments = [[pack_input(what, item) for item in args], {key: pack_input(what, kwargs[key]) for key in kwargs}]
+        started = Started(host.ids(), pack_input("The context", context), arguments)
+        message = new_message(host, Started.type, started, [started.context, arguments])
+        new = partial(NewRun, host.ids() if id is None else id, name, Status.PENDING.value, labels or {}, message)
+        execution = None
+        if (worker := self._worker) is not None and worker.can_take(name):
+            created, execution = await worker.create(new(lease_ms=host.lease_ms), started)
+        else:
+            created = await patiently(partial(host.world.runs.create, new()))
+        if not created.new:
+            await self._check_same(created.run, name, message.digest, "other arguments or another context")
+        return WorkflowRun(host, created.run, known.returns if isinstance(known, Workflow) else NO_CLASSES, execution)
+
+    async def run(self, id: str) -> WorkflowRun[Any]:
+        """The handle of a workflow's run that exists. Raises `NotFound`."""
+        run = await patiently(partial(self.world.runs.get, id))
+        if RunInfo.of(run).kind != Workflow.kind:
+            raise Invalid(f"{id!r} is a session, not a workflow's run. Open it with runtime.session().")
+        known = self._definitions.get(run.definition)
+        return WorkflowRun(self._host, run, known.returns if isinstance(known, Workflow) else NO_CLASSES)
+
+    async def session(
+        self,
+        agent: Agent | str,
+        *,
+        id: str | None = None,
+        create: bool = True,
+        context: object = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> Session:
+        """Open the session with this id, creating it unless `create` is False.
+
+        Raises `Conflict` if it belongs to another agent, or if a `context` is given and it has another.
+        """
+        host, name = self._host, self._name(Agent, agent)
+        started = Started(host.ids(), pack_input("The context", context))
+        message = new_message(host, Started.type, started, started.context)
+        if create:
+            new = NewRun(host.ids() if id is None else id, name, Status.IDLE.value, labels or {}, message)
+            created = await patiently(partial(host.world.runs.create, new))
+            if created.new:
+                return Session(host, created.run)
+            run = created.run
+        elif id is None:
+            raise Invalid("create=False needs the id= of a session.")
+        else:
+            run = await patiently(partial(host.world.runs.get, id))
+        await self._check_same(run, name, None if context is None else message.digest, "another context")
+        return Session(host, run)
+
+    async def list(
+        self,
+        *,
+        status: Status | str | Iterable[Status | str] | None = None,
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        limit: int | None = 100,
+    ) -> list[RunInfo]:
+        """Runs and sessions, newest first, that have one of these statuses, this definition and all these labels."""
+        return await list_runs(self.world, status, name, labels or {}, limit)
+
+    def _name(self, kind: type[Definition], definition: object) -> str:
+        if isinstance(definition, str):
+            return stored_name(kind.kind, definition)
+        if not isinstance(definition, kind):
+            verb = "Open an agent with runtime.session(), and start a @workflow function with runtime.start()."
+            raise Invalid(f"Expected the {kind.kind} or its name, not {definition!r}. {verb}")
+        name = stored_name(kind.kind, definition.name)
+        if self._is_worker and name not in self._definitions:
+            raise Invalid(
+                f"This Runtime does not have the {kind.kind} {definition.name!r}, so it would never run here. "
+                "Pass it to Runtime(...), or, if another process runs it, name it by string or set worker=False."
+            )
+        return name
+
+    async def _check_same(self, run: Run, name: str, digest: str | None, otherwise: str) -> None:
+        if run.definition != name:
+            info = RunInfo.of(run)
+            raise Conflict(f"The id {run.id!r} belongs to the {info.kind} {info.name!r}. Use another id.")
+        if digest is not None:
+            [first] = await patiently(partial(self.world.queue.inbox, run.uid, 0, 1))
+            if first.digest != digest:
+                raise Conflict(f"The id {run.id!r} was used with {otherwise}. Use another id.")

@@ -1,0 +1,5 @@
+"""Tools for testing agents and workflows."""
+
+from harness.testing.scripted import ScriptedModel, call
+
+__all__ = ["ScriptedModel", "call"]

@@ -1,0 +1,1 @@
+"""Claiming runs, keeping their leases, and driving each until it rests."""

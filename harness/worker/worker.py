@@ -1,0 +1,203 @@
+"""A worker's duties: claim due runs while it has slots, renew their leases, and hand them back when it stops."""
+
+import asyncio
+import bisect
+from collections.abc import Coroutine, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from functools import partial
+from typing import Any, TypeVar
+
+from harness.errors import summarise
+from harness.host import Host, logger
+from harness.log.events import Finished, Record, Started
+from harness.log.patience import FOREVER, patiently
+from harness.log.tenure import Tenure
+from harness.replay.program import Definition
+from harness.status import Status
+from harness.worker.execution import Execution
+from world import DUE, Bell, Claim, Created, NewRun, NotFound, Release, RunQuery, WorldError
+
+T = TypeVar("T")
+
+CLAIM_BATCH = 100
+MAX_ALARMS = 1000
+"""The nearest wake-ups of runs that this worker parked are kept, to be on time for them. Polling finds the rest."""
+
+HAND_BACK_SECONDS = 2.0
+
+
+class Worker:
+    def __init__(self, host: Host, definitions: Mapping[str, Definition], concurrency: int) -> None:
+        self._host = host
+        self._queue = host.world.queue
+        self._definitions = definitions
+        self._concurrency = concurrency
+        self._context = copy_context()
+        self._executions: dict[Execution, asyncio.Task[Finished | None]] = {}
+        self._reserved = 0
+        self._alarms: list[int] = []
+        self._bell = Bell()
+        self._wants_slot = False
+        self._stopping = False
+        self._trouble: str | None = None
+        self._claimer = self._spawn(self._keep_claiming())
+        self._duties = [self._spawn(self._keep_renewing()), self._spawn(self._wake_blocked())]
+
+    def can_take(self, definition: str) -> bool:
+        return definition in self._definitions and not self._stopping and self._free_slots() > 0
+
+    async def create(self, new: NewRun, started: Started) -> tuple[Created, asyncio.Task[Finished | None] | None]:
+        """Create a run that is leased to this worker, which saves a claim. The task gives its end, if it ends here."""
+        asked_at = asyncio.get_running_loop().time()
+        with self._reserving(1):
+            created = await patiently(partial(self._host.world.runs.create, new))
+            if created.lease is None:
+                return created, None
+            if self._stopping:
+                with suppress(WorldError):
+                    await self._queue.release(created.lease, Release(0, 0))
+                return created, None
+            return created, self._adopt(Claim(created.run, created.lease), asked_at, started)
+
+    async def stop(self, grace: float) -> None:
+        """Take no more runs, let calls in flight end for up to `grace` seconds, and hand every lease back.
+
+        Cancelling this cuts the grace short. A call that is cut off is settled by the next holder, as after a crash.
+        """
+        self._stopping = True
+        self._bell.ring()
+        for execution in self._executions:
+            execution.stop()
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(grace):
+                    await asyncio.wait([self._claimer])
+                    while self._executions:
+                        await asyncio.wait(self._executions.values())
+        finally:
+            await self._abort()
+
+    async def _abort(self) -> None:
+        leases = [execution.tenure.lease for execution in self._executions]
+        tasks: list[asyncio.Task[Any]] = [self._claimer, *self._duties, *self._executions.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        self._executions.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(HAND_BACK_SECONDS):
+                releases = (self._queue.release(lease, Release(0, 0)) for lease in leases)
+                await asyncio.gather(*releases, return_exceptions=True)
+
+    @contextmanager
+    def _reserving(self, slots: int) -> Iterator[None]:
+        """Keep slots for runs that a request in flight may lease."""
+        self._reserved += slots
+        try:
+            yield
+        finally:
+            self._reserved -= slots
+            if self._wants_slot:
+                self._bell.ring()
+
+    def _adopt(
+        self, claim: Claim, asked_at: float, first_message: Record | None = None
+    ) -> asyncio.Task[Finished | None]:
+        execution = Execution(
+            Tenure(self._host, claim, asked_at), self._definitions[claim.run.definition], first_message
+        )
+        if self._stopping:
+            execution.stop()
+        task = self._executions[execution] = self._spawn(self._execute(execution))
+        return task
+
+    async def _execute(self, execution: Execution) -> Finished | None:
+        try:
+            await execution.run()
+        finally:
+            del self._executions[execution]
+        if execution.due is not None:
+            bisect.insort(self._alarms, execution.due)
+            del self._alarms[MAX_ALARMS:]
+        # Mail that came during the release made the run due, after its hint had found it held.
+        if self._wants_slot or execution.tenure.has_mail or self._alarms[:1] == [execution.due]:
+            self._bell.ring()
+        return execution.finished
+
+    async def _keep_claiming(self) -> None:
+        with self._host.world.hints.listen(DUE, self._bell.ring):
+            while not self._stopping:
+                del self._alarms[: bisect.bisect(self._alarms, self._host.now())]
+                with self._reporting():
+                    if await self._claim():
+                        continue
+                wait = self._host.poll
+                if self._alarms:
+                    wait = min(wait, (self._alarms[0] - self._host.now()) / 1000)
+                await self._bell.wait(wait)
+
+    async def _claim(self) -> bool:
+        """Fill the free slots, and say whether more runs may be due."""
+        # After a pause or an outage our own runs look abandoned. Claiming one would throw its calls away.
+        if any(not each.tenure.lost and each.tenure.is_doubtful() for each in self._executions):
+            await self._renew()
+        wanted = min(self._free_slots(), CLAIM_BATCH)
+        self._wants_slot = wanted <= 0
+        if self._wants_slot:
+            return False
+        asked_at = asyncio.get_running_loop().time()
+        with self._reserving(wanted):
+            claims = await self._queue.claim(list(self._definitions), wanted, self._host.lease_ms)
+            for claim in claims:
+                self._adopt(claim, asked_at)
+        return len(claims) == wanted
+
+    async def _keep_renewing(self) -> None:
+        while True:
+            await asyncio.sleep(min(self._host.lease / 4, self._host.poll))
+            if self._executions:
+                with self._reporting():
+                    await self._renew()
+
+    async def _renew(self) -> None:
+        tenures = [execution.tenure for execution in self._executions]
+        asked_at = asyncio.get_running_loop().time()
+        lengths = await self._queue.renew([tenure.lease for tenure in tenures], self._host.lease_ms)
+        for tenure, length in zip(tenures, lengths, strict=True):
+            tenure.renewed(length, asked_at)
+
+    async def _wake_blocked(self) -> None:
+        """A worker that starts may bring the code that a blocked run needs."""
+        cursor = None
+        with self._reporting():
+            while True:
+                query = RunQuery(list(self._definitions), [Status.BLOCKED], cursor=cursor)
+                page = await patiently(partial(self._host.world.runs.list, query), FOREVER)
+                for run in page.runs:
+                    with suppress(NotFound), self._reporting():
+                        if claim := await self._queue.claim_run(run.id, self._host.lease_ms):
+                            await self._queue.release(claim.lease, Release(0, 0))
+                if (cursor := page.cursor) is None:
+                    return
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        """A duty outlives any error. An outage is reported when it starts and when it ends, not at each poll."""
+        try:
+            yield
+        except Exception as error:
+            if (trouble := summarise(error)) != self._trouble:
+                self._trouble = trouble
+                logger.warning("The worker will try again: %s", trouble, exc_info=not isinstance(error, WorldError))
+        else:
+            if self._trouble is not None:
+                self._trouble = None
+                logger.info("The worker reaches its World again.")
+
+    def _free_slots(self) -> int:
+        return self._concurrency - len(self._executions) - self._reserved
+
+    def _spawn(self, duty: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        # Not the caller's context: a run must behave the same whichever process or request started it.
+        return asyncio.create_task(duty, context=self._context.copy())
