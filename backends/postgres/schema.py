@@ -1,0 +1,80 @@
+"""A namespace's schema: its name, its format version, and the way from any older version to this one.
+
+To change a table or a function, raise `FORMAT` and add sql/format_N.sql. Every migration replaces all the functions.
+"""
+
+import hashlib
+from importlib.resources import files
+
+from backends import refusals
+from backends.postgres.database import Database
+
+FORMAT = 1
+
+_FUNCTIONS = ("common", "runs", "events", "streams", "queue")
+_PLANNING = (
+    "SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan SET jit = off"
+)
+_HAS_FORMAT = "EXISTS (SELECT FROM pg_catalog.pg_tables WHERE schemaname = '@schema@' AND tablename = 'format')"
+
+# One message to the server, so a client that is killed or paused cannot leave it half done or keep the lock.
+_MIGRATE = """
+DO $migrate$
+DECLARE
+    _found integer;
+BEGIN
+    -- IF NOT EXISTS would demand the right to create schemas, even of a user who was given this one.
+    IF NOT EXISTS (SELECT FROM pg_catalog.pg_namespace WHERE nspname = '@schema@') THEN
+        CREATE SCHEMA @schema@;
+    END IF;
+    IF NOT {has_format} THEN
+        CREATE TABLE @schema@.format (version integer PRIMARY KEY, migrated_at timestamptz NOT NULL DEFAULT now());
+    END IF;
+    SELECT coalesce(max(version), 0) INTO _found FROM @schema@.format;
+    IF _found < {format} THEN
+        {steps}
+        {functions}
+    END IF;
+END $migrate$
+"""
+_STEP = "IF _found < {version} THEN\n{sql}\nINSERT INTO @schema@.format VALUES ({version}); END IF;\n"
+
+
+def schema_name(namespace: str) -> str:
+    """A namespace has only lower-case letters, digits and underscores, so this is safe in SQL without quotes."""
+    return f"durable_world_{namespace}"
+
+
+async def migrate(database: Database, schema: str) -> None:
+    """Takes no lock and runs no DDL when the schema is current."""
+    found = await _stored_format(database, schema)
+    if found < FORMAT:
+        steps = "".join(_STEP.format(version=n, sql=_read(f"format_{n}")) for n in range(1, FORMAT + 1))
+        functions = "".join(map(_read, _FUNCTIONS)).replace("@planning@", _PLANNING)
+        script = _MIGRATE.format(has_format=_HAS_FORMAT, format=FORMAT, steps=steps, functions=functions)
+        await _run_alone(database, schema, script)
+        found = await _stored_format(database, schema)
+    if found > FORMAT:
+        raise refusals.newer_format(f"{database.location}, schema {schema},", found, FORMAT)
+
+
+async def destroy(database: Database, schema: str) -> None:
+    await _run_alone(database, schema, "DROP SCHEMA IF EXISTS @schema@ CASCADE")
+
+
+async def _stored_format(database: Database, schema: str) -> int:
+    [(exists,)] = await database.fetch(f"SELECT {_HAS_FORMAT}".replace("@schema@", schema))
+    if not exists:
+        return 0
+    [(version,)] = await database.fetch(f"SELECT coalesce(max(version), 0) FROM {schema}.format")
+    return int(version)
+
+
+async def _run_alone(database: Database, schema: str, script: str) -> None:
+    key = int.from_bytes(hashlib.sha256(schema.encode()).digest()[:7])
+    locked = f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({key}); {script}"
+    await database.fetch(locked.replace("@schema@", schema), mode="script")
+
+
+def _read(name: str) -> str:
+    return files("backends.postgres").joinpath("sql", f"{name}.sql").read_text("utf-8")
