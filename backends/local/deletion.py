@@ -1,6 +1,6 @@
 """Deleting runs, and freeing the space of those that no fork needs.
 
-A directory in `trash/` is a note that a run may need purging. It is made before the commit and removed last, so that
+Each name in `trash/` is a note that a run may need purging. It is made before the commit and removed last, so that
 `sweep` can finish what a killed process began.
 """
 
@@ -78,14 +78,15 @@ def _purge(folder: Folder, uid: str | None, note: Path) -> None:
                 if parent is not None:
                     parent_note = _note(folder, parent)
                 # Renamed first, so that no stale writer can add a file while it is being emptied.
-                disk.make_directory(note)
+                remains = _note_path(folder, uid)
                 with suppress(FileNotFoundError):
-                    directory.rename(note / os.urandom(4).hex())
+                    directory.rename(remains)
+                disk.remove(remains)
                 folder.forget(uid)
                 disk.prune(directory.parent, folder.runs)
                 if parent is not None:
                     (folder.directory(parent) / "forks" / uid).unlink(missing_ok=True)
-        disk.remove_tree(note)
+        disk.remove(note)
         uid, note = parent, parent_note
 
 
@@ -138,7 +139,8 @@ def _note_path(folder: Folder, uid: str) -> Path:
 
 def _note(folder: Folder, uid: str) -> Path:
     note = _note_path(folder, uid)
-    note.mkdir(0o700)
+    # An empty file needs no block, so runs can be deleted from a full disk.
+    disk.touch(note)
     disk.sync_paths([folder.trash])
     return note
 

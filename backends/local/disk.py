@@ -85,9 +85,12 @@ def prune(directory: Path, base: Path) -> None:
             directory = directory.parent
 
 
-def remove_tree(directory: Path) -> None:
-    """Remove a directory that another process may be removing too."""
-    shutil.rmtree(directory, ignore_errors=True)
+def remove(path: Path) -> None:
+    """Remove a file or a tree that another process may be removing too."""
+    try:
+        path.unlink(missing_ok=True)
+    except OSError:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def append(fd: int, pieces: Sequence[bytes], size: int) -> int:

@@ -84,7 +84,7 @@ class Folder:
             self.root.rename(self.root.with_name(f"{self.root.name}.destroyed.{os.urandom(8).hex()}"))
         disk.sync_paths([self.root.parent])
         for remains in self.root.parent.glob(f"{self.root.name}.destroyed.*"):
-            disk.remove_tree(remains)
+            disk.remove(remains)
 
     def new_uid(self) -> str:
         """A uid starts with the time in microseconds, so `runs/` is itself the index of the order of creation."""

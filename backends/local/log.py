@@ -14,7 +14,7 @@ import orjson
 
 from backends.local import disk, frames
 from backends.local.frames import Damage, Reader
-from backends.local.state import MARK_SPAN, Commit, State
+from backends.local.state import MARK_SPAN, Commit, Mark, State
 from world import Corrupt
 
 _CHECKPOINT_SPAN = 2**15
@@ -45,6 +45,8 @@ class Log:
         self._state: State | None = None
         self._marker = b""
         self._size = 0
+        self._last_read = ("", Mark(0, 0, 0))
+        """Where a reader that follows a series goes on, which is nearer than the mark before it."""
         self._next_checkpoint = _CHECKPOINT_SPAN
 
     def create(self, commit: Commit, payloads: Sequence[bytes]) -> None:
@@ -118,11 +120,14 @@ class Log:
         first = bisect_right(marks, after, key=lambda mark: mark.after) - 1
         try:
             for mark in marks[first : bisect_right(marks, last - 1, key=lambda mark: mark.after)]:
-                for frame in reader.frames(self._marker, mark.offset, mark.number):
+                recent_name, recent = self._last_read
+                start = recent if recent_name == name and mark.after <= recent.after <= after else mark
+                for frame in reader.frames(self._marker, start.offset, start.number):
                     commit: Commit = orjson.loads(frame.meta)
                     if commit.get("series") == name and commit["after"] <= after:
                         reached = commit["after"] + len(commit["sizes"])
                         if reached > after:
+                            self._last_read = (name, Mark(commit["after"], frame.start, frame.number))
                             yield commit, frame.body
                             after = reached
                         if after >= last:

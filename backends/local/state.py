@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
+from operator import attrgetter
 from typing import Any, NamedTuple, TypedDict
 from zlib import crc32
 
@@ -16,6 +17,7 @@ MARK_SPAN = 2**14
 """Each commit of a series starts less than this many bytes after one of the series' marks."""
 
 _PLAIN_FIELDS = [each.name for each in fields(Run) if each.name != "streams"]
+_plain_values = attrgetter(*_PLAIN_FIELDS)
 
 
 def stream_series(name: str) -> str:
@@ -53,7 +55,10 @@ def receiving(message: NewMessage, after: int) -> Commit:
 
 
 def differences(old: Run | None, new: Run) -> dict[str, Any]:
-    return {name: getattr(new, name) for name in _PLAIN_FIELDS if not old or getattr(old, name) != getattr(new, name)}
+    if old is None:
+        return dict(zip(_PLAIN_FIELDS, _plain_values(new), strict=True))
+    values = zip(_PLAIN_FIELDS, _plain_values(old), _plain_values(new), strict=True)
+    return {name: value for name, before, value in values if value != before}
 
 
 class Mark(NamedTuple):

@@ -19,8 +19,8 @@ from backends.local.state import State
 from world import Run
 
 _HELD = "held"
-_LEVELS = (31, 21, 11)
-"""Directories span 2**n milliseconds: about 25 days, 35 minutes and 2 seconds."""
+_LEVELS = (30, 22, 14)
+"""Directories span 2**n milliseconds: about 12 days, 70 minutes and 16 seconds."""
 
 
 class Wake(NamedTuple):
