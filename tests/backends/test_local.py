@@ -307,7 +307,9 @@ async def test_all_that_a_commit_points_at_is_synced_before_it(local, tmp_path, 
     def unsynced():
         paths = [path for part in ("runs", "due", "ids") for path in (tmp_path / "default" / part).rglob("*")]
         names = [path for path in paths if path.name not in synced.get(path.parent.stat().st_ino, ())]
-        return names + [path for path in paths if path.is_file() and synced.get(path.stat().st_ino, 0) != view(path)]
+        # An empty file has only its name to sync, and may have the inode of a directory that was synced and pruned.
+        files = [path for path in paths if path.is_file() and view(path)]
+        return names + [path for path in files if synced.get(path.stat().st_ino) != view(path)]
 
     def append(fd, pieces, size):
         if size and os.fstat(fd).st_ino in {path.stat().st_ino for path in tmp_path.rglob("log")}:
