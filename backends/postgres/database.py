@@ -1,13 +1,14 @@
 """Running one statement as one transaction, within a time limit, whatever lies between us and the server."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Literal
 
 import asyncpg
 
 from backends.postgres.errors import translate
-from backends.postgres.options import CONNECT_SECONDS, Options
+from backends.postgres.options import CLOSE_SECONDS, CONNECT_SECONDS, Options
 from backends.postgres.pools import BorrowedPool, Connection, OwnPool
 from world import Invalid, Unavailable
 
@@ -86,7 +87,7 @@ class Database:
             try:
                 if not self._needs_begin:
                     return await self._send(connection, sql, arguments, mode)
-                async with connection.transaction(isolation="read_committed"):
+                async with _read_committed(connection):
                     return await self._send(connection, sql, arguments, mode)
             except (asyncpg.DeadlockDetectedError, asyncpg.SerializationError) as error:
                 # Both are rolled back whole. The second shows that the default isolation changed since we opened.
@@ -112,3 +113,16 @@ class Database:
             return BorrowedPool(options.pool)
         assert options.url is not None
         return OwnPool(options.url, options.pool_size, direct=not self.behind_pooler)
+
+
+@asynccontextmanager
+async def _read_committed(connection: Connection) -> AsyncIterator[None]:
+    """asyncpg's own transaction would, after a timeout, wait without limit for its ROLLBACK."""
+    try:
+        await connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+        yield
+        await connection.execute("COMMIT")
+    except BaseException:
+        with suppress(Exception):
+            await connection.execute("ROLLBACK", timeout=CLOSE_SECONDS)
+        raise

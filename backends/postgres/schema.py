@@ -45,6 +45,11 @@ def schema_name(namespace: str) -> str:
     return f"durable_world_{namespace}"
 
 
+def lock_key(schema: str) -> int:
+    """The advisory lock under which the schema is migrated or dropped."""
+    return int.from_bytes(hashlib.sha256(schema.encode()).digest()[:7])
+
+
 async def migrate(database: Database, schema: str) -> None:
     """Takes no lock and runs no DDL when the schema is current."""
     found = await _stored_format(database, schema)
@@ -71,7 +76,7 @@ async def _stored_format(database: Database, schema: str) -> int:
 
 
 async def _run_alone(database: Database, schema: str, script: str) -> None:
-    key = int.from_bytes(hashlib.sha256(schema.encode()).digest()[:7])
+    key = lock_key(schema)
     locked = f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({key}); {script}"
     await database.fetch(locked.replace("@schema@", schema), mode="script")
 

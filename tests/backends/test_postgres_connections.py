@@ -1,0 +1,155 @@
+"""The application's pool, PgBouncer, isolation levels, and hints."""
+
+import asyncio
+import json
+from contextlib import AsyncExitStack
+
+import asyncpg
+import pytest
+
+from conformance.servers import PgBouncer, running
+from tests.backends.postgres_support import admin, exercise, leased, message, new_database, postgres, schema, until
+from world import DUE, Batch, Invalid, NewRun, Release, Unavailable, inbox_topic, run_topic
+
+
+@pytest.fixture(scope="module")
+def bouncer_url(postgres_url):
+    with running(PgBouncer(postgres_url)) as bouncer:
+        yield bouncer.url
+
+
+async def exercise_at_once(world, count=12):
+    await asyncio.gather(*(exercise(world, f"run-{n}") for n in range(count)))
+
+
+async def hears(world, url):
+    """Whether a message that another World sends gives this one a hint. Never returns if it does not."""
+    heard = asyncio.Event()
+    async with postgres(url, namespace=world.namespace) as other:
+        uid = (await leased(other, "listened-to")).uid
+        with world.hints.listen(inbox_topic(uid), heard.set):
+            await other.queue.send(uid, message())
+            return await asyncio.wait_for(heard.wait(), 30)
+
+
+async def test_a_pool_of_one_with_its_own_codecs_and_search_path(postgres_url):
+    async def init(connection):
+        for name in ("json", "jsonb", "uuid"):
+            await connection.set_type_codec(name, schema="pg_catalog", encoder=json.dumps, decoder=json.loads)
+
+    settings = {"search_path": "nowhere"}
+    async with asyncpg.create_pool(postgres_url, min_size=1, max_size=1, init=init, server_settings=settings) as pool:
+        async with postgres(pool=pool) as world:
+            await exercise_at_once(world)
+        assert await pool.fetchval("SHOW search_path") == "nowhere"
+        assert await pool.fetchval("SHOW enable_seqscan") == "on"
+
+
+async def test_a_pool_lends_listeners_only_while_it_has_room_and_gets_them_back(postgres_url):
+    async with asyncpg.create_pool(postgres_url, min_size=0, max_size=5) as pool:
+        async with postgres(pool=pool) as first, postgres(pool=pool), postgres(pool=pool):
+            assert await hears(first, postgres_url)
+            assert pool.get_size() - pool.get_idle_size() == 1
+        assert pool.get_size() == pool.get_idle_size()
+
+
+async def test_a_pool_that_is_closed_or_exhausted_is_named(postgres_url):
+    pool = asyncpg.create_pool(postgres_url, min_size=1, max_size=1)
+    async with pool, postgres(pool=pool, timeout=1) as world, pool.acquire():
+        with pytest.raises(Unavailable, match="in time"):
+            await leased(world)
+    with pytest.raises(Invalid, match="pool is not open"):
+        await world.open()
+
+
+async def test_a_world_on_a_pool_recovers_from_a_restart(own_postgres):
+    async with asyncpg.create_pool(own_postgres.url, min_size=0) as pool, postgres(pool=pool) as world:
+        await asyncio.to_thread(own_postgres.kill)
+        with pytest.raises(Unavailable):
+            await leased(world)
+        gap = asyncio.Event()
+        with world.hints.listen(DUE, gap.set):
+            await asyncio.to_thread(own_postgres.start)
+            await asyncio.wait_for(gap.wait(), 30)
+        await exercise(world)
+        assert await hears(world, own_postgres.url)
+
+
+@pytest.mark.parametrize("borrowed", [False, True])
+async def test_pgbouncer_needs_no_setting_and_is_left_no_session_state(bouncer_url, borrowed):
+    async with AsyncExitStack() as stack:
+        pool = await stack.enter_async_context(asyncpg.create_pool(bouncer_url, min_size=0)) if borrowed else None
+        async with postgres(None if borrowed else bouncer_url, pool=pool) as world:
+            await exercise_at_once(world, 30)
+            # Open transactions keep a server each, so together they see every session of the bouncer.
+            for _ in range(5):
+                sql = await stack.enter_async_context(admin(bouncer_url))
+                await sql.execute("BEGIN")
+                state = await sql.fetch("""
+                    SELECT name FROM pg_prepared_statements UNION SELECT pg_listening_channels()
+                    UNION SELECT name FROM pg_settings WHERE source = 'session'
+                        AND name NOT IN ('client_encoding', 'application_name', 'transaction_isolation')
+                """)
+                assert state == []
+
+
+async def test_a_listen_url_brings_hints_past_pgbouncer(bouncer_url, postgres_url, monkeypatch):
+    monkeypatch.setenv("WORKFLOW_POSTGRES_LISTEN_URL", postgres_url)
+    async with postgres(bouncer_url) as world:
+        assert await hears(world, bouncer_url)
+
+
+async def test_a_wrong_listen_url_is_named(postgres_url):
+    with pytest.raises(Invalid, match="WORKFLOW_POSTGRES_LISTEN_URL"):
+        await postgres(postgres_url, listen_url=postgres_url + "_missing").open()
+
+
+async def test_a_login_that_pgbouncer_refuses_is_invalid(bouncer_url):
+    with pytest.raises(Invalid, match="password"):
+        await postgres(bouncer_url.replace("@", "x@")).open()
+
+
+@pytest.mark.parametrize("route", ["direct", "pool", "bouncer"])
+async def test_a_serializable_default_changes_nothing(postgres_url, bouncer_url, route):
+    name, url = await new_database(postgres_url)
+    async with AsyncExitStack() as stack:
+        sql = await stack.enter_async_context(admin(postgres_url))
+        await sql.execute(f"ALTER DATABASE {name} SET default_transaction_isolation = serializable")
+        if route == "pool":
+            world = postgres(pool=await stack.enter_async_context(asyncpg.create_pool(url, min_size=0)))
+        else:
+            world = postgres(url if route == "direct" else bouncer_url.removesuffix("postgres") + name)
+        async with world:
+            await exercise_at_once(world, 4)
+            uid = (await leased(world)).uid
+            receipts = await asyncio.gather(*(world.queue.send(uid, message(str(n))) for n in range(40)))
+    assert sorted(receipt.position for receipt in receipts) == list(range(1, 41))
+
+
+async def test_only_the_topics_of_stored_writes_are_notified(postgres_url):
+    heard = []
+    async with postgres(postgres_url) as world, admin(postgres_url) as sql:
+        await sql.add_listener(schema(world), lambda *args: heard.append(args[-1].split()[1:]))
+        lease = await leased(world)
+        await world.events.append(Batch(lease, 0, [b"event"], hint=False))
+        await world.events.append(Batch(lease, 1, [b"event"], status="waiting", hint=False))
+        await world.queue.renew([lease], 1000)
+        await world.queue.send(lease.uid, message())
+        await world.queue.send(lease.uid, message())
+        await world.events.append(Batch(lease, 2, [b"event"]))
+        await world.events.append(Batch(lease, 2, [b"event"]))
+        await world.queue.release(lease, Release(1, 1000))
+        await world.runs.create(NewRun("last", "flow", "pending", message=message()))
+        await until(lambda: [DUE] in heard)
+    assert heard == [[DUE, inbox_topic(lease.uid)], [run_topic(lease.uid)], [DUE]]
+
+
+async def test_a_world_hears_its_own_hint_once(postgres_url):
+    heard = []
+    async with postgres(postgres_url) as world:
+        lease = await leased(world)
+        with world.hints.listen(run_topic(lease.uid), lambda: heard.append(1)):
+            await world.events.append(Batch(lease, 0, [b"event"]))
+            # Notifications come in the order of their commits.
+            await hears(world, postgres_url)
+    assert heard == [1]

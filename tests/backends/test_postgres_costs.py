@@ -1,0 +1,95 @@
+"""What an operation costs, counted in round trips and rows rather than timed."""
+
+import asyncio
+
+import asyncpg
+import pytest
+
+from tests.backends.postgres_support import Link, exercise, leased, message, postgres, schema
+from world import Batch, NewRun, Parent
+
+
+async def test_a_group_takes_one_round_trip(postgres_url):
+    async with Link(postgres_url) as link, postgres(link.url, listen_url=postgres_url) as world:
+
+        async def round_trips(*operations):
+            before = link.round_trips
+            await asyncio.gather(*operations)
+            return link.round_trips - before
+
+        leases = [await leased(world, str(n)) for n in range(50)]
+        # The first turn also prepares the statements.
+        for turn in range(2):
+            counts = [
+                await round_trips(*(leased(world, f"{turn}-{n}") for n in range(50))),
+                await round_trips(world.events.append(Batch(leases[0], turn, [b"event"], hint=False))),
+                await round_trips(*(world.events.append(Batch(each, turn, [b"e"], status="s")) for each in leases[1:])),
+                await round_trips(*(world.streams.append(lease, "out", turn, [b"chunk"]) for lease in leases)),
+                await round_trips(world.queue.renew(leases, 60_000)),
+                await round_trips(world.queue.send(leases[0].uid, message(str(turn)))),
+                await round_trips(world.queue.claim(["flow"], 10, 60_000)),
+            ]
+    assert counts == [1] * 7
+
+
+@pytest.fixture
+async def pool(postgres_url):
+    """One session, so that the test shares the World's plans and can flush its statistics."""
+    async with asyncpg.create_pool(postgres_url, min_size=1, max_size=1) as pool:
+        yield pool
+
+
+async def statistic(pool, world, expression, view="pg_stat_user_tables"):
+    await pool.execute("SELECT pg_stat_force_next_flush()")
+    return await pool.fetchval(f"SELECT {expression} FROM {view} WHERE schemaname = $1", schema(world))
+
+
+async def test_plain_appends_update_no_index_of_runs(pool):
+    async with postgres(pool=pool) as world:
+        leases = await asyncio.gather(*(leased(world, str(n)) for n in range(3)))
+        for seq in range(100):
+            await world.events.append(Batch(leases[0], seq, [b"event"], hint=False))
+            await asyncio.gather(*(world.events.append(Batch(lease, seq, [b"event"])) for lease in leases[1:]))
+        assert await statistic(pool, world, "ARRAY[sum(n_tup_upd), sum(n_tup_hot_upd)]") == [300, 300]
+
+
+@pytest.mark.parametrize("analyzed", [False, True])
+async def test_plans_made_on_empty_tables_read_few_rows_of_full_ones(pool, analyzed):
+    async def work(world, id):
+        await exercise(world, id)
+        await world.queue.send(busy.uid, message(id))
+        await world.queue.inbox(busy.uid, limit=1)
+        await world.queue.renew([busy], 60_000)
+        await world.queue.claim(["flow"], 2, 60_000)
+        fork = await world.runs.create(NewRun(id, "flow", "idle", parent=Parent(busy.uid, 0)))
+        await world.runs.delete(fork.run.uid)
+
+    async def rows_read():
+        scanned = await statistic(pool, world, "sum(seq_tup_read)")
+        return scanned + await statistic(pool, world, "sum(idx_tup_read)", "pg_stat_user_indexes")
+
+    async with postgres(pool=pool) as world:
+        tables = [f"{schema(world)}.{name}" for name in ("runs", "events", "messages", "streams", "chunks")]
+        for table in tables:
+            # Fresh statistics would have the plans made again.
+            await pool.execute(f"ALTER TABLE {table} SET (autovacuum_enabled = off)")
+            if analyzed:
+                await pool.execute(f"VACUUM ANALYZE {table}")
+        busy = await leased(world, "busy")
+        await work(world, "first")
+
+        kinds = [{}, {"message": message()}, {"lease_ms": 600_000}]
+        news = [NewRun(str(n), "flow", "idle", **kinds[n % 3]) for n in range(3000)]
+        leases = [created.lease for created in await asyncio.gather(*map(world.runs.create, news)) if created.lease]
+        await asyncio.gather(*(world.events.append(Batch(lease, 0, [b"event"])) for lease in leases))
+        await asyncio.gather(*(world.streams.append(lease, "out", 0, [b"chunk"]) for lease in leases))
+        await pool.execute(
+            f"SELECT count(*) FROM generate_series(1, 500) n, {schema(world)}.send($1, n::text, 'd', '', NULL)",
+            busy.uid,
+        )
+        # The first pass steps over the dead index entries of those sends, once.
+        await work(world, "second")
+
+        before = await rows_read()
+        await work(world, "third")
+        assert await rows_read() - before < 400
