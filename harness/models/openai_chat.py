@@ -1,0 +1,174 @@
+"""`openai-chat/NAME`: Chat Completions, as OpenAI and the many compatible servers and gateways speak it."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.models.messages import Opaque, Part, Text, ToolCall, ToolResult
+from harness.models.openai_provider import OpenAIProvider, function, usage
+from harness.models.protocol import ModelResponse, Stop, ToolSpec
+from harness.models.provider import Reader, StreamFailed
+from harness.models.transcript import Entry, Json, is_portable_id, with_fields
+
+_ECHOED = (
+    "reasoning_content",
+    "reasoning",
+    "reasoning_details",
+    "reasoning_text",
+    "reasoning_opaque",
+    "thinking_blocks",
+    "extra_content",
+)
+"""What servers want back in an assistant message. Not every unknown field: they also stream some that they refuse."""
+_FRAGMENTED = {"reasoning.text": "text", "reasoning.summary": "summary", "thinking": "thinking"}
+"""The kinds of list item that stream in fragments, and the field that grows."""
+_STOPS: dict[str, Stop] = {"length": "length", "model_length": "length", "content_filter": "refusal"}
+_FAILED = ("error", "abort", "insufficient_system_resource")
+
+
+@dataclass(slots=True)
+class _Call:
+    id: str = ""
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+    fields: Json = field(default_factory=dict)
+
+
+class _Reader(Reader):
+    def __init__(self, model: str) -> None:
+        super().__init__(model)
+        self._text: list[str] = []
+        self._echoed: Json = {}
+        self._calls: list[_Call] = []
+        self._open: dict[int | None, _Call] = {}
+        self._usage: Json | None = None
+        self._stop: Stop = "end"
+
+    def add(self, event: Json) -> str:
+        self._usage = event.get("usage") or self._usage
+        choice = next((each for each in event.get("choices") or () if not each.get("index")), None)
+        if choice is None:
+            return ""
+        delta = choice.get("delta") or {}
+        for name in _ECHOED:
+            if delta.get(name) is not None:
+                self._echoed[name] = _extended(self._echoed.get(name), delta[name])
+        for fragment in delta.get("tool_calls") or ():
+            self._extend_call(fragment)
+        if delta.get("refusal"):
+            self._stop = "refusal"
+        if reason := choice.get("finish_reason"):
+            if reason in _FAILED:
+                raise StreamFailed(choice.get("error") or f"The server gave up on the reply: {reason}.")
+            self._stop, self.is_complete = _STOPS.get(reason, self._stop), True
+        self._text.append(_text_of(delta.get("content")) + (delta.get("refusal") or ""))
+        return self._text[-1]
+
+    def response(self) -> ModelResponse:
+        parts: list[Part] = [Opaque(self.model, self._echoed)] if self._echoed else []
+        if text := "".join(self._text):
+            parts.append(Text(text))
+        for call in self._calls:
+            # Some servers put a signature or a function's name in the id, and need it back unchanged.
+            is_special = bool(call.id) and not is_portable_id(call.id)
+            made = ToolCall(call.id, call.name, "".join(call.arguments))
+            parts += with_fields(self.model, made, call.fields, always=is_special)
+        return ModelResponse(tuple(parts), usage(self._usage, "prompt_tokens", "completion_tokens"), self._stop)
+
+    def _extend_call(self, fragment: Json) -> None:
+        id, called = fragment.get("id") or "", fragment.get("function") or {}
+        name, arguments = called.get("name") or "", called.get("arguments") or ""
+        call = self._open.get(fragment.get("index"))
+        # Some servers give every call the same index, or none; others repeat the id and name in every fragment.
+        if call is None or (name and call.name and _is_another(call, id, name)):
+            call = self._open[fragment.get("index")] = _Call()
+            self._calls.append(call)
+        call.id, call.name = call.id or id, call.name or name
+        call.arguments.append(arguments if isinstance(arguments, str) else json.dumps(arguments))
+        for key, value in fragment.items():
+            if key not in ("index", "id", "type", "function") and value is not None:
+                call.fields[key] = value
+
+
+class OpenAIChatModel(OpenAIProvider):
+    """Reads `OPENAI_API_KEY` and `OPENAI_BASE_URL`, unless it is handed a `client`. Other servers may need no key."""
+
+    _prefix = "openai-chat"
+    _path = "/chat/completions"
+    _reader = _Reader
+    _serves_keyless = True
+    _refused_blocks = re.compile(rf"\b({'|'.join(_ECHOED)})\b|signature|encrypted content", re.I)
+
+    def _body(self, instructions: str, entries: list[Entry], settings: Json) -> Json:
+        system = [{"role": "system", "content": instructions}] if instructions else []
+        messages = [*system, *(message for entry in entries for message in _messages(entry))]
+        return {"stream_options": {"include_usage": True}, **settings, "messages": messages}
+
+    def _tool(self, spec: ToolSpec) -> Json:
+        return {"type": "function", "function": function(spec)}
+
+    def _is_reasoning(self, block: Mapping[str, Any]) -> bool:
+        return True
+
+
+def _messages(entry: Entry) -> Iterator[Json]:
+    message: Json = {"role": entry.role}
+    texts: list[str] = []
+    for piece in entry.pieces:
+        match piece.part:
+            case Text(text):
+                texts.append(text)
+            case ToolCall(id, name, arguments):
+                call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+                message.setdefault("tool_calls", []).append({**call, **(piece.fields or {})})
+            case ToolResult(call_id, content):
+                yield {"role": "tool", "tool_call_id": call_id, "content": content}
+            case Opaque(_, data):
+                message.update(data)
+    if texts or "tool_calls" in message:
+        yield message | {"content": "\n\n".join(texts) or None}
+
+
+def _text_of(content: str | list[Json] | None) -> str:
+    if isinstance(content, list):
+        return "".join(each["text"] for each in content if each.get("type") == "text")
+    return content or ""
+
+
+def _is_another(call: _Call, id: str, name: str) -> bool:
+    if name != call.name or (id and call.id and id != call.id):
+        return True
+    if id:
+        return False
+    try:
+        json.loads("".join(call.arguments))
+    except ValueError:
+        return False
+    return True
+
+
+def _extended(whole: Any, more: Any) -> Any:
+    if isinstance(whole, str) and isinstance(more, str):
+        return whole + more
+    if isinstance(whole, dict) and isinstance(more, dict):
+        return whole | more
+    if not isinstance(more, list):
+        return more
+    items = whole if isinstance(whole, list) else []
+    for item in more:
+        if items and _continues(last := items[-1], item):
+            grows = _FRAGMENTED[item["type"]]
+            given = {name: value for name, value in item.items() if value}
+            items[-1] = last | given | {grows: (last.get(grows) or "") + (item.get(grows) or "")}
+        else:
+            items.append(item)
+    return items
+
+
+def _continues(last: Any, item: Any) -> bool:
+    """A signature ends an item. An index alone does not tell: gateways give different items the same one."""
+    if not (isinstance(last, dict) and isinstance(item, dict)) or last.get("signature"):
+        return False
+    return item.get("type") in _FRAGMENTED and all(item.get(name) == last.get(name) for name in ("type", "index"))

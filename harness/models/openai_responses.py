@@ -1,0 +1,111 @@
+"""`openai/NAME`: the Responses API, with nothing stored at the provider. The log is the only state."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from harness.models.messages import Opaque, Part, Text, ToolCall, ToolResult
+from harness.models.openai_provider import OpenAIProvider, function, usage
+from harness.models.protocol import ModelResponse, Stop, ToolSpec
+from harness.models.provider import Reader, StreamFailed
+from harness.models.transcript import Entry, Json, with_fields
+
+_ENCRYPTED = "reasoning.encrypted_content"
+_IN_OUR_SCHEMA = ("type", "role", "content", "call_id", "name", "arguments")
+
+
+class _Reader(Reader):
+    def __init__(self, model: str) -> None:
+        super().__init__(model)
+        self._items: dict[int, Json] = {}
+        self._final: Json = {}
+        self._stop: Stop = "end"
+
+    def add(self, event: Json) -> str:
+        match event.get("type"):
+            case "response.output_text.delta" | "response.refusal.delta":
+                return str(event["delta"])
+            case "response.output_item.done":
+                self._items[event["output_index"]] = event["item"]
+            case "response.completed":
+                self._final, self.is_complete = event["response"], True
+            case "response.incomplete":
+                self._final, self.is_complete = event["response"], True
+                reason = (self._final.get("incomplete_details") or {}).get("reason")
+                self._stop = "refusal" if reason == "content_filter" else "length"
+            case "response.failed":
+                raise StreamFailed(event["response"].get("error"))
+            case "error":
+                raise StreamFailed(event)
+        return ""
+
+    def response(self) -> ModelResponse:
+        # An item that was cut off may be in the final list only, and some gateways leave that list empty.
+        items = self._final.get("output") or [self._items[index] for index in sorted(self._items)]
+        done = {item["id"]: item for item in self._items.values() if item.get("id") and item["type"] == "reasoning"}
+        parts = tuple(part for item in items for part in self._parts(done.get(item.get("id"), item)))
+        refused = any(each.get("type") == "refusal" for item in items for each in _content(item))
+        counts = usage(self._final.get("usage"), "input_tokens", "output_tokens")
+        return ModelResponse(parts, counts, "refusal" if refused else self._stop)
+
+    def _parts(self, item: Json) -> list[Part]:
+        fields = {name: value for name, value in item.items() if name not in _IN_OUR_SCHEMA}
+        if item["type"] == "message":
+            text = "".join(each.get("text") or each.get("refusal") or "" for each in _content(item))
+            return with_fields(self.model, Text(text), fields)
+        if item["type"] == "function_call":
+            call = ToolCall(item.get("call_id") or "", item.get("name") or "", item.get("arguments") or "")
+            return with_fields(self.model, call, fields)
+        return [Opaque(self.model, item)]
+
+
+class OpenAIModel(OpenAIProvider):
+    """Reads `OPENAI_API_KEY` and `OPENAI_BASE_URL`, unless it is handed a `client`."""
+
+    _prefix = "openai"
+    _path = "/responses"
+    _reader = _Reader
+    _refused_blocks = re.compile("encrypted content.*(verified|decrypted)|without its required|Item with id", re.I)
+
+    def _body(self, instructions: str, entries: list[Entry], settings: Json) -> Json:
+        body = {"instructions": instructions or None, "store": False, "include": [], **settings}
+        if body["include"] is not None and _ENCRYPTED not in body["include"]:
+            body["include"] = [*body["include"], _ENCRYPTED]
+        return body | {"input": [item for entry in entries for item in _items(entry, body["store"] is not False)]}
+
+    def _tool(self, spec: ToolSpec) -> Json:
+        # Strict is the default, and would make every optional parameter required.
+        return {"type": "function", **function(spec), "strict": False}
+
+    def _is_reasoning(self, block: Mapping[str, Any]) -> bool:
+        return block.get("type") == "reasoning"
+
+
+def _content(item: Json) -> list[Json]:
+    return (item.get("content") or []) if item["type"] == "message" else []
+
+
+def _items(entry: Entry, is_stored: bool) -> Iterator[Mapping[str, Any]]:
+    has_ids = True
+    for piece in entry.pieces:
+        fields = {name: value for name, value in (piece.fields or {}).items() if has_ids or name != "id"}
+        match piece.part:
+            case Text(text) if "id" in fields:
+                content = [{"type": "output_text", "text": text, "annotations": []}]
+                yield {"type": "message", "role": entry.role, "content": content, **fields}
+            case Text(text):
+                phase = {"phase": fields["phase"]} if "phase" in fields else {}
+                yield {"type": "message", "role": entry.role, "content": text, **phase}
+            case ToolCall(id, name, arguments):
+                yield {"type": "function_call", "call_id": id, "name": name, "arguments": arguments, **fields}
+            case ToolResult(call_id, output):
+                yield {"type": "function_call_output", "call_id": call_id, "output": output}
+            case Opaque(_, data) if is_stored or not _is_bare_reasoning(data):
+                yield data
+            case _:
+                # The API would look this reasoning up and not find it, and it refuses the ids of what that led to.
+                has_ids = False
+
+
+def _is_bare_reasoning(item: Mapping[str, Any]) -> bool:
+    return item.get("type") == "reasoning" and not (item.get("encrypted_content") or item.get("content"))

@@ -1,0 +1,145 @@
+"""Anthropic's Messages API: what it refuses, and how it streams."""
+
+import re
+
+from tests.support.model_server.rules import check_name, check_schema, check_text, only, require, sign
+from tests.support.model_server.script import CONTROLS, Call, Redacted, Thinking, Unknown, fragments, words
+
+PROVIDER = "anthropic"
+FIELDS = (
+    "model messages max_tokens stream system tools tool_choice thinking metadata stop_sequences cache_control "
+    "service_tier output_config"
+)
+_THINKING = ("thinking", "redacted_thinking")
+_KINDS = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    529: "overloaded_error",
+}
+
+
+def error_body(error):
+    kind = _KINDS.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+    details = {"details": {"error_code": error.code}} if error.code else {}
+    return {"type": "error", "error": {"type": kind, "message": error.message, **details}}
+
+
+error_event = error_body
+
+
+def check(body, server):
+    only(body, FIELDS)
+    require(isinstance(body.get("max_tokens"), int), "max_tokens: Field required")
+    budget = body.get("thinking", {}).get("budget_tokens", 0)
+    require(body["max_tokens"] > budget, "`max_tokens` must be greater than `thinking.budget_tokens`")
+    if isinstance(body.get("system"), str):
+        check_text(body["system"], "system")
+    require(body.get("tools") or "tool_choice" not in body, "tool_choice: may only be specified with tools")
+    for index, tool in enumerate(body.get("tools", ())):
+        check_name(tool["name"], f"tools.{index}")
+        if "type" not in tool:
+            only(tool, "name description input_schema cache_control strict", f"tools.{index}")
+            check_schema(tool["input_schema"], f"tools.{index}")
+    messages = body["messages"]
+    require(messages and messages[-1]["role"] == "user", "messages: The conversation must end with a user message.")
+    asked, used = [], set()
+    for index, message in enumerate(messages):
+        where, blocks = f"messages.{index}", message["content"]
+        blocks = [{"type": "text", "text": blocks}] if isinstance(blocks, str) else blocks
+        # Anthropic joins neighbours itself, but not every platform that serves its models does.
+        require(message["role"] == ("user", "assistant")[index % 2], f"{where}: roles must alternate")
+        require(blocks, f"{where}: all messages must have non-empty content")
+        require(blocks[-1]["type"] not in _THINKING, f"{where}: The final block cannot be `thinking`.")
+        answered = [block["tool_use_id"] for block in blocks if block["type"] == "tool_result"]
+        require(
+            sorted(answered) == sorted(asked) and all(b["type"] == "tool_result" for b in blocks[: len(asked)]),
+            f"{where}: `tool_use` ids were found without `tool_result` blocks immediately after: {asked}",
+        )
+        asked = [block["id"] for block in blocks if block["type"] == "tool_use"]
+        require(len(used | set(asked)) == len(used) + len(asked), f"{where}: `tool_use` ids must be unique")
+        used.update(asked)
+        for number, block in enumerate(blocks):
+            _check_block(block, f"{where}.content.{number}", body, index, server)
+    require(body.get("tools") or not used, "Requests which include `tool_use` blocks must define `tools`.")
+
+
+def _check_block(block, where, body, index, server):
+    match block["type"]:
+        case "text":
+            only(block, "type text citations cache_control", where)
+            check_text(block["text"], where)
+        case "tool_use":
+            only(block, "type id name input caller cache_control", where)
+            check_name(block["name"], where)
+            require(re.fullmatch("[a-zA-Z0-9_-]+", block["id"]), f"{where}.tool_use.id: String should match pattern")
+            require(isinstance(block["input"], dict), f"{where}.tool_use.input: Input should be a valid dictionary")
+        case "tool_result":
+            only(block, "type tool_use_id content is_error cache_control", where)
+            check_text(block["content"], where)
+        case "thinking" | "redacted_thinking":
+            only(block, "type thinking signature" if block["type"] == "thinking" else "type data", where)
+            given = block.get("signature", block.get("data", ""))
+            expected = _signature(body, index, block.get("thinking"), server)
+            invalid = f"{where}: Invalid `signature` in `thinking` block."
+            require(given[:64] == expected[:64], invalid)
+            require(given == expected, f"{invalid} The block is bound to a different conversation.")
+        case _:
+            require(server.made(body["model"], block), f"{where}: Input tag {block['type']!r} does not match any tag")
+
+
+def _signature(body, index, text, server):
+    """Of the block itself, and of all that came before its message."""
+    prefix = sign(body.get("system"), body.get("tools"), body["messages"][:index])
+    return sign(server.account, body["model"], text) + prefix
+
+
+def stream(reply, body, server):
+    tokens = reply.tokens
+    usage = {
+        "input_tokens": tokens.input - tokens.cache_read - tokens.cache_write,
+        "output_tokens": 1,
+        "cache_read_input_tokens": tokens.cache_read,
+        "cache_creation_input_tokens": tokens.cache_write,
+    }
+    message = {"id": server.new_id("msg"), "type": "message", "role": "assistant", "model": body["model"]}
+    yield {"type": "message_start", "message": {**message, "content": [], "stop_reason": None, "usage": usage}}
+    yield {"type": "ping"}
+    index = 0
+    for part in reply.parts:
+        if isinstance(part, CONTROLS):
+            yield part
+            continue
+        block, deltas = _block(part, body, server)
+        yield {"type": "content_block_start", "index": index, "content_block": block}
+        for delta in deltas:
+            yield {"type": "content_block_delta", "index": index, "delta": delta}
+        yield {"type": "content_block_stop", "index": index}
+        index += 1
+    ended = "tool_use" if any(isinstance(part, Call) for part in reply.parts) else "end_turn"
+    reason = {"end": ended, "length": "max_tokens", "refusal": "refusal"}[reply.stop]
+    usage = {"input_tokens": None, "output_tokens": tokens.output}
+    yield {"type": "message_delta", "delta": {"stop_reason": reason, "stop_sequence": None}, "usage": usage}
+    yield {"type": "message_stop"}
+
+
+def _block(part, body, server):
+    index = len(body["messages"])
+    match part:
+        case Call():
+            block = {"type": "tool_use", "id": server.new_id("toolu") if part.id is None else part.id}
+            pieces = ["", *fragments("" if part.text == "{}" else part.text)]
+            deltas = [{"type": "input_json_delta", "partial_json": piece} for piece in pieces]
+            return {**block, "name": part.name, "input": {}, "caller": {"type": "direct"}}, deltas
+        case Thinking():
+            deltas = [{"type": "thinking_delta", "thinking": word} for word in words(part.text)]
+            signed = {"type": "signature_delta", "signature": _signature(body, index, part.text, server)}
+            return {"type": "thinking", "thinking": "", "signature": ""}, [*deltas, signed]
+        case Redacted():
+            return {"type": "redacted_thinking", "data": _signature(body, index, None, server)}, []
+        case Unknown():
+            return server.make(body["model"], part.data), []
+    return {"type": "text", "text": ""}, [{"type": "text_delta", "text": word} for word in words(part)]
