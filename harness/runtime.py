@@ -95,7 +95,7 @@ class Runtime:
             raise RuntimeError("This Runtime is entered already.")
         stack = self._stack = AsyncExitStack()
         try:
-            world = await stack.enter_async_context(self._world or open_world())
+            world = await stack.enter_async_context(self.world)
             host = self._make_host(world=world, name=f"{socket.gethostname()}:{os.getpid()}")
             if self._is_worker and self._definitions:
                 await self._start_worker(stack, host)
@@ -148,7 +148,10 @@ class Runtime:
 
     @property
     def world(self) -> World:
-        return self._host.world
+        """Where the runs are. It is open while the runtime is entered."""
+        if self._world is None:
+            self._world = open_world()
+        return self._world
 
     @property
     def _host(self) -> Host:
@@ -213,7 +216,7 @@ class Runtime:
 
     async def run(self, id: str) -> WorkflowRun[Any]:
         """The handle of a workflow's run that exists. Raises `NotFound`."""
-        run = await patiently(partial(self.world.runs.get, id))
+        run = await patiently(partial(self._host.world.runs.get, id))
         if RunInfo.of(run).kind != Workflow.kind:
             raise Invalid(f"{id!r} is a session, not a workflow's run. Open it with runtime.session().")
         known = self._definitions.get(run.definition)
@@ -257,7 +260,7 @@ class Runtime:
         limit: int | None = 100,
     ) -> list[RunInfo]:
         """Runs and sessions, newest first, that have one of these statuses, this definition and all these labels."""
-        return await list_runs(self.world, status, name, labels or {}, limit)
+        return await list_runs(self._host.world, status, name, labels or {}, limit)
 
     def _name(self, kind: type[Definition], definition: object) -> str:
         if isinstance(definition, str):

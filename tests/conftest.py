@@ -2,6 +2,8 @@ import pytest
 
 from conformance.servers import Postgres, running
 
+pytest_plugins = ["tests.support.worlds"]
+
 
 @pytest.fixture(scope="session")
 def postgres_url():

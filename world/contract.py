@@ -8,6 +8,7 @@ Rules for every operation:
 - It has one commit point. It happens whole or not at all, and when it returns, it is on durable storage.
 - After `Unavailable`, or when the caller is cancelled, a write may have landed. Sending it again is safe.
 - Names are taken literally and are case-sensitive. Past a limit of `world.limits` it raises `Invalid`.
+- A uid that this World cannot have made is that of a missing run.
 - A write under a lease raises `LeaseLost` unless that lease is the run's latest and was not released or voided.
   Expiry alone refuses nothing: it only lets another claim succeed.
 """
@@ -135,7 +136,7 @@ class Queue(ABC):
 
     @abstractmethod
     async def claim(self, definitions: Sequence[str], limit: int, lease_ms: int) -> Sequence[Claim]:
-        """Lease up to `limit` due runs of these definitions, roughly the longest due first.
+        """Lease up to `limit` (at most `MAX_BATCH`) due runs of these definitions, roughly the longest due first.
 
         A run whose lease has expired is due. Each lease has a higher token than the run had before. Fewer than `limit`
         means that no more were due, but for those that another operation was writing to. If the reply is lost, the

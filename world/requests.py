@@ -54,7 +54,7 @@ class Release:
     """How to leave a run. It is due at once if its inbox has a message past `seen`, and else after `delay_ms`."""
 
     seen: int
-    """The last inbox position that the holder knows of, acknowledged or not."""
+    """The last inbox position that the holder knows of, acknowledged or not. A higher one loses wake-ups."""
     delay_ms: int | None = None
     """None means no wake-up. A delay, not a time, so that skew between clocks cannot cause a loop of claims."""
 
@@ -97,7 +97,7 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class RunQuery:
-    """Which runs to list. A run must pass every filter that is set."""
+    """Which runs to list. A run must pass every filter that is set, so an empty list matches nothing."""
 
     definitions: Sequence[str] | None = None
     statuses: Sequence[str] | None = None

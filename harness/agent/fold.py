@@ -17,7 +17,13 @@ KEPT_AFTER_REJECTION = 10_000
 
 
 def is_model_call(call_id: str) -> bool:
-    return call_id.startswith("model:")
+    return call_id.rpartition(":")[0] == "model"
+
+
+def tool_call_ids(model_call: str, response: Message) -> dict[str, ToolCall]:
+    """A response's tool calls by their ids in the journal. A provider's own ids can repeat."""
+    number = model_call.rpartition(":")[2]
+    return {f"tool:{number}:{index}": call for index, call in enumerate(response.tool_calls, 1)}
 
 
 @dataclass(slots=True)
@@ -25,7 +31,7 @@ class TurnState:
     id: str
     model_calls: int = 0
     calls: dict[str, ToolCall] = field(default_factory=dict)
-    """The tool calls of the latest response, by their ids in the journal. A provider's own ids can repeat."""
+    """The tool calls of the latest response."""
     results: dict[str, ToolResult] = field(default_factory=dict)
     answered: bool = False
     failure: Failure | None = None
@@ -76,7 +82,7 @@ class SessionState:
         if isinstance(outcome, Result):
             message = Message("assistant", responses.from_log(outcome.value).parts)
             self.messages.append(message)
-            turn.calls = {f"tool:{self.model_calls}:{n}": call for n, call in enumerate(message.tool_calls, 1)}
+            turn.calls = tool_call_ids(outcome.call, message)
             turn.results = {}
             turn.answered = not turn.calls
         elif isinstance(outcome, Failure):

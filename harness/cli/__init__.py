@@ -1,1 +1,1 @@
-
+"""The `durable-world` command."""

@@ -11,13 +11,13 @@ from harness.client.handle import Handle
 from harness.client.messages import deleted, inbox_key, pack_input, send
 from harness.durations import Duration
 from harness.errors import TurnFailed
-from harness.log.events import Input, Result, TurnEnded, TurnStarted
+from harness.log.events import Input, Result, TurnEnded, TurnStarted, decode
 from harness.log.patience import patiently
 from harness.log.reader import read_pages
 from harness.models import Message, ModelResponse, Usage
 from harness.models.protocol import Stop
 from harness.status import Status
-from world import MAX_BATCH, Bell, Invalid, NotFound, run_topic
+from world import MAX_BATCH, Bell, Invalid, NotFound, Run, run_topic
 
 _REWOUND, _END = "rewound", "end"
 """The cursors of the two chunks that stand in for a dropped stream."""
@@ -56,11 +56,26 @@ class Session(Handle):
 
     async def messages(self) -> list[Message]:
         """The transcript as the model gets it. Turns that are still queued are not in it."""
-        run, state = await self._refresh(), SessionState()
+        return (await self._fold(await self._refresh())).transcript()
+
+    async def open_turns(self) -> list["Turn"]:
+        """The turn that is running and those that are queued, in order."""
+        # The inbox first: a message that a worker moves in the meantime is then found in the log.
+        run, mail = await self._refresh(), []
+        for after in range(run.acknowledged, run.inbox_length, MAX_BATCH):
+            page = await patiently(partial(self._host.world.queue.inbox, run.uid, after))
+            mail += [decode(message.payload) for message in page if message.payload is not None]
+        state = await self._fold(await self._refresh())
+        ids = [*([state.turn.id] if state.turn else []), *state.queued]
+        ids += [record.turn for record in mail if isinstance(record, Input)]
+        return [Turn(self, id, 0) for id in dict.fromkeys(ids)]
+
+    async def _fold(self, run: Run) -> SessionState:
+        state = SessionState()
         async for page in read_pages(self._host.world, run, until=run.last_seq):
             for entry in page:
                 state.apply(entry.record)
-        return state.transcript()
+        return state
 
 
 class _Progress:

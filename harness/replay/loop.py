@@ -165,11 +165,12 @@ class PrivateLoop(asyncio.AbstractEventLoop):
         if not self._discarding:
             logger.warning("In workflow code: %s", context.get("message"), exc_info=context.get("exception"))
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotReplayable("Workflow code cannot use threads, sockets or processes. Move that work into a @step.")
 
-    call_soon_threadsafe = run_in_executor = getaddrinfo = getnameinfo = _refuse
-    create_connection = create_server = create_unix_connection = create_unix_server = _refuse
-    create_datagram_endpoint = connect_read_pipe = connect_write_pipe = subprocess_exec = subprocess_shell = _refuse
-    sock_connect = sock_accept = sock_recv = sock_recv_into = sock_sendall = _refuse
-    add_reader = add_writer = add_signal_handler = _refuse
+def _refuse(*args: object, **kwargs: object) -> NoReturn:
+    raise NotReplayable("Workflow code cannot use threads, sockets or processes. Move that work into a @step.")
+
+
+for _name, _method in vars(asyncio.AbstractEventLoop).items():
+    # All that a loop does beyond callbacks and timers reaches outside.
+    if callable(_method) and _name not in vars(PrivateLoop):
+        setattr(PrivateLoop, _name, _refuse)

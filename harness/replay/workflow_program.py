@@ -47,7 +47,7 @@ _ADVICE = "Roll the code back, or guard the change with patched()."
 class WorkflowProgram(Program):
     def __init__(self, journal: Journal, entrance: Entrance) -> None:
         super().__init__(journal)
-        self.loop = PrivateLoop(self)
+        self.loop = PrivateLoop(self)  # type: ignore[abstract]
         self._entrance = entrance
         self._main: asyncio.Task[Any] | None = None
         self._fault: NotReplayable | None = None

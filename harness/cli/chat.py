@@ -1,0 +1,74 @@
+"""`durable-world run`: one turn of an agent, streamed to the terminal."""
+
+import asyncio
+import shlex
+import sys
+from contextlib import suppress
+
+from harness.agent.agent import Agent
+from harness.cli.terminal import inert, one_line, say
+from harness.client.session import Turn
+from harness.client.views import RunInfo
+from harness.runtime import Runtime
+from world import Invalid, NotFound
+
+
+async def chat(runtime: Runtime, app: str, prompt: str | None, session_id: str | None, name: str | None) -> None:
+    if prompt is None and session_id is None:
+        raise Invalid("Give a prompt, or --session ID to resume a session. `durable-world list` shows the ids.")
+    if prompt is not None and not prompt.strip():
+        raise Invalid("The prompt is empty. Leave it out to resume a session.")
+    async with runtime:
+        agent = await _choose(runtime, app, session_id, name)
+        session = await runtime.session(agent, id=session_id, create=prompt is not None)
+        if session_id is None:
+            say(f"session {session.id}", "dim", aside=True)
+        turns = await session.open_turns()
+        if turns and await session.status() == "running":
+            say("Resuming. If the last worker died, its lease has to run out first.", "dim", aside=True)
+        if prompt is not None:
+            turns.append(await session.send(prompt))
+        if not turns:
+            say(f"The session {session.id!r} has nothing to resume.", aside=True)
+        try:
+            for turn in turns:
+                await _follow(turn)
+        except asyncio.CancelledError:
+            resume = shlex.join(["durable-world", "run", app, "--session", session.id])
+            say(f"\nStopping once calls in flight end; Ctrl-C again cuts them off. Resume with: {resume}", aside=True)
+            raise
+        for turn in turns[-1:]:
+            if (stop := (await turn.result()).stop) != "end":
+                say(f"The model stopped early: {stop}.", "yellow", aside=True)
+
+
+async def _choose(runtime: Runtime, app: str, session_id: str | None, name: str | None) -> Agent:
+    agents = {each.name: each for each in runtime.definitions if isinstance(each, Agent)}
+    if name is None and session_id is not None and len(agents) > 1:
+        with suppress(NotFound):
+            name = RunInfo.of(await runtime.world.runs.get(session_id)).name
+    if name is None and len(agents) == 1:
+        [name] = agents
+    if name not in agents:
+        choice = f"Pick one of {', '.join(agents)} with --agent." if agents else "Define an Agent in it."
+        raise Invalid(f"{app} has {'several agents' if agents and name is None else 'no such agent'}. {choice}")
+    return agents[name]
+
+
+async def _follow(turn: Turn) -> None:
+    in_line = False
+    async for chunk in turn.stream():
+        if in_line and chunk.type != "text":
+            print(flush=True)
+        in_line = chunk.type == "text"
+        if chunk.type == "text":
+            sys.stdout.write(inert(chunk.text))
+            sys.stdout.flush()
+        elif chunk.type == "rewind":
+            say("(That attempt was cut off; disregard it.)", "yellow", aside=True)
+        elif chunk.type == "tool_start":
+            say(one_line(f"→ {chunk.tool} {chunk.arguments}", 200), "cyan", aside=True)
+        elif chunk.is_error:
+            say(one_line(f"✗ {chunk.tool} gave no result"), "yellow", aside=True)
+    if in_line:
+        print(flush=True)

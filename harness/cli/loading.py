@@ -1,0 +1,85 @@
+"""Loading what a command is pointed at: variables from a file, and the user's APP."""
+
+import importlib
+import importlib.util
+import io
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+from dotenv import dotenv_values
+from dotenv.parser import parse_stream
+
+from harness.errors import summarise
+from harness.replay.program import Definition
+from harness.runtime import Runtime
+from world import Invalid
+
+
+def load_env_file(path: Path) -> None:
+    """Variables that are set already win. A line that does not parse is an error, as it may choose the database."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise Invalid(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise Invalid(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    for line in parse_stream(io.StringIO(text)):
+        if line.error or (line.key is not None and line.value is None):
+            blank = line.original.string[: -len(line.original.string.lstrip())].count("\n")
+            raise Invalid(
+                f"Line {line.original.line + blank} of {path} is not NAME=value. Mend it, or start it with #."
+            )
+    for name, value in dotenv_values(stream=io.StringIO(text)).items():
+        os.environ.setdefault(name, value or "")
+
+
+def load_app(app: str) -> Runtime:
+    """The `Runtime` that a file or module holds, or one made of its definitions. `APP:name` picks one object."""
+    source, _, name = app.rpartition(":")
+    if not source or not name.isidentifier():
+        source, name = app, ""
+    found = vars(_import(source))
+    if name and name not in found:
+        raise Invalid(f"{source} has nothing named {name!r}.")
+    chosen = found.get(name)
+    objects = list(found.values()) if not name else chosen if isinstance(chosen, list | tuple) else [chosen]
+    runtimes = list(dict.fromkeys(each for each in objects if isinstance(each, Runtime)))
+    if len(runtimes) > 1:
+        raise Invalid(f"{source} has several Runtimes. Pick one with {source}:NAME.")
+    if runtimes:
+        return runtimes[0]
+    if definitions := dict.fromkeys(each for each in objects if isinstance(each, Definition)):
+        return Runtime(*definitions)  # type: ignore[arg-type]
+    raise Invalid(f"{app} holds no Runtime, Agent or @workflow. Define one at the top level of the module.")
+
+
+def _import(source: str) -> ModuleType:
+    path = Path(source)
+    is_file = path.suffix == ".py" or len(path.parts) > 1
+    if is_file and not path.is_file():
+        raise Invalid(f"There is no file {source}. APP is a Python file or a module's name.")
+    # As `python FILE` and `python -m MODULE` do, so that the application finds its own modules.
+    sys.path[:0] = [str(path.resolve().parent), str(Path.cwd())] if is_file else [str(Path.cwd())]
+    try:
+        return _import_file(path) if is_file else importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
+            raise Invalid(f"There is no module {source!r}. APP is a Python file or a module's name.") from None
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        where = f" (line {frames[-1].lineno} of {frames[-1].filename})" if frames else ""
+        raise Invalid(f"Cannot import {source}{where}: {summarise(error)}") from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = path.stem if path.stem not in sys.modules else f"{path.stem}_app"
+    spec = importlib.util.spec_from_file_location(name, path.resolve())
+    if spec is None or spec.loader is None:
+        raise ImportError("its name does not end in .py")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
