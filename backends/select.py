@@ -44,6 +44,8 @@ def open_world(target: str | None = None, /, *, namespace: str | None = None, **
     factory = _factory(target)
     try:
         inspect.signature(factory).bind(namespace=namespace, **settings)
+    except ValueError:
+        pass  # It has no signature to check against.
     except TypeError as error:
         raise Invalid(f"The backend {target!r} does not take these settings: {error}.") from None
     world = factory(namespace=namespace, **settings)
@@ -80,9 +82,9 @@ def _factory(target: str) -> Callable[..., object]:
     if ":" in target and all(part.isidentifier() for part in target.replace(":", ".", 1).split(".")):
         return _import_factory(target)
     # A URL in the wrong variable may hold a password.
-    shown = "that is a URL" if ":" in target else repr(target)
+    problem = "The backend's name is a URL" if ":" in target else f"Unknown backend {target!r}"
     known = ", ".join([*(builtin.name for builtin in _BUILTINS), *sorted(installed)])
-    raise Invalid(f"Unknown backend {shown}. Set WORKFLOW_TARGET_WORLD to one of {known}, or to module:factory.")
+    raise Invalid(f"{problem}. Set WORKFLOW_TARGET_WORLD to one of {known}, or to module:factory.")
 
 
 def _builtin_factory(name: str) -> Callable[..., object]:

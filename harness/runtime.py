@@ -115,7 +115,7 @@ class Runtime:
     async def _start_worker(self, stack: AsyncExitStack, host: Host) -> None:
         stack.push_async_callback(host.models.close)
         for definition in self._definitions.values():
-            definition.prepare(host)
+            await definition.prepare(host)
         if (deps := self._deps) is not None:
             host.deps = await stack.enter_async_context(
                 deps if isinstance(deps, AbstractAsyncContextManager) else deps()

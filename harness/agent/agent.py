@@ -60,9 +60,9 @@ class Agent(Definition):
     def program(self, journal: Journal) -> Program:
         return SessionProgram(journal, self)
 
-    def prepare(self, host: Host) -> None:
+    async def prepare(self, host: Host) -> None:
         if not _is_function(self._model):
-            host.models.get(self._model)
+            await host.models.load(self._model)
         if not callable(self._tools):
             for tool in self._tools.values():
                 _ = tool.spec

@@ -55,7 +55,7 @@ class SessionProgram(Program):
                     return
             elif turn.answered or turn.failure or turn.model_calls >= self._agent.max_model_calls:
                 await self._end(turn, self._chunks)
-            elif self.journal.is_awaited(state.next_model_call) or self._request_model(self._chunks):
+            elif self.journal.is_awaited(state.next_model_call) or await self._request_model(self._chunks):
                 return
 
     def committed(self) -> None:
@@ -82,10 +82,10 @@ class SessionProgram(Program):
         if self._chunks is not None:
             await self._chunks.close()
 
-    def _request_model(self, chunks: ChunkWriter) -> bool:
+    async def _request_model(self, chunks: ChunkWriter) -> bool:
         call_id, agent, context = self._state.next_model_call, self._agent, unpack(self.journal.context)
         try:
-            model = self._tenure.host.models.get(agent.model_for(context))
+            model = await self._tenure.host.models.load(agent.model_for(context))
             specs = [tool.spec for tool in agent.tools_for(context).values()]
             request = ModelRequest(
                 agent.instructions_for(context), self._state.transcript(), specs, agent.model_settings

@@ -3,7 +3,7 @@
 import asyncio
 import shlex
 import sys
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 from harness.agent.agent import Agent
 from harness.cli.terminal import inert, one_line, say
@@ -18,8 +18,9 @@ async def chat(runtime: Runtime, app: str, prompt: str | None, session_id: str |
         raise Invalid("Give a prompt, or --session ID to resume a session. `durable-world list` shows the ids.")
     if prompt is not None and not prompt.strip():
         raise Invalid("The prompt is empty. Leave it out to resume a session.")
-    async with runtime:
+    async with runtime.world, AsyncExitStack() as stack:
         agent = await _choose(runtime, app, session_id, name)
+        await stack.enter_async_context(runtime)
         session = await runtime.session(agent, id=session_id, create=prompt is not None)
         if session_id is None:
             say(f"session {session.id}", "dim", aside=True)

@@ -1,5 +1,6 @@
 """Models by name. Each provider's SDK is imported when the first of its models is asked for."""
 
+import asyncio
 import importlib
 from typing import Protocol
 
@@ -33,6 +34,7 @@ class ModelPool:
 
     def __init__(self) -> None:
         self._models: dict[str, _Owned] = {}
+        self._loading = asyncio.Lock()
 
     def get(self, model: str | Model) -> Model:
         """Raises `Invalid` for a wrong name, a missing extra or a missing key."""
@@ -51,6 +53,13 @@ class ModelPool:
                 ) from None
             self._models[model] = make(name)
         return self._models[model]
+
+    async def load(self, model: str | Model) -> Model:
+        """`get`, with a first use in a thread: importing an SDK takes seconds, and leases must be renewed meanwhile."""
+        if isinstance(model, str) and model not in self._models:
+            async with self._loading:
+                return await asyncio.to_thread(self.get, model)
+        return self.get(model)
 
     async def close(self) -> None:
         while self._models:

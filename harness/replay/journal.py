@@ -34,8 +34,8 @@ class Journal:
         """Requested, and without a final outcome. Each is also in `_grounded`, `_begun` or `_flying`."""
         self._grounded: dict[str, Call] = {}
         self._begun: list[Call] = []
-        self._flying: dict[str, asyncio.Task[Outcome]] = {}
-        self._landed: deque[Call] = deque()
+        self._flying: dict[str, asyncio.Task[None]] = {}
+        self._landed: deque[tuple[Call, Outcome]] = deque()
         self._withdrawn: dict[str, None] = {}
         self._attempts: dict[str, Attempts] = {}
         """Every call with an intent and no final outcome, awaited or not."""
@@ -101,8 +101,8 @@ class Journal:
         """Record the outcome of each body that has ended, in the order of their ending."""
         while self._landed:
             self.tenure.check()
-            call = self._landed.popleft()
-            outcome = self._outcome(call, self._flying.pop(call.id))
+            call, outcome = self._landed.popleft()
+            del self._flying[call.id]
             if isinstance(outcome, Failure) and outcome.retry_at is not None:
                 if call.id in self._awaited:
                     self._grounded[call.id] = call
@@ -123,7 +123,8 @@ class Journal:
             if call_id not in self._flying:
                 self.record(Abandoned(call_id))
                 return True
-            self._flying[call_id].cancel()
+            # Behind the task's first turn: one that is cancelled before it would never report back.
+            asyncio.get_running_loop().call_soon(self._flying[call_id].cancel)
         for call in self._grounded.values():
             if call.id in self._attempts and (outcome := settle(self._attempts[call.id], call.policy)):
                 self.record(outcome)
@@ -155,7 +156,7 @@ class Journal:
         begun, self._begun = self._begun, []
         for call in begun:
             self._reach("after_intent", call.name)
-            self._fly(call)
+            self._flying[call.id] = asyncio.create_task(self._fly(call, self._attempts[call.id]))
 
     async def land_all(self) -> None:
         """Let the bodies in flight end, and queue their outcomes for the log without handing them over."""
@@ -165,28 +166,23 @@ class Journal:
             self.tenure.check()
             self.collect()
 
-    def abort(self) -> list[asyncio.Task[Outcome]]:
+    def abort(self) -> list[asyncio.Task[None]]:
         """Cancel the bodies in flight and return their tasks. Their intents stay open, for the next holder."""
         for task in self._flying.values():
             task.cancel()
         return list(self._flying.values())
 
-    def _fly(self, call: Call) -> None:
-        def land(task: asyncio.Task[Outcome]) -> None:
-            if not task.cancelled():
-                task.exception()  # Marks it as seen, since an aborted run collects nothing.
-            self._landed.append(call)
-            self.tenure.bell.ring()
-
-        tenure, attempts = self.tenure, self._attempts[call.id]
+    async def _fly(self, call: Call, attempts: Attempts) -> None:
+        tenure = self.tenure
         current = CurrentCall(tenure.run.id, attempts.intent.attempt, tenure.host.deps, self.context, self.seed, call)
-        task = self._flying[call.id] = asyncio.create_task(attempt(tenure, call, current, attempts.failures))
-        task.add_done_callback(land)
+        try:
+            outcome = await attempt(tenure, call, current, attempts.failures)
+        except (Exception, asyncio.CancelledError) as error:
+            outcome = self._interrupted(call, error)
+        self._landed.append((call, outcome))
+        tenure.bell.ring()
 
-    def _outcome(self, call: Call, task: asyncio.Task[Outcome]) -> Outcome:
-        error = asyncio.CancelledError() if task.cancelled() else task.exception()
-        if error is None:
-            return task.result()
+    def _interrupted(self, call: Call, error: BaseException) -> Outcome:
         if call.id not in self._awaited:
             return Abandoned(call.id)
         if call.policy.replay == "never":

@@ -68,7 +68,7 @@ class Definition(ABC):
     @abstractmethod
     def program(self, journal: Journal) -> Program: ...
 
-    def prepare(self, host: Host) -> None:  # noqa: B027
+    async def prepare(self, host: Host) -> None:  # noqa: B027
         """Fail now, as a worker starts, if it lacks something that runs of this definition need."""
 
 

@@ -3,7 +3,7 @@
 import copy
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from harness.durations import Duration
@@ -28,6 +28,9 @@ class Step(Generic[P, T]):
         self.name = function_name("step", function, name)
         self._function = function
         self._signature = inspect.signature(function)
+        parameters = self._signature.parameters
+        is_simple = all(each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters.values())
+        self._positional = tuple(parameters) if is_simple else None
         self._policy = policy
         self._idempotency_key = key
         functools.update_wrapper(self, function, updated=())
@@ -44,6 +47,11 @@ class Step(Generic[P, T]):
     def _returns(self) -> Classes:
         return Classes(annotations_of(self._function).get("return"))
 
+    def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mapping[str, Any]:
+        if not kwargs and self._positional is not None and len(args) == len(self._positional):
+            return dict(zip(self._positional, args, strict=True))
+        return self._signature.bind(*args, **kwargs).arguments
+
     async def _call(self, key: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
         value: T
         program = running_workflow()
@@ -51,7 +59,7 @@ class Step(Generic[P, T]):
             value = await invoke(self._function, *args, **kwargs)
             return value
         try:
-            arguments = pack(self._signature.bind(*args, **kwargs).arguments)
+            arguments = pack(self._by_name(args, kwargs))
         except Unencodable as error:
             raise Unencodable(f"The arguments of the step {self.name!r} cannot be stored. {error}") from None
         identity = f"{self.name}:{digest(arguments) if key is None else '=' + key}"

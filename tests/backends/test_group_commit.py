@@ -1,0 +1,45 @@
+import asyncio
+
+import pytest
+
+from backends.group_commit import GROUP_BYTES, GroupCommit
+from tests.support.waiting import until
+from world import Conflict, Unavailable
+
+
+class Disk:
+    def __init__(self):
+        self.groups = []
+        self.proceed = asyncio.Event()
+
+    async def commit(self, group):
+        self.groups.append(list(group))
+        await self.proceed.wait()
+        return [Conflict(request) if request == "bad" else request.upper() for request in group]
+
+
+async def behind_one_write(disk, writes):
+    group = GroupCommit(disk.commit)
+    tasks = [asyncio.ensure_future(group.submit("first", "0", 1))]
+    await until(lambda: disk.groups)
+    tasks += [asyncio.ensure_future(group.submit(*write)) for write in writes]
+    await asyncio.sleep(0)
+    return group, tasks
+
+
+async def test_writes_share_the_next_commit_and_keep_their_own_outcomes():
+    disk = Disk()
+    _, tasks = await behind_one_write(disk, [("a", "1", 1), ("bad", "2", 1), ("b", "1", 1), ("big", "3", GROUP_BYTES)])
+    tasks[0].cancel()
+    disk.proceed.set()
+    _, a, bad, b, big = await asyncio.gather(*tasks, return_exceptions=True)
+    assert (a, type(bad), b, big) == ("A", Conflict, "B", "BIG")
+    assert disk.groups == [["first"], ["a", "bad"], ["b"], ["big"]]
+
+
+async def test_closing_leaves_nobody_waiting():
+    group, tasks = await behind_one_write(Disk(), [("a", "1", 1)])
+    await group.close()
+    for task in tasks:
+        with pytest.raises(Unavailable):
+            await task
