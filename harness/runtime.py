@@ -22,6 +22,7 @@ from harness.host import CrashPoint, Host, logger, random_id
 from harness.log.classes import NO_CLASSES
 from harness.log.events import Started
 from harness.log.patience import patiently
+from harness.replay.loop import refuse_workflow_code
 from harness.replay.program import Definition, stored_name
 from harness.replay.workflows import Workflow
 from harness.status import Status
@@ -91,6 +92,7 @@ class Runtime:
         self._stack: AsyncExitStack | None = None
 
     async def __aenter__(self) -> Self:
+        refuse_workflow_code()
         if self._stack is not None:
             raise RuntimeError("This Runtime is entered already.")
         stack = self._stack = AsyncExitStack()
@@ -155,6 +157,7 @@ class Runtime:
 
     @property
     def _host(self) -> Host:
+        refuse_workflow_code()
         if self._entered is None:
             raise RuntimeError("The Runtime is not entered. Use it inside `async with Runtime(...) as runtime:`.")
         return self._entered

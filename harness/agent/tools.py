@@ -10,7 +10,7 @@ from harness.durations import Duration
 from harness.errors import Unencodable, describe
 from harness.log.classes import annotations_of
 from harness.models import ToolSpec
-from harness.replay.calls import CallError, custom_key, invoke
+from harness.replay.calls import CallError, bound_body, custom_key
 from harness.replay.policy import Policy, Replay
 from harness.replay.steps import function_name
 from world import Invalid
@@ -80,7 +80,7 @@ class Tool(Generic[P, T]):
         """The result as the model gets it: a string as it is, and anything else as JSON."""
         from pydantic_core import to_json
 
-        value = await invoke(self._function, **arguments)
+        value = await bound_body(self._function, self.policy, (), arguments)()
         try:
             return value if isinstance(value, str) else to_json(value).decode()
         except Exception as error:

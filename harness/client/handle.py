@@ -10,6 +10,7 @@ from harness.durations import Duration, seconds
 from harness.host import Host
 from harness.log.patience import patiently
 from harness.log.reader import read_log
+from harness.replay.loop import refuse_workflow_code
 from harness.status import Status
 from world import NotFound, Run
 from world.limits import check_number
@@ -50,6 +51,7 @@ class Handle:
 
     @asynccontextmanager
     async def _within(self, timeout: Duration | None) -> AsyncIterator[None]:
+        refuse_workflow_code()
         limit = None if timeout is None else seconds("timeout=", timeout)
         try:
             async with asyncio.timeout(limit):

@@ -21,7 +21,7 @@ async def list_runs(
         check_number("limit", limit, 1)
     try:
         wanted = set(Status) if status is None else set(map(Status, [status] if isinstance(status, str) else status))
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise Invalid(f"{error}. The statuses are: {', '.join(Status)}.") from None
     # A session with unread mail is stored as idle and shown as pending.
     stored = wanted | {Status.IDLE} if Status.PENDING in wanted else wanted

@@ -36,7 +36,7 @@ class WorkflowRun(Handle, Generic[T]):
 
     async def cancel(self) -> None:
         """Raise `CancelledError` in the workflow, once. It may run steps to clean up. A finished run is unchanged."""
-        await send(self._host, self._run, "cancel", CancelRequested(), None)
+        await send(self._host, self._run, self._host.ids(), CancelRequested(), None)
 
     async def result(self, timeout: Duration | None = None) -> T:
         """Wait for what the workflow returns. Raises `RunFailed`. A timeout or a cancellation leaves the run alone."""

@@ -170,7 +170,20 @@ def _flat(pairs: Iterable[tuple[object, object]], depth: int) -> list[Packed]:
 
 
 def _pairs(*flat: Any) -> dict[Any, Any]:
-    return dict(zip(flat[::2], flat[1::2], strict=True))
+    return dict(zip(map(_hashable, flat[::2]), flat[1::2], strict=True))
+
+
+class _Fields(dict[Any, Any]):
+    """An object whose class is unknown, as a member of a set or a key."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(pair for pair in self.items() if isinstance(pair[1], str | int | float)))
+
+
+def _hashable(value: Any) -> Any:
+    if type(value) is dict:
+        return _Fields(value)
+    return tuple(map(_hashable, value)) if type(value) is tuple else value
 
 
 def _sort_pairs(tree: Packed) -> Packed:
@@ -210,8 +223,8 @@ def _base64(data: bytes | bytearray) -> str:
 _BUILDERS: dict[str, Callable[..., object]] = {
     "$list": lambda *items: list(items),
     "$tuple": lambda *items: items,
-    "$set": lambda *items: set(items),
-    "$frozenset": lambda *items: frozenset(items),
+    "$set": lambda *items: set(map(_hashable, items)),
+    "$frozenset": lambda *items: frozenset(map(_hashable, items)),
     "$dict": _pairs,
     "$str": lambda text: base64.b64decode(text).decode(errors="surrogatepass"),
     "$int": lambda text: int(text, 16),

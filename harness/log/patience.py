@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from harness.host import logger
+from harness.replay.loop import refuse_workflow_code
 from world import Unavailable
 
 T = TypeVar("T")
@@ -16,6 +17,7 @@ FOREVER = math.inf
 
 async def patiently(request: Callable[[], Awaitable[T]], patience: float = CLIENT_PATIENCE) -> T:
     """Repeat the request while storage is unavailable, for `patience` seconds from its first failure."""
+    refuse_workflow_code()
     pause, give_up = 0.02, None
     while True:
         try:

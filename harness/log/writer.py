@@ -5,7 +5,7 @@ from functools import partial
 
 from harness.log.events import Claimed, Record, encode
 from harness.log.tenure import Tenure
-from harness.status import Status
+from harness.status import FINISHED, Status
 from world import MAX_BATCH, MAX_BATCH_BYTES, MAX_NUMBER, Batch, Release
 
 
@@ -53,7 +53,7 @@ class LogWriter:
         asked_at = self._host.now()
         if self._unstored:
             while (count := self._fitting()) < len(self._unstored):
-                await self._append(count, Status.RUNNING)
+                await self._append(count, self.status if self.status in FINISHED else Status.RUNNING)
             await self._append(count, status, (due, seen))
         else:
             queue = self._host.world.queue

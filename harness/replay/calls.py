@@ -1,5 +1,6 @@
 """A call, as the journal is asked for it and as its body sees it."""
 
+import copy
 import inspect
 import math
 from collections.abc import Awaitable, Callable
@@ -81,6 +82,20 @@ async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
         partial(function, *args, **kwargs), abandon_on_cancel=True, limiter=anyio.CapacityLimiter(math.inf)
     )
     return await value if inspect.isawaitable(value) else value
+
+
+def bound_body(
+    function: Callable[..., Any], policy: Policy, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Callable[[], Awaitable[Any]]:
+    """A call's body. An attempt never sees what an earlier one did to the arguments."""
+    if not policy.retries:
+        return partial(invoke, function, *args, **kwargs)
+
+    def attempt() -> Awaitable[Any]:
+        own_args, own_kwargs = copy.deepcopy((args, kwargs))
+        return invoke(function, *own_args, **own_kwargs)
+
+    return attempt
 
 
 def custom_key(make: Callable[..., str] | None, /, *args: Any, **kwargs: Any) -> str | None:

@@ -19,7 +19,8 @@ from harness.host import logger
 MAX_CALLBACKS = 1_000_000
 """Code that runs this many callbacks without going idle is spinning, and would hang its worker."""
 
-_DISCARD_ROUNDS = 20
+_DISCARD_ROUNDS = 10_000
+"""Each round unwinds one `await` of clean-up code in each task."""
 
 # Since Python 3.14 the current task belongs to the thread, not to the loop, so ours has to step aside.
 _enter_task, _leave_task = asyncio.tasks._enter_task, asyncio.tasks._leave_task
@@ -106,6 +107,9 @@ class PrivateLoop(asyncio.AbstractEventLoop):
                 break
             if not self._tasks:
                 break
+        if self._tasks:
+            logger.warning("Workflow code goes on however often it is cancelled, so its memory cannot be freed.")
+            _keep_forever(list(self._tasks))
         self._closed = True
         self._ready.clear()
         self._timers.clear()
@@ -164,6 +168,18 @@ class PrivateLoop(asyncio.AbstractEventLoop):
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         if not self._discarding:
             logger.warning("In workflow code: %s", context.get("message"), exc_info=context.get("exception"))
+
+
+def _keep_forever(tasks: object) -> None:
+    """Finalising a task would resume its code with no journal, and run its steps for real. A global ends at exit."""
+    import ctypes
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(tasks))
+
+
+def refuse_workflow_code() -> None:
+    if type(asyncio._get_running_loop()) is PrivateLoop:
+        raise NotReplayable("Workflow code cannot use a Runtime or its handles. Move that work into a @step.")
 
 
 def _refuse(*args: object, **kwargs: object) -> NoReturn:

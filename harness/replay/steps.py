@@ -10,7 +10,7 @@ from harness.durations import Duration
 from harness.errors import Unencodable
 from harness.log.classes import Classes, annotations_of
 from harness.log.codec import digest, pack
-from harness.replay.calls import Call, custom_key, invoke
+from harness.replay.calls import Call, bound_body, custom_key, invoke
 from harness.replay.policy import Policy, Replay
 from harness.replay.workflow_program import running_workflow
 from world import Invalid, check_name
@@ -37,6 +37,13 @@ class Step(Generic[P, T]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
         return self._call(None, args, kwargs)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        if next(iter(self._signature.parameters), None) in ("self", "cls"):
+            raise Invalid(
+                f"@step cannot go on the method {owner.__name__}.{name}. "
+                "Make it a function, and reach the object through current_call().deps."
+            )
 
     def keyed(self, key: str) -> Callable[P, Coroutine[Any, Any, T]]:
         """The step, with its call known by `key` instead of by its arguments."""
@@ -71,7 +78,7 @@ class Step(Generic[P, T]):
             "step",
             self.name,
             self._policy,
-            functools.partial(invoke, self._function, *args, **kwargs),
+            bound_body(self._function, self._policy, args, kwargs),
             arguments,
             custom_key(self._idempotency_key, *args, **kwargs),
         )

@@ -123,9 +123,12 @@ class WorkflowProgram(Program):
             case TimerFired():
                 if not self.loop.fire(record.due):
                     raise self._diverged("the end of a sleep or a timeout that the code has not set")
-            case CancelRequested() if self._main is not None:
+            case CancelRequested() if self._main is not None and not self._cancel_requested:
                 self._cancel_requested = True
                 self._main.cancel()
+            case Finished():
+                self._finished = record
+                return
             case Parked() if self._error() is not None:
                 raise self._diverged("a wait")
             case _:

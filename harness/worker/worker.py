@@ -16,7 +16,7 @@ from harness.log.tenure import Tenure
 from harness.replay.program import Definition
 from harness.status import Status
 from harness.worker.execution import Execution
-from world import DUE, Bell, Claim, Created, NewRun, NotFound, Release, RunQuery, WorldError
+from world import DUE, Bell, Claim, Created, NewRun, NotFound, Release, RunQuery, Unavailable, WorldError
 
 T = TypeVar("T")
 
@@ -35,6 +35,7 @@ class Worker:
         self._concurrency = concurrency
         self._context = copy_context()
         self._executions: dict[Execution, asyncio.Task[Finished | None]] = {}
+        self._creations: set[asyncio.Task[Any]] = set()
         self._reserved = 0
         self._alarms: list[int] = []
         self._bell = Bell()
@@ -49,16 +50,30 @@ class Worker:
 
     async def create(self, new: NewRun, started: Started) -> tuple[Created, asyncio.Task[Finished | None] | None]:
         """Create a run that is leased to this worker, which saves a claim. The task gives its end, if it ends here."""
+        # In a task of the worker's, so that a caller who gives up does not leave the run leased to nobody.
+        self._reserved += 1
+        task = self._spawn(self._create(new, started))
+        self._creations.add(task)
+        task.add_done_callback(self._created)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            if task.cancelled() and not getattr(asyncio.current_task(), "cancelling", int)():
+                raise Unavailable("The Runtime stopped before the run was acknowledged. Start it again.") from None
+            raise
+
+    async def _create(self, new: NewRun, started: Started) -> tuple[Created, asyncio.Task[Finished | None] | None]:
         asked_at = asyncio.get_running_loop().time()
-        with self._reserving(1):
-            created = await patiently(partial(self._host.world.runs.create, new))
-            if created.lease is None:
-                return created, None
-            if self._stopping:
-                with suppress(WorldError):
-                    await self._queue.release(created.lease, Release(0, 0))
-                return created, None
-            return created, self._adopt(Claim(created.run, created.lease), asked_at, started)
+        created = await patiently(partial(self._host.world.runs.create, new))
+        if created.lease is None:
+            return created, None
+        return created, self._adopt(Claim(created.run, created.lease), asked_at, started)
+
+    def _created(self, task: asyncio.Task[Any]) -> None:
+        self._creations.remove(task)
+        self._reserved -= 1
+        if self._wants_slot:
+            self._bell.ring()
 
     async def stop(self, grace: float) -> None:
         """Take no more runs, let calls in flight end for up to `grace` seconds, and hand every lease back.
@@ -72,7 +87,7 @@ class Worker:
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(grace):
-                    await asyncio.wait([self._claimer])
+                    await asyncio.wait([self._claimer, *self._creations])
                     while self._executions:
                         await asyncio.wait(self._executions.values())
         finally:
@@ -80,7 +95,7 @@ class Worker:
 
     async def _abort(self) -> None:
         leases = [execution.tenure.lease for execution in self._executions]
-        tasks: list[asyncio.Task[Any]] = [self._claimer, *self._duties, *self._executions.values()]
+        tasks: list[asyncio.Task[Any]] = [self._claimer, *self._duties, *self._creations, *self._executions.values()]
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)

@@ -70,15 +70,20 @@ async def test_a_signal_that_nobody_waits_for_causes_no_loop_of_claims(runtime, 
         assert sum(len(claimed) for _, claimed in claims) == 1
 
 
+def programs_in_memory():
+    gc.collect()
+    return {id(each) for each in gc.get_objects() if issubclass(type(each), Program)}
+
+
 async def test_waiting_runs_hold_no_task_slot_or_memory(runtime):
+    before = programs_in_memory()
     async with runtime(waits, concurrency=2) as running:
         tasks = len(asyncio.all_tasks())
         runs = [await running.start(waits) for _ in range(200)]
         for run in runs:
             await reaches(run, "waiting")
         await until(lambda: len(asyncio.all_tasks()) <= tasks)
-        gc.collect()
-        assert not [each for each in gc.get_objects() if issubclass(type(each), Program)]
+        assert programs_in_memory() <= before
 
 
 async def test_a_new_session_runs_at_once_beside_1000_parked_ones(postgres_url):
