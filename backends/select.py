@@ -26,6 +26,9 @@ class _Builtin:
 _BUILTINS = (
     _Builtin("local", ("@workflow/world-local",)),
     _Builtin("postgres", ("postgresql", "@workflow/world-postgres"), "WORKFLOW_POSTGRES_URL"),
+    _Builtin("mongodb", ("mongo", "@workflow-worlds/mongodb"), "WORKFLOW_MONGODB_URI"),
+    _Builtin("redis", ("valkey", "@workflow-worlds/redis"), "WORKFLOW_REDIS_URI"),
+    _Builtin("turso", ("libsql", "sqlite", "@workflow-worlds/turso"), "WORKFLOW_TURSO_DATABASE_URL"),
     _Builtin("memory"),
 )
 
@@ -74,7 +77,7 @@ def _factory(target: str) -> Callable[..., object]:
     if name in ("vercel", "@workflow/world-vercel"):
         raise Invalid(
             "The Vercel World is a hosted service that durable-world cannot use. "
-            "On a serverless host, set WORKFLOW_TARGET_WORLD to postgres."
+            "On a serverless host, set WORKFLOW_TARGET_WORLD to postgres, mongodb, redis or turso."
         )
     installed = {point.name.lower(): point.value for point in entry_points(group=ENTRY_POINTS)}
     if name in installed:

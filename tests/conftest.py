@@ -17,3 +17,27 @@ def own_postgres():
     """A server that this test may `kill()` and `start()`."""
     with running(Postgres()) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def mongodb_url():
+    from conformance.servers.mongodb import MongoDB
+
+    with running(MongoDB()) as server:
+        yield server.url
+
+
+@pytest.fixture(scope="session")
+def redis_url():
+    from conformance.servers.redis import Redis
+
+    with running(Redis()) as server:
+        yield server.url
+
+
+@pytest.fixture(scope="session")
+def turso_url():
+    from conformance.servers.turso import Turso
+
+    with running(Turso()) as server:
+        yield server.url

@@ -9,7 +9,7 @@ from harness import Runtime
 from tests.support.clock import SkippingClock
 from tests.support.processes import Workers
 
-DURABLE = ["local", "postgres"]
+DURABLE = ["local", "postgres", "mongodb", "redis", "turso"]
 
 
 def variables_for(backend, request):
@@ -19,6 +19,12 @@ def variables_for(backend, request):
         variables["WORKFLOW_LOCAL_DATA_DIR"] = str(request.getfixturevalue("tmp_path") / "data")
     elif backend == "postgres":
         variables["WORKFLOW_POSTGRES_URL"] = request.getfixturevalue("postgres_url")
+    elif backend == "mongodb":
+        variables["WORKFLOW_MONGODB_URI"] = request.getfixturevalue("mongodb_url")
+    elif backend == "redis":
+        variables["WORKFLOW_REDIS_URI"] = request.getfixturevalue("redis_url")
+    elif backend == "turso":
+        variables["WORKFLOW_TURSO_DATABASE_URL"] = request.getfixturevalue("turso_url")
     return variables
 
 
