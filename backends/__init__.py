@@ -1,7 +1,8 @@
 """The Worlds that ship with durable-world, `open_world` to choose one, and the base that a new one can build on."""
 
+from backends import paging, refusals, transitions
 from backends.select import open_world
 from backends.store import Store, StreamWrite
 from backends.store_world import StoreWorld
 
-__all__ = ["Store", "StoreWorld", "StreamWrite", "open_world"]
+__all__ = ["Store", "StoreWorld", "StreamWrite", "open_world", "paging", "refusals", "transitions"]

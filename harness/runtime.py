@@ -16,6 +16,7 @@ from harness.client.listing import list_runs
 from harness.client.messages import new_message, pack_input
 from harness.client.session import Session
 from harness.client.views import RunInfo
+from harness.client.whereabouts import check_live
 from harness.client.workflow_run import WorkflowRun
 from harness.durations import Duration, positive_seconds
 from harness.host import CrashPoint, Host, logger, random_id
@@ -219,7 +220,7 @@ class Runtime:
 
     async def run(self, id: str) -> WorkflowRun[Any]:
         """The handle of a workflow's run that exists. Raises `NotFound`."""
-        run = await patiently(partial(self._host.world.runs.get, id))
+        run = check_live(await patiently(partial(self._host.world.runs.get, id)))
         if RunInfo.of(run).kind != Workflow.kind:
             raise Invalid(f"{id!r} is a session, not a workflow's run. Open it with runtime.session().")
         known = self._definitions.get(run.definition)
@@ -280,7 +281,7 @@ class Runtime:
         return name
 
     async def _check_same(self, run: Run, name: str, digest: str | None, otherwise: str) -> None:
-        if run.definition != name:
+        if check_live(run).definition != name:
             info = RunInfo.of(run)
             raise Conflict(f"The id {run.id!r} belongs to the {info.kind} {info.name!r}. Use another id.")
         if digest is not None:

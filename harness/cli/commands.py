@@ -12,8 +12,8 @@ from typing import Annotated, Any
 import typer
 
 from backends import open_world
-from harness.cli import chat, demo, reports
-from harness.cli.loading import load_app, load_env_file
+from harness.cli import chat, demo, doctor, moving, reports
+from harness.cli.loading import load_app, load_env_file, other_world
 from harness.cli.terminal import say, show_logs
 from harness.errors import RunFailed
 from world import World, WorldError
@@ -29,6 +29,7 @@ def _load(path: Path | None) -> None:
 App = Annotated[str, typer.Argument(metavar="APP", help="A Python file or module, optionally with :name.")]
 AppOption = Annotated[str | None, typer.Option("--app", help="Use the World of this APP's Runtime.")]
 EnvFile = Annotated[Path | None, typer.Option(callback=_load, help="Read variables from this file, ahead of ./.env.")]
+Ids = Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Only these runs. All by default.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -79,6 +80,43 @@ def show(
 ) -> None:
     """Show the timeline of a session or run: intents, results and takeovers."""
     _run(lambda: reports.print_run(_world(app), id, as_json))
+
+
+@cli.command()
+def copy(
+    ids: Ids = None,
+    to: Annotated[str | None, typer.Option(help="The target's backend, set up by its usual variables.")] = None,
+    to_env_file: Annotated[Path | None, typer.Option(help="A file with the target's variables.")] = None,
+    to_namespace: Annotated[str | None, typer.Option(help="The target's namespace.")] = None,
+    app: AppOption = None,
+    env_file: EnvFile = None,
+) -> None:
+    """Move runs to another World, and retire them in this one. Run it again to resume."""
+    _run(lambda: moving.copy(_world(app), other_world(to, to_env_file, to_namespace), ids or []))
+
+
+@cli.command()
+def export(
+    file: Path,
+    ids: Ids = None,
+    keep: Annotated[bool, typer.Option("--keep", help="Make a backup: the runs stay live here.")] = False,
+    app: AppOption = None,
+    env_file: EnvFile = None,
+) -> None:
+    """Move runs into a JSON Lines archive, and retire them in this World. Run it again to resume."""
+    _run(lambda: moving.export(_world(app), file, ids or [], keep))
+
+
+@cli.command("import")
+def import_archive(file: Path, app: AppOption = None, env_file: EnvFile = None) -> None:
+    """Make an archive's runs live in this World. Run it again to resume."""
+    _run(lambda: moving.import_(file, _world(app)))
+
+
+@cli.command("doctor")
+def run_doctor(app: AppOption = None, env_file: EnvFile = None) -> None:
+    """Say which World is selected, whether it answers, and what weakens its durability."""
+    _run(lambda: doctor.doctor(_world(app)))
 
 
 @cli.command("demo")

@@ -12,14 +12,39 @@ from types import ModuleType
 from dotenv import dotenv_values
 from dotenv.parser import parse_stream
 
+from backends import open_world
 from harness.errors import summarise
 from harness.replay.program import Definition
 from harness.runtime import Runtime
-from world import Invalid
+from world import Invalid, World
 
 
 def load_env_file(path: Path) -> None:
-    """Variables that are set already win. A line that does not parse is an error, as it may choose the database."""
+    """Variables that are set already win."""
+    for name, value in _read_env_file(path).items():
+        os.environ.setdefault(name, value)
+
+
+def other_world(target: str | None, env_file: Path | None, namespace: str | None) -> World:
+    """A second World. A file's variables replace all the WORKFLOW_ ones, so that none leaks over from the first."""
+    if env_file is None:
+        return open_world(target, namespace=namespace)
+    ours, theirs = dict(os.environ), _read_env_file(env_file)
+    if target is None and not theirs.get("WORKFLOW_TARGET_WORLD"):
+        raise Invalid(f"{env_file} does not set WORKFLOW_TARGET_WORLD.")
+    try:
+        for name in [name for name in ours if name.startswith("WORKFLOW_")]:
+            del os.environ[name]
+        os.environ.update(theirs)
+        return open_world(target, namespace=namespace)
+    finally:
+        for name in theirs:
+            os.environ.pop(name, None)
+        os.environ.update(ours)
+
+
+def _read_env_file(path: Path) -> dict[str, str]:
+    """A line that does not parse is an error, as it may choose the database."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -34,8 +59,12 @@ def load_env_file(path: Path) -> None:
             raise Invalid(
                 f"Line {line.original.line + blank} of {path} is not NAME=value. Mend it, or start it with #."
             )
-    for name, value in dotenv_values(stream=io.StringIO(text)).items():
-        os.environ.setdefault(name, value or "")
+    variables = {name: value or "" for name, value in dotenv_values(stream=io.StringIO(text)).items()}
+    try:
+        os.fsencode("".join([*variables, *variables.values()]))
+    except UnicodeEncodeError:
+        raise Invalid(f"{path} holds text that this locale cannot encode. Set PYTHONUTF8=1.") from None
+    return variables
 
 
 def load_app(app: str) -> Runtime:

@@ -8,6 +8,7 @@ from harness.client.listing import list_runs
 from harness.client.views import RunInfo, moment
 from harness.log.reader import read_log
 from harness.status import Status
+from harness.transfer.into_world import place
 from world import Invalid, NotFound, Run, World
 
 _STYLES = {Status.BLOCKED: "bold red", Status.FAILED: "red", Status.RUNNING: "cyan"}
@@ -23,7 +24,7 @@ async def print_runs(
     if as_json:
         print_json([asdict(run) for run in runs[:limit]])
     elif not runs:
-        say(f"No runs found in {_place(world)}.", aside=True)
+        say(f"No runs found in {place(world)}.", aside=True)
     else:
         header = ("ID", "KIND", "NAME", "STATUS", "UPDATED", "LABELS"), "bold"
         table([header, *((_row(run), _STYLES.get(run.status, "")) for run in runs[:limit])])
@@ -53,13 +54,9 @@ async def find_run(world: World, id: str) -> Run:
     try:
         return await world.runs.get(id)
     except NotFound:
-        raise NotFound(f"There is no run {id!r} in {_place(world)}. `durable-world list` shows the ids.") from None
+        raise NotFound(f"There is no run {id!r} in {place(world)}. `durable-world list` shows the ids.") from None
 
 
 def _row(run: RunInfo) -> list[str]:
     labels = " ".join(f"{name}={value}" for name, value in run.labels.items())
     return [run.id, run.kind, run.name, run.status, f"{run.updated_at.astimezone():%F %T}", labels]
-
-
-def _place(world: World) -> str:
-    return f"{world.location} (namespace {world.namespace})"

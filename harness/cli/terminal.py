@@ -3,7 +3,9 @@
 import logging
 import re
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import orjson
 from rich.cells import cell_len
@@ -41,6 +43,28 @@ def table(rows: Sequence[tuple[Sequence[str], str]]) -> None:
 def print_json(data: object) -> None:
     text = orjson.dumps(data, option=orjson.OPT_APPEND_NEWLINE).decode()
     sys.stdout.write(_UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text))
+
+
+@contextmanager
+def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
+    """Gives a function of a phase, a count and a total. Without a terminal, a line is printed every few seconds."""
+    from rich.progress import MofNCompleteColumn, Progress, TaskID
+
+    console, shown_at = Console(stderr=True), time.monotonic()
+    phases: dict[str, TaskID] = {}
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
+
+        def show(phase: str, done: int, total: int) -> None:
+            nonlocal shown_at
+            if phase not in phases:
+                phases[phase] = bars.add_task(phase)
+            bars.update(phases[phase], completed=done, total=total)
+            if not console.is_terminal and (done == total or time.monotonic() > shown_at + 2):
+                shown_at = time.monotonic()
+                say(f"{phase}: {done} of {total}", aside=True)
+
+        yield show
 
 
 class _InertFormatter(logging.Formatter):

@@ -52,6 +52,8 @@ class _Timeline:
                 return "user", _cut(unpack(record.text)), "bold"
             case events.Blocked():
                 return "BLOCKED", record.reason, "bold red"
+            case events.Moved():
+                return "moved", f"to {record.to}", "bold"
             case events.Patched():
                 return "patched", record.name, ""
             case events.Finished(error=""):

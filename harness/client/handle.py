@@ -4,10 +4,13 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from harness.client.messages import deleted
+from harness.client.messages import send
 from harness.client.views import Event, RunInfo, status_of
+from harness.client.whereabouts import check_live, deleted
 from harness.durations import Duration, seconds
 from harness.host import Host
+from harness.log.codec import Packed
+from harness.log.events import Record
 from harness.log.patience import patiently
 from harness.log.reader import read_log
 from harness.replay.loop import refuse_workflow_code
@@ -44,10 +47,14 @@ class Handle:
             run = await patiently(lambda: self._host.world.runs.get_by_uid(self._run.uid))
         except NotFound:
             raise deleted(self._run) from None
-        if run.deleted:
-            raise deleted(run)
-        self._run = run
+        self._run = check_live(run)
         return run
+
+    async def _send(self, key: str, record: Record, content: Packed) -> int:
+        position = await send(self._host, self._run, key, record, content)
+        # A lease does not fence senders. If the run is still here now, a move will take the message along.
+        await self._refresh()
+        return position
 
     @asynccontextmanager
     async def _within(self, timeout: Duration | None) -> AsyncIterator[None]:

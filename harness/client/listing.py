@@ -1,6 +1,6 @@
 """Finding runs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -8,7 +8,7 @@ from harness.client.views import RunInfo
 from harness.log.patience import patiently
 from harness.replay.program import stored_name
 from harness.status import Status
-from world import MAX_BATCH, Invalid, RunQuery, World
+from world import MAX_BATCH, Invalid, Run, RunQuery, World
 from world.limits import check_number
 
 KINDS = ("workflow", "agent")
@@ -33,9 +33,19 @@ async def list_runs(
         limit=min(limit or MAX_BATCH, MAX_BATCH),
     )
     found: list[RunInfo] = []
+    async for run in all_runs(world, query):
+        if (info := RunInfo.of(run)).status in wanted:
+            found.append(info)
+        if len(found) == limit:
+            break
+    return found
+
+
+async def all_runs(world: World, query: RunQuery) -> AsyncIterator[Run]:
     while True:
         page = await patiently(partial(world.runs.list, query))
-        found += (info for info in map(RunInfo.of, page.runs) if info.status in wanted)
-        if page.cursor is None or (limit is not None and len(found) >= limit):
-            return found[:limit]
+        for run in page.runs:
+            yield run
+        if page.cursor is None:
+            return
         query = replace(query, cursor=page.cursor)

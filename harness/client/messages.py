@@ -1,5 +1,6 @@
 """Putting a record into a run's inbox, once for each key."""
 
+from harness.client.whereabouts import deleted
 from harness.errors import Unencodable
 from harness.host import Host
 from harness.log.codec import Packed, digest, pack
@@ -37,7 +38,3 @@ async def send(host: Host, run: Run, key: str, record: Record, content: Packed) 
     if receipt.digest != message.digest:
         raise Conflict(f"The key {key!r} was used for another {record.type} to {run.id!r}. Use a new key.")
     return receipt.position
-
-
-def deleted(run: Run) -> NotFound:
-    return NotFound(f"The run {run.id!r} was deleted.")

@@ -8,7 +8,8 @@ from harness.agent import responses
 from harness.agent.chunks import Chunk, decode_chunk, stream_name
 from harness.agent.fold import SessionState, is_model_call
 from harness.client.handle import Handle
-from harness.client.messages import deleted, inbox_key, pack_input, send
+from harness.client.messages import inbox_key, pack_input
+from harness.client.whereabouts import deleted
 from harness.durations import Duration
 from harness.errors import TurnFailed
 from harness.log.events import Input, Result, TurnEnded, TurnStarted, decode
@@ -41,9 +42,10 @@ class Session(Handle):
             raise Invalid("A message must be a string with some text in it.")
         packed = pack_input("The message", text)
         turn_id = self._host.ids() if key is None else key
-        before = await self._refresh()
-        position = await send(self._host, before, turn_id, Input(turn_id, packed), packed)
-        return Turn(self, turn_id, before.last_seq if position > before.acknowledged else 0)
+        before = self._run
+        position = await self._send(turn_id, Input(turn_id, packed), packed)
+        unread = [run.last_seq for run in (before, self._run) if position > run.acknowledged]
+        return Turn(self, turn_id, max(unread, default=0))
 
     async def turn(self, id: str) -> "Turn":
         """An earlier turn, by its `id`, which is its key if it was sent with one. Raises `NotFound`."""

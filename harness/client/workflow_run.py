@@ -4,7 +4,7 @@ import asyncio
 from typing import Generic, TypeVar
 
 from harness.client.handle import Handle
-from harness.client.messages import pack_input, send
+from harness.client.messages import pack_input
 from harness.durations import Duration
 from harness.errors import RunFailed
 from harness.host import Host
@@ -30,13 +30,11 @@ class WorkflowRun(Handle, Generic[T]):
         """Send a value to `wait_for_signal(name)`. It is stored when this returns. A repeated `key` sends nothing."""
         check_name("signal's name", name)
         packed = pack_input(f"The value of the signal {name!r}", value)
-        await send(
-            self._host, self._run, self._host.ids() if key is None else key, Signal(name, packed), [name, packed]
-        )
+        await self._send(self._host.ids() if key is None else key, Signal(name, packed), [name, packed])
 
     async def cancel(self) -> None:
         """Raise `CancelledError` in the workflow, once. It may run steps to clean up. A finished run is unchanged."""
-        await send(self._host, self._run, self._host.ids(), CancelRequested(), None)
+        await self._send(self._host.ids(), CancelRequested(), None)
 
     async def result(self, timeout: Duration | None = None) -> T:
         """Wait for what the workflow returns. Raises `RunFailed`. A timeout or a cancellation leaves the run alone."""

@@ -67,6 +67,17 @@ class CancelRequested(Record):
     type = "cancel_requested"
 
 
+@dataclass
+class Moved(Record):
+    """The run left one World for another. It ends the retired log, and is in the copy's too."""
+
+    type = "moved"
+    to: str
+    ticket: str
+    """Names the one copy that may be made live."""
+    due: int | None
+
+
 # Calls
 
 

@@ -1,0 +1,141 @@
+"""Other processes on the namespace under test.
+
+A World that cannot be shared, as it is not persistent or its settings hold a live client, gets tasks instead.
+"""
+
+import asyncio
+import os
+import pickle
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+from conformance.concurrency import together
+from conformance.context import Context, Namespace
+from conformance.expect import Violation
+
+T = TypeVar("T")
+
+
+class Killed(Exception):
+    """The peer died before it answered."""
+
+
+class Peer:
+    """Opens the namespace at its first call."""
+
+    def __init__(self, namespace: Namespace) -> None:
+        self._namespace = namespace
+        self._stack = AsyncExitStack()
+        self._context: Context | None = None
+        self._call: asyncio.Future[Any] | None = None
+
+    async def start(self) -> None:
+        """Return once a call would begin at once."""
+
+    async def call(self, function: Callable[..., Awaitable[T]], *args: object) -> T:
+        """`await function(context, *args)` in the peer. The function must be at the top level of its module."""
+        self._context = self._context or await self._stack.enter_async_context(self._namespace.open())
+        call = self._call = asyncio.ensure_future(function(self._context, *args))
+        await asyncio.wait([call])
+        if call.cancelled():
+            raise Killed
+        result: T = call.result()
+        return result
+
+    async def kill(self) -> None:
+        if self._call is not None:
+            self._call.cancel()
+            await asyncio.wait([self._call])
+
+    async def close(self) -> None:
+        await self.kill()
+        await self._stack.aclose()
+
+
+class _ProcessPeer(Peer):
+    _process: asyncio.subprocess.Process | None = None
+
+    async def start(self) -> None:
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        pipe = asyncio.subprocess.PIPE
+        self._process = await asyncio.create_subprocess_exec(
+            sys.executable, "-c", f"import {__name__} as peer; peer.main()", stdin=pipe, stdout=pipe, env=environment
+        )
+        await self._ask((self._namespace.target, self._namespace.settings))
+
+    async def call(self, function: Callable[..., Awaitable[T]], *args: object) -> T:
+        result: T = await self._ask((function, *args))
+        return result
+
+    async def kill(self) -> None:
+        if self._process is not None:
+            with suppress(ProcessLookupError):
+                self._process.kill()
+            await self._process.wait()
+
+    async def _ask(self, request: object) -> Any:
+        assert self._process and self._process.stdin and self._process.stdout
+        self._process.stdin.write(_frame(request))
+        try:
+            result, error = await _read(self._process.stdout)
+        except asyncio.IncompleteReadError:
+            raise Killed from None
+        if error is not None:
+            raise Violation(f"In another process: {error}")
+        return result
+
+
+def can_share(namespace: Namespace) -> bool:
+    try:
+        pickle.loads(pickle.dumps(namespace.settings))
+    except Exception:
+        return False
+    return namespace.world().persistent
+
+
+@asynccontextmanager
+async def peers(namespace: Namespace, count: int) -> AsyncIterator[list[Peer]]:
+    started = [(_ProcessPeer if can_share(namespace) else Peer)(namespace) for _ in range(count)]
+    try:
+        await together(*(peer.start() for peer in started))
+        yield started
+    finally:
+        await together(*(peer.close() for peer in started))
+
+
+def _frame(message: object) -> bytes:
+    data = pickle.dumps(message)
+    return len(data).to_bytes(4) + data
+
+
+async def _read(reader: asyncio.StreamReader) -> Any:
+    return pickle.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(4))))
+
+
+async def _serve() -> None:
+    # Whatever the backend prints must not mix with the replies.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    reader = asyncio.StreamReader()
+    await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), sys.stdin)
+    target, settings = await _read(reader)
+    namespace = Namespace(target, settings, settings["namespace"])
+    # Imports the driver, so that the first call starts with opening.
+    namespace.world()
+    peer = Peer(namespace)
+    reply: tuple[object, str | None] = None, None
+    while True:
+        replies.write(_frame(reply))
+        replies.flush()
+        request = await _read(reader)
+        try:
+            reply = await peer.call(*request), None
+        except Exception as error:
+            reply = None, str(error) if isinstance(error, Violation) else f"{type(error).__name__}: {error}"
+
+
+def main() -> None:
+    with suppress(asyncio.IncompleteReadError, KeyboardInterrupt):
+        asyncio.run(_serve())

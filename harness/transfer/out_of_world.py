@@ -1,0 +1,101 @@
+"""Taking runs out of a World. All are staged before any is delivered, so that none wakes to find its kin missing."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from harness.client.listing import all_runs
+from harness.client.whereabouts import RETIRED, STAGED
+from harness.log.events import Moved, decode, encode
+from harness.log.holding import claim, holding
+from harness.log.patience import patiently
+from harness.transfer.into_world import delay_until
+from harness.transfer.parcel import Destination, Head, Refused, read_mail, read_run
+from harness.transfer.report import Report
+from world import Batch, Release, Run, RunQuery, World
+
+
+async def move_runs(
+    world: World, destination: Destination, ids: Sequence[str], report: Report, *, keep: bool = False
+) -> None:
+    """Move these runs, or all. With `keep` the source stays live, which is for a backup."""
+    if ids:
+        runs = [await patiently(partial(world.runs.get, id)) for id in ids]
+        chosen = {run.uid: run.id for run in runs}
+    else:
+        chosen = {run.uid: run.id async for run in all_runs(world, RunQuery())}
+    mover = _Mover(world, destination, chosen, report, keep)
+    for done, uid in enumerate(chosen, 1):
+        await mover.stage_with_ancestors(uid)
+        report.progress("copying", done, len(chosen))
+    for done, (head, moved) in enumerate(mover.staged, 1):
+        with report.about(head.id):
+            # Read after the retirement, so it has every message whose sender was not told that the run had moved.
+            run = await patiently(partial(world.runs.get_by_uid, head.uid))
+            mail = [] if keep else await read_mail(world, run)
+            report.count(await destination.deliver(head, moved.ticket, encode(moved), mail))
+        report.progress("delivering", done, len(mover.staged))
+    await destination.finish()
+
+
+class _Mover:
+    def __init__(
+        self, world: World, destination: Destination, chosen: dict[str, str], report: Report, keep: bool
+    ) -> None:
+        self.staged: list[tuple[Head, Moved]] = []
+        self._world = world
+        self._destination = destination
+        self._chosen = chosen
+        self._report = report
+        self._keep = keep
+        self._seen: set[str] = set()
+
+    async def stage_with_ancestors(self, uid: str) -> None:
+        line: list[Run] = []
+        with self._report.about(self._chosen[uid]):
+            next_uid: str | None = uid
+            while next_uid is not None and next_uid not in self._seen:
+                self._seen.add(next_uid)
+                line.append(run := await patiently(partial(self._world.runs.get_by_uid, next_uid)))
+                has_left = run.definition.startswith(RETIRED) and not run.deleted
+                next_uid = None if run.parent is None or has_left else run.parent.uid
+        for run in reversed(line):
+            with self._report.about(run.id):
+                await self._stage(run)
+
+    async def _stage(self, run: Run) -> None:
+        if run.definition.startswith(RETIRED):
+            [last] = await patiently(partial(self._world.events.read, run.uid, run.last_seq - 1, 1))
+            moved = decode(last.payload)
+            assert isinstance(moved, Moved)
+            if await self._destination.recall(run.uid, moved.ticket):
+                if run.uid in self._chosen:
+                    self.staged.append((Head.of(run, run.last_seq - 1, moved.due), moved))
+                return
+            self._report.earlier += run.uid in self._chosen
+        if run.deleted:
+            await self._destination.stage(Head.of(run, run.last_seq, None), partial(read_run, self._world, run, 0))
+        elif run.definition.startswith(STAGED):
+            raise Refused("it is still being copied to this World")
+        elif run.uid in self._chosen and not run.definition.startswith(RETIRED):
+            await self._stage_live(run)
+
+    async def _stage_live(self, before: Run) -> None:
+        was_begun = before.held and await self._destination.was_begun(before.uid, before.id)
+        claimed = await claim(self._world, before.id, outwait=was_begun)
+        if claimed is None:
+            raise Refused("a worker holds it")
+        run, lease = claimed.run, claimed.lease
+        # A claim overwrites the wake-up. In doubt the run is due: its worker then finds the timers in the log.
+        due = before.due_at if not before.held and (run.uid, run.last_seq) == (before.uid, before.last_seq) else 0
+        async with holding(self._world, lease, Release(run.acknowledged, delay_until(due))):
+            if (run.uid, run.definition) != (before.uid, before.definition):
+                raise Refused("it was replaced or moved meanwhile")
+            head = Head.of(run, run.last_seq, due)
+            ticket = await self._destination.stage(head, partial(read_run, self._world, run, run.acknowledged))
+            moved = Moved(self._destination.location, ticket, due, at=int(time.time() * 1000))
+            if not self._keep:
+                retired, release = RETIRED + run.definition, Release(run.inbox_length)
+                batch = Batch(lease, run.last_seq, [encode(moved)], definition=retired, release=release)
+                await patiently(partial(self._world.events.append, batch))
+        self.staged.append((head, moved))
