@@ -1,6 +1,6 @@
 """What calls, runs and turns fail with. Storage and bad input raise the errors of `world`."""
 
-from world import Invalid
+from world import Conflict, Invalid
 
 
 class PossiblyRan(Exception):
@@ -9,9 +9,13 @@ class PossiblyRan(Exception):
     A body that cannot tell whether its own effect happened may raise this itself.
     """
 
+    _call: str | None = None
+
 
 class StepFailed(Exception):
     """A step raised, and has no retries left. Only the error's name and message are kept, so replay sees the same."""
+
+    _call: str | None = None
 
     def __init__(self, step: str, type: str, message: str) -> None:
         super().__init__(step, type, message)
@@ -39,8 +43,15 @@ class RunFailed(Exception):
 class TurnFailed(RunFailed):
     """A turn ended without a reply. The session takes further messages."""
 
+    partial = ""
+    """What the model had said when the turn was cancelled."""
+
     def __str__(self) -> str:
         return f"The turn failed in session {self.run_id!r}: {self.message}"
+
+
+class Busy(Conflict):
+    """A message with `when_busy="reject"` met a turn that was open. Nothing was sent."""
 
 
 class Unencodable(Invalid):

@@ -2,10 +2,11 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from harness.log.cache import StateCache
 from harness.models.pool import ModelPool
 from world import World
 
@@ -30,7 +31,10 @@ class Host:
     name: str
     lease: float
     poll: float
+    definitions: Mapping[str, Any] = field(default_factory=dict)
+    """By stored name."""
     deps: Any = None
+    states: StateCache = field(default_factory=StateCache)
     models: ModelPool = field(default_factory=ModelPool)
 
     def now(self) -> int:

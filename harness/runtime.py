@@ -1,34 +1,40 @@
 """The entry point: a client of a World and, unless told otherwise, a worker too."""
 
 import asyncio
+import builtins
 import os
 import signal
 import socket
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
+from datetime import datetime
 from functools import partial
 from typing import Any, Self, TypeVar, overload
 
 from backends import open_world
 from harness.agent.agent import Agent
-from harness.client.listing import list_runs
-from harness.client.messages import new_message, pack_input
+from harness.agent.requests import ApprovalRequest
+from harness.client import approvals, retention
+from harness.client.listing import definitions_named, list_runs, statuses_of
+from harness.client.messages import first_digest, new_message, pack_input
 from harness.client.session import Session
 from harness.client.views import RunInfo
 from harness.client.whereabouts import check_live
 from harness.client.workflow_run import WorkflowRun
-from harness.durations import Duration, positive_seconds
+from harness.durations import Duration, instant, positive_seconds
 from harness.host import CrashPoint, Host, logger, random_id
+from harness.kin.labels import checked_labels
 from harness.log.classes import NO_CLASSES
+from harness.log.encryption import with_keys
 from harness.log.events import Started
 from harness.log.patience import patiently
 from harness.replay.loop import refuse_workflow_code
 from harness.replay.program import Definition, stored_name
-from harness.replay.workflows import Workflow
+from harness.replay.workflows import Workflow, pack_arguments
 from harness.status import Status
-from harness.worker.worker import Worker
-from world import Bell, Conflict, Invalid, NewRun, Run, World
+from harness.worker.worker import HAND_BACK_SECONDS, Worker
+from world import Bell, Conflict, Invalid, NewRun, Run, RunQuery, World
 from world.limits import check_number
 
 T = TypeVar("T")
@@ -45,12 +51,13 @@ class Runtime:
     poll         The longest that anything goes unnoticed when a hint is lost.
     grace        How long calls in flight get to end when the runtime stops.
     deps         An async context manager, or a function that makes one, for `current_call().deps`.
+    encryption_keys  As in WORKFLOW_ENCRYPTION_KEYS, which it overrides.
     clock, ids, crash_point  For tests: the time, the source of random ids, and a hook at each boundary of a call.
     """
 
     def __init__(
         self,
-        *definitions: Agent | Workflow[..., Any],
+        *definitions: Definition,
         world: World | None = None,
         worker: bool = True,
         concurrency: int = 100,
@@ -58,6 +65,7 @@ class Runtime:
         poll: Duration = 0.5,
         grace: Duration = 25.0,
         deps: Deps | None = None,
+        encryption_keys: str | None = None,
         clock: Callable[[], float] = time.time,
         ids: Callable[[], str] = random_id,
         crash_point: CrashPoint | None = None,
@@ -65,7 +73,9 @@ class Runtime:
         self._definitions: dict[str, Definition] = {}
         for definition in definitions:
             if not isinstance(definition, Definition):
-                raise Invalid(f"A Runtime takes agents and @workflow functions, one an argument; not {definition!r}.")
+                raise Invalid(
+                    f"A Runtime takes agents, @workflow functions and schedules, one an argument; not {definition!r}."
+                )
             name = stored_name(definition.kind, definition.name)
             if self._definitions.setdefault(name, definition) is not definition:
                 raise Invalid(f"Two {definition.kind}s are named {definition.name!r}; give one another name.")
@@ -80,11 +90,13 @@ class Runtime:
         self._concurrency = concurrency
         self._grace = 0.0 if grace == 0 else positive_seconds("grace=", grace)
         self._deps = deps
+        self._keys = encryption_keys
         self._make_host = partial(
             Host,
             clock=clock,
             ids=ids,
             crash_point=crash_point,
+            definitions=self._definitions,
             lease=positive_seconds("lease=", lease),
             poll=positive_seconds("poll=", poll),
         )
@@ -98,7 +110,7 @@ class Runtime:
             raise RuntimeError("This Runtime is entered already.")
         stack = self._stack = AsyncExitStack()
         try:
-            world = await stack.enter_async_context(self.world)
+            world = await stack.enter_async_context(with_keys(self.world, self._keys))
             host = self._make_host(world=world, name=f"{socket.gethostname()}:{os.getpid()}")
             if self._is_worker and self._definitions:
                 await self._start_worker(stack, host)
@@ -124,7 +136,39 @@ class Runtime:
                 deps if isinstance(deps, AbstractAsyncContextManager) else deps()
             )
         self._worker = Worker(host, self._definitions, self._concurrency)
-        stack.push_async_callback(self._worker.stop, self._grace)
+        stack.push_async_callback(self._stop_worker)
+
+    async def _stop_worker(self) -> None:
+        if self._worker is not None and not self._worker.is_stopped:
+            await self._worker.stop(self._grace)
+
+    async def drain(self, *, deadline: Duration | datetime | None = None) -> bool:
+        """Work off what is due, hand every lease back, and return by `deadline`, a duration or a time.
+
+        Returns whether it ran out of work rather than of time. No call starts in the last part of the time, so that
+        those in flight can end. Afterwards the runtime executes nothing until the next `drain`.
+        """
+        loop = asyncio.get_running_loop()
+        total = 1e9 if deadline is None else max(0, instant("deadline=", deadline, time.time()) - time.time())
+        return await self._drain(loop.time() + total, total)
+
+    async def _drain(self, end: float, total: float) -> bool:
+        if self._stack is None:
+            async with self:
+                return await self._drain(end, total)
+        if self._worker is None:
+            raise Invalid("Only a Runtime with definitions and worker=True can drain.")
+        if self._worker.is_stopped:
+            self._worker = Worker(self._host, self._definitions, self._concurrency)
+        worker, cut_off = self._worker, end - min(HAND_BACK_SECONDS, total * 0.2)
+        try:
+            async with asyncio.timeout_at(cut_off - min(self._grace, total * 0.3)):
+                await worker.until_idle()
+        except TimeoutError:
+            return False
+        finally:
+            await worker.stop(min(self._grace, cut_off - asyncio.get_running_loop().time()))
+        return True
 
     async def serve(self) -> None:
         """Work until SIGTERM or SIGINT, then stop gracefully. A second signal cuts the grace short."""
@@ -201,14 +245,12 @@ class Runtime:
         """
         host, name = self._host, self._name(Workflow, workflow)
         known = workflow if isinstance(workflow, Workflow) else self._definitions.get(name)
-        if isinstance(known, Workflow):
-            bound = known.bind(args, kwargs)
-            args, kwargs = bound.args, bound.kwargs
-        what = "An argument of the workflow"
-        arguments = [[pack_input(what, item) for item in args], {key: pack_input(what, kwargs[key]) for key in kwargs}]
+        arguments = (known.pack_arguments if isinstance(known, Workflow) else pack_arguments)(args, kwargs)
         started = Started(host.ids(), pack_input("The context", context), arguments)
         message = new_message(host, Started.type, started, [started.context, arguments])
-        new = partial(NewRun, host.ids() if id is None else id, name, Status.PENDING.value, labels or {}, message)
+        new = partial(
+            NewRun, host.ids() if id is None else id, name, Status.PENDING.value, checked_labels(labels), message
+        )
         execution = None
         if (worker := self._worker) is not None and worker.can_take(name):
             created, execution = await worker.create(new(lease_ms=host.lease_ms), started)
@@ -220,11 +262,21 @@ class Runtime:
 
     async def run(self, id: str) -> WorkflowRun[Any]:
         """The handle of a workflow's run that exists. Raises `NotFound`."""
-        run = check_live(await patiently(partial(self._host.world.runs.get, id)))
-        if RunInfo.of(run).kind != Workflow.kind:
+        if not isinstance(handle := await self.get(id), WorkflowRun):
             raise Invalid(f"{id!r} is a session, not a workflow's run. Open it with runtime.session().")
-        known = self._definitions.get(run.definition)
-        return WorkflowRun(self._host, run, known.returns if isinstance(known, Workflow) else NO_CLASSES)
+        return handle
+
+    async def get(self, id: str) -> Session | WorkflowRun[Any]:
+        """The handle of whichever session or workflow's run has this id. Raises `NotFound`."""
+        host = self._host
+        run = check_live(await patiently(partial(host.world.runs.get, id)))
+        kind, known = RunInfo.of(run).kind, self._definitions.get(run.definition)
+        if kind not in (Agent.kind, Workflow.kind):
+            raise Invalid(f"{id!r} is of the kind {kind}, not a session or a workflow's run.")
+        await first_digest(host, run)
+        if kind == Agent.kind:
+            return Session(host, run)
+        return WorkflowRun(host, run, known.returns if isinstance(known, Workflow) else NO_CLASSES)
 
     async def session(
         self,
@@ -243,7 +295,7 @@ class Runtime:
         started = Started(host.ids(), pack_input("The context", context))
         message = new_message(host, Started.type, started, started.context)
         if create:
-            new = NewRun(host.ids() if id is None else id, name, Status.IDLE.value, labels or {}, message)
+            new = NewRun(host.ids() if id is None else id, name, Status.IDLE.value, checked_labels(labels), message)
             created = await patiently(partial(host.world.runs.create, new))
             if created.new:
                 return Session(host, created.run)
@@ -266,6 +318,30 @@ class Runtime:
         """Runs and sessions, newest first, that have one of these statuses, this definition and all these labels."""
         return await list_runs(self._host.world, status, name, labels or {}, limit)
 
+    async def approvals(
+        self, *, labels: Mapping[str, str] | None = None, status: Status | str | Iterable[Status | str] | None = None
+    ) -> builtins.list[ApprovalRequest]:
+        """Every request that waits for a person, in sessions with all these labels and one of these statuses."""
+        statuses = sorted(each.value for each in statuses_of(status))
+        return await approvals.waiting(self._host, checked_labels(labels), statuses)
+
+    async def prune(
+        self,
+        *,
+        older_than: Duration,
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        dry_run: bool = False,
+    ) -> builtins.list[RunInfo]:
+        """Delete, and return, the finished runs and idle sessions that nothing has happened to for this long."""
+        age = instant("older_than=", older_than, 0)
+        query = RunQuery(definitions_named(name), labels=checked_labels(labels))
+        runs = retention.prune(self._host, self._host.now() - round(age * 1000), query, dry_run=dry_run)
+        return [RunInfo.of(run) async for run in runs]
+
+    def _as_client(self) -> "Runtime":
+        return Runtime(*self.definitions, world=self._world, worker=False, encryption_keys=self._keys)
+
     def _name(self, kind: type[Definition], definition: object) -> str:
         if isinstance(definition, str):
             return stored_name(kind.kind, definition)
@@ -284,7 +360,5 @@ class Runtime:
         if check_live(run).definition != name:
             info = RunInfo.of(run)
             raise Conflict(f"The id {run.id!r} belongs to the {info.kind} {info.name!r}. Use another id.")
-        if digest is not None:
-            [first] = await patiently(partial(self.world.queue.inbox, run.uid, 0, 1))
-            if first.digest != digest:
-                raise Conflict(f"The id {run.id!r} was used with {otherwise}. Use another id.")
+        if digest not in (await first_digest(self._host, run), None):
+            raise Conflict(f"The id {run.id!r} was used with {otherwise}. Use another id.")

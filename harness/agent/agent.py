@@ -3,16 +3,20 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from harness.agent.replies import Output
+from harness.agent.requests import ApprovalRequest
 from harness.agent.session_program import SessionProgram
 from harness.agent.tools import Tool
-from harness.durations import Duration
+from harness.durations import Duration, optional_seconds
 from harness.host import Host
+from harness.kin.labels import MAX_REACH
 from harness.models import Model
 from harness.models.pool import check_model
 from harness.replay.journal import Journal
 from harness.replay.policy import Policy
-from harness.replay.program import Definition, Program, stored_name
+from harness.replay.program import Definition, Program, optional_count, stored_name
 from world import Invalid
+from world.limits import check_number
 
 Tools = Iterable[Tool[..., Any]]
 
@@ -22,7 +26,8 @@ class Agent(Definition):
 
     `model_settings` go into every request, in the provider's own words. A turn fails after `max_model_calls`. A model
     call that meets a rate limit, a server's error, a cut stream or `model_timeout` is retried `model_retries` times,
-    after `model_backoff` seconds, doubling.
+    after `model_backoff` seconds, doubling. `output` is a type that the final reply must be the JSON of. Past
+    `compact_after` tokens, the older part of a conversation is summarised.
     """
 
     kind = "agent"
@@ -39,6 +44,15 @@ class Agent(Definition):
         model_retries: int = 8,
         model_backoff: Duration = 0.5,
         model_timeout: Duration = 900.0,
+        output: Any = None,
+        on_approval: Callable[[ApprovalRequest], object] | None = None,
+        approval_timeout: Duration | None = None,
+        compact_after: int | None = 120_000,
+        token_budget: int | None = None,
+        tree_token_budget: int | None = None,
+        max_subtasks: int = 50,
+        max_subtask_depth: int = 2,
+        concurrency: int | None = None,
     ) -> None:
         stored_name(self.kind, name)
         if not _is_function(model):
@@ -49,7 +63,20 @@ class Agent(Definition):
             raise Invalid(f"The agent {name!r} takes a list of tools: tools=[{tools.name}].")
         if type(max_model_calls) is not int or max_model_calls < 1:
             raise Invalid(f"max_model_calls= must be a whole number from 1 up, not {max_model_calls!r}.")
+        if on_approval is not None and not callable(on_approval):
+            raise Invalid(f"on_approval= takes a function of the request, not {on_approval!r}.")
+        check_number("value of max_subtasks=", max_subtasks, 1)
+        check_number("value of max_subtask_depth=", max_subtask_depth, 0, MAX_REACH - 1)
         self.name = name
+        self.output = None if output is None else Output(output)
+        self.on_approval = on_approval
+        self.approval_timeout = optional_seconds("approval_timeout=", approval_timeout)
+        self.compact_after = optional_count("compact_after=", compact_after)
+        self.token_budget = optional_count("token_budget=", token_budget)
+        self.tree_token_budget = optional_count("tree_token_budget=", tree_token_budget)
+        self.max_subtasks = max_subtasks
+        self.max_subtask_depth = max_subtask_depth
+        self.concurrency = optional_count("concurrency=", concurrency)
         self.model_settings = dict(model_settings or {})
         self.max_model_calls = max_model_calls
         self.model_policy = Policy.checked("safe", model_retries, model_backoff, model_timeout)
@@ -66,6 +93,8 @@ class Agent(Definition):
         if not callable(self._tools):
             for tool in self._tools.values():
                 _ = tool.spec
+        if self.output is not None:
+            self.output.instructions  # noqa: B018
 
     def model_for(self, context: Any) -> str | Model:
         model: str | Model = self._model(context) if _is_function(self._model) else self._model
@@ -75,7 +104,7 @@ class Agent(Definition):
         instructions = self._instructions(context) if callable(self._instructions) else self._instructions
         if not isinstance(instructions, str):
             raise Invalid(f"The instructions function must return a string, not a {type(instructions).__name__}.")
-        return instructions
+        return instructions if self.output is None else f"{instructions}\n\n{self.output.instructions}".lstrip()
 
     def tools_for(self, context: Any) -> dict[str, Tool[..., Any]]:
         return self._by_name(self._tools(context)) if callable(self._tools) else self._tools

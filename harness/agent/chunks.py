@@ -22,10 +22,10 @@ class Chunk:
     `rewind` means: drop the text since the last chunk of another type, because that model call starts over.
     """
 
-    type: Literal["text", "rewind", "tool_start", "tool_end"]
+    type: Literal["text", "rewind", "tool_start", "tool_end", "approval", "steer"]
     text: str = ""
     call_id: str = ""
-    """The model call or tool call that it comes from."""
+    """The model call or tool call that it comes from; for `approval` the request's id, for `steer` the turn's."""
     attempt: int = 0
     tool: str = ""
     arguments: str = ""
@@ -56,7 +56,7 @@ class ChunkWriter:
         self._queue: list[dict[str, object]] = []
         self._writer: asyncio.Task[None] | None = None
         self._shown: set[tuple[str, str]] = set()
-        self._ends_in_text = False
+        self._open: list[str] = []
 
     async def resume(self) -> None:
         """Learn what earlier holders wrote, so that nothing is shown twice and their partial text is rewound."""
@@ -68,7 +68,7 @@ class ChunkWriter:
             for stored in page.chunks:
                 chunk = decode_chunk(stored.position, stored.payload)
                 self._shown.add((chunk.type, chunk.call_id))
-                self._ends_in_text = chunk.type == "text"
+                self._note(chunk.type, chunk.text)
             self.length += len(page.chunks)
 
     def text(self, call_id: str, attempt: int, text: str) -> None:
@@ -77,13 +77,19 @@ class ChunkWriter:
             last = self._queue[-1] if self._queue else {}
             if last.get("type") == "text" and len(joined := f"{last['text']}{piece}") <= _MAX_TEXT:
                 last["text"] = joined
+                self._open.append(piece)
             else:
                 self._add({"type": "text", "text": piece, "call_id": call_id, "attempt": attempt})
 
     def rewind(self, call_id: str) -> None:
         """Take back the text of an attempt that did not count, if there is any."""
-        if self._ends_in_text:
+        if self._open:
             self._add({"type": "rewind", "call_id": call_id})
+
+    @property
+    def open_text(self) -> str:
+        """What a rewind would take back."""
+        return "".join(self._open)
 
     def has_shown(self, type: str, call_id: str) -> bool:
         return (type, call_id) in self._shown
@@ -93,6 +99,12 @@ class ChunkWriter:
 
     def tool_end(self, call_id: str, tool: str, is_error: bool) -> None:
         self._once({"type": "tool_end", "call_id": call_id, "tool": tool, "is_error": is_error})
+
+    def approval(self, request_id: str, tool: str, arguments: str) -> None:
+        self._once({"type": "approval", "call_id": request_id, "tool": tool, "arguments": arguments[:_MAX_TEXT]})
+
+    def steer(self, turn_id: str) -> None:
+        self._once({"type": "steer", "call_id": turn_id})
 
     async def flush(self) -> None:
         """Return once all that was added is stored. Raises `LeaseLost`."""
@@ -104,6 +116,12 @@ class ChunkWriter:
             self._writer.cancel()
             await asyncio.gather(self._writer, return_exceptions=True)
 
+    def _note(self, type: object, text: str) -> None:
+        if type == "text":
+            self._open.append(text)
+        else:
+            self._open.clear()
+
     def _once(self, chunk: dict[str, object]) -> None:
         if (key := (str(chunk["type"]), str(chunk["call_id"]))) not in self._shown:
             self._shown.add(key)
@@ -111,7 +129,7 @@ class ChunkWriter:
 
     def _add(self, chunk: dict[str, object]) -> None:
         self._queue.append(chunk)
-        self._ends_in_text = chunk["type"] == "text"
+        self._note(chunk["type"], str(chunk.get("text")))
         if self._writer is None:
             self._writer = asyncio.create_task(self._write())
 

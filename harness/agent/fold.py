@@ -3,17 +3,26 @@
 The transcript is derived here and is always one that a provider accepts: each tool call has exactly one result.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from harness.agent import responses
-from harness.log.codec import unpack
-from harness.log.events import Failure, Input, Outcome, Record, Result, TurnEnded, TurnStarted, Uncertain
-from harness.models import Message, Text, ToolCall, ToolResult
+from harness.agent import responses, results
+from harness.agent.chunks import stream_name
+from harness.agent.content import user_message
+from harness.agent.state import CallState, Cancel, Report, SessionState, Spawn, SubTask, TurnState
+from harness.log import events
+from harness.log.classes import Classes
+from harness.log.codec import pack, unpack
+from harness.models import Message, Text, ToolCall, ToolResult, Usage
+from harness.replay.folding import Fold
+from harness.status import Status
 
 REJECTED = "RejectedRequest"
 """The error of a model call whose request the provider will never accept."""
+TOO_LONG = "ContextOverflow"
 
 KEPT_AFTER_REJECTION = 10_000
+RECENT_TURNS = 8
+SUMMARY_HEADING = "[A summary of the conversation so far]\n"
 
 
 def is_model_call(call_id: str) -> bool:
@@ -26,98 +35,199 @@ def tool_call_ids(model_call: str, response: Message) -> dict[str, ToolCall]:
     return {f"tool:{number}:{index}": call for index, call in enumerate(response.tool_calls, 1)}
 
 
-@dataclass(slots=True)
-class TurnState:
-    id: str
-    model_calls: int = 0
-    calls: dict[str, ToolCall] = field(default_factory=dict)
-    """The tool calls of the latest response."""
-    results: dict[str, ToolResult] = field(default_factory=dict)
-    answered: bool = False
-    failure: Failure | None = None
+class SessionFold(Fold[SessionState]):
+    version = f"session 1 {Classes(SessionState).shape()}"
+    classes = Classes(SessionState)
 
-    @property
-    def open_calls(self) -> dict[str, ToolCall]:
-        return {id: call for id, call in self.calls.items() if id not in self.results}
+    def initial(self) -> SessionState:
+        return SessionState()
 
+    def weigh(self, state: SessionState) -> int:
+        return 1000 + state.weight + sum(200 + len(str(each.text)) for each in state.queued.values())
 
-@dataclass(slots=True)
-class SessionState:
-    messages: list[Message] = field(default_factory=list)
-    queued: dict[str, str] = field(default_factory=dict)
-    """The text of each turn that has not started."""
-    turn: TurnState | None = None
-    model_calls: int = 0
-
-    @property
-    def next_model_call(self) -> str:
-        return f"model:{self.model_calls + 1}"
-
-    def transcript(self) -> list[Message]:
-        """The messages, with a stand-in result for each tool call that is still open."""
-        if self.turn is None or not self.turn.open_calls:
-            return list(self.messages)
-        pending = {id: ToolResult(call.id, "It has no result yet.", True) for id, call in self.turn.open_calls.items()}
-        return [*self.messages, _tool_message(self.turn.calls, pending | self.turn.results)]
-
-    def apply(self, record: Record) -> None:
+    def apply(self, state: SessionState, record: events.Record) -> None:
         match record:
-            case Input():
-                self.queued[record.turn] = unpack(record.text)
-            case TurnStarted():
-                self.turn = TurnState(record.turn)
-                self.messages.append(Message("user", (Text(self.queued.pop(record.turn)),)))
-            case Failure(retry_at=int()):
-                pass
-            case Outcome() if self.turn is not None:
-                (self._model_ended if is_model_call(record.call) else self._tool_ended)(self.turn, record)
-            case TurnEnded():
-                self.turn = None
-                if record.error == REJECTED:
-                    self._take_back_input()
-
-    def _model_ended(self, turn: TurnState, outcome: Outcome) -> None:
-        self.model_calls += 1
-        turn.model_calls += 1
-        if isinstance(outcome, Result):
-            message = Message("assistant", responses.from_log(outcome.value).parts)
-            self.messages.append(message)
-            turn.calls = tool_call_ids(outcome.call, message)
-            turn.results = {}
-            turn.answered = not turn.calls
-        elif isinstance(outcome, Failure):
-            turn.failure = outcome
-        else:
-            turn.failure = Failure(outcome.call, "ModelError", "The model call was interrupted.")
-
-    def _tool_ended(self, turn: TurnState, outcome: Outcome) -> None:
-        turn.results[outcome.call] = _tool_result(turn.calls[outcome.call], outcome)
-        if len(turn.results) == len(turn.calls):
-            self.messages.append(_tool_message(turn.calls, turn.results))
-
-    def _take_back_input(self) -> None:
-        """What the provider has not accepted yet may be what it refuses. Resent, it would fail every later turn."""
-        while self.messages and self.messages[-1].role == "user":
-            self.messages.pop()
-        if self.messages and self.messages[-1].role == "tool":
-            self.messages[-1] = Message("tool", tuple(map(_shortened, self.messages[-1].tool_results)))
+            case events.Started():
+                state.depth = record.depth
+            case events.Input():
+                if record.when_busy == "reject" and (state.turn or state.ready(record.at)):
+                    state.refused[record.turn] = "Busy"
+                state.queued[record.turn] = record
+            case events.TurnStarted():
+                sent = state.queued.pop(record.turn)
+                state.turn = TurnState(record.turn, sent.text is None, sent.reply_to, sent.allowance)
+                if sent.text is not None:
+                    state.add(user_message(sent))
+            case events.CancelRequested():
+                _cancel(state, record)
+            case events.TurnEnded():
+                _end(state, record)
+            case events.Replied():
+                _replied(state, record)
+            case events.Delivered():
+                for key in record.keys:
+                    del state.errands[key]
+            case events.ForkPoint():
+                _leave_parent(state)
+            case _ if state.turn is not None:
+                _within_turn(state, state.turn, record)
 
 
-def _tool_message(calls: dict[str, ToolCall], results: dict[str, ToolResult]) -> Message:
-    return Message("tool", tuple(results[id] for id in calls))
+SESSION = SessionFold()
 
 
-def _tool_result(call: ToolCall, outcome: Outcome) -> ToolResult:
-    if isinstance(outcome, Result):
-        return ToolResult(call.id, unpack(outcome.value))
-    if isinstance(outcome, Failure):
-        return ToolResult(call.id, f"{outcome.error}: {outcome.message}", True)
-    reason = outcome.reason if isinstance(outcome, Uncertain) else "it was cancelled"
-    told = f"This call possibly ran: {reason}. Check whether it took effect before you call it again."
-    return ToolResult(call.id, told, True)
+def _within_turn(state: SessionState, turn: TurnState, record: events.Record) -> None:
+    match record:
+        case events.Failure(retry_at=int()):
+            pass
+        case events.Outcome() if record.call in turn.calls:
+            _close(state, turn, record.call, results.of_outcome(turn.calls[record.call].call, record))
+        case events.Outcome() if is_model_call(record.call):
+            _model_ended(state, turn, record)
+        case events.Outcome() if turn.compaction and record.call == turn.compaction.call:
+            _summary_ended(state, turn, turn.compaction.cut, record)
+        case events.Outcome() if (hooked := record.call.removeprefix("hook:")) in turn.calls:
+            turn.calls[hooked].is_announced = True
+        case events.Steered():
+            state.add(user_message(state.queued.pop(record.turn)))
+            turn.steered.append(record.turn)
+            turn.answer = None
+        case events.Corrected():
+            state.add(Message("user", (Text(unpack(record.text)),)))
+            turn.corrections += 1
+            turn.answer = None
+        case events.ApprovalRequested():
+            turn.calls[record.call].request = record
+        case events.Answered():
+            for request in state.requests():
+                if request.id == record.id and record.verdict == "approved":
+                    turn.calls[request.call].is_approved = True
+                elif request.id == record.id:
+                    _close(state, turn, request.call, results.of_answer(turn.calls[request.call].call, record))
+        case events.Delegated():
+            tasks = unpack(record.tasks)
+            turn.calls[record.call].subtasks = {id: SubTask(text) for id, text in tasks.items()}
+            for id, text in tasks.items():
+                state.errands[f"spawn:{id}"] = Spawn(id, text, record.fork_at, record.allowance)
+        case events.CompactionStarted():
+            turn.compaction, turn.failure = record, None
+            turn.compactions += 1
+            state.summaries += 1
+
+
+def _model_ended(state: SessionState, turn: TurnState, outcome: events.Outcome) -> None:
+    state.model_calls += 1
+    turn.model_calls += 1
+    if not isinstance(outcome, events.Result):
+        turn.failure = _failure(outcome)
+        return
+    response = responses.from_log(outcome.value)
+    state.add(message := Message("assistant", response.parts))
+    _spend(state, turn, response.usage)
+    state.uncounted_tokens = max(0, response.usage.total_tokens - state.characters // 4)
+    turn.calls = {id: CallState(call) for id, call in tool_call_ids(outcome.call, message).items()}
+    turn.answer, turn.stop = None if turn.calls else message.text, response.stop
+    turn.compactions, turn.compaction_failure = 0, None
+
+
+def _summary_ended(state: SessionState, turn: TurnState, cut: int, outcome: events.Outcome) -> None:
+    turn.compaction = None
+    if not isinstance(outcome, events.Result):
+        turn.compaction_failure = _failure(outcome)
+        return
+    response = responses.from_log(outcome.value)
+    _spend(state, turn, response.usage)
+    text = Message("assistant", response.parts).text
+    if not text.strip() or response.stop == "refusal":
+        turn.compaction_failure = events.Failure(outcome.call, "ModelError", "The model gave no summary.")
+        return
+    replies = sum(message.summarises or message.role == "assistant" for message in state.messages[:cut])
+    state.rewrite([Message("user", (Text(SUMMARY_HEADING + text),), summarises=replies), *state.messages[cut:]])
+    turn.compaction_failure = None
+    if turn.is_compaction:
+        turn.answer = text
+
+
+def _failure(outcome: events.Outcome) -> events.Failure:
+    interrupted = events.Failure(outcome.call, "ModelError", "The model call was interrupted.")
+    return outcome if isinstance(outcome, events.Failure) else interrupted
+
+
+def _spend(state: SessionState, turn: TurnState, usage: Usage) -> None:
+    state.usage += usage
+    turn.usage += usage
+
+
+def _close(state: SessionState, turn: TurnState, call_id: str, result: ToolResult) -> None:
+    call = turn.calls[call_id]
+    call.result = result
+    for id, subtask in (call.subtasks or {}).items():
+        if subtask.reply is None:
+            state.errands[f"cancel:{id}"] = Cancel(id)
+    if not turn.open_calls:
+        state.add(Message("tool", tuple(each.result for each in turn.calls.values() if each.result)))
+
+
+def _replied(state: SessionState, replied: events.Replied) -> None:
+    """A sub-task that was cancelled replies late. Its tokens count all the same."""
+    usage, turn = Usage(**replied.usage or {}), state.turn
+    state.subtask_usage += usage
+    for id, call in turn.open_calls.items() if turn else ():
+        if turn and call.subtasks and replied.token in call.subtasks:
+            call.subtasks[replied.token].reply = replied
+            turn.usage += usage
+            if all(subtask.reply for subtask in call.subtasks.values()):
+                _close(state, turn, id, results.of_subtasks(call.call, call.subtasks.values()))
+
+
+def _cancel(state: SessionState, request: events.CancelRequested) -> None:
+    for id in state.queued:
+        if request.turn in (None, id):
+            state.refused.setdefault(id, "Withdrawn" if request.unless_started else "Cancelled")
+    if state.turn and not request.unless_started and request.turn in (None, state.turn.id, *state.turn.steered):
+        state.turn.is_cancelled = True
+
+
+def _end(state: SessionState, ended: events.TurnEnded) -> None:
+    value = None
+    if (turn := state.turn) is None or turn.id != ended.turn:
+        del state.refused[ended.turn]
+        reply_to = state.queued.pop(ended.turn).reply_to
+    else:
+        state.turn, reply_to = None, turn.reply_to
+        if ended.status == Status.COMPLETED and reply_to is not None:
+            value = pack({"text": turn.answer, "seq": ended.seq, "stop": turn.stop})
+        if ended.partial is not None:
+            state.add(Message("assistant", (Text(unpack(ended.partial)),), interrupted=True))
+        if ended.error in (REJECTED, TOO_LONG) and not turn.is_compaction:
+            _take_back_input(state)
+    if ended.chunks:
+        state.recent = dict([*state.recent.items(), (stream_name(ended.turn), ended.at)][-RECENT_TURNS:])
+    if reply_to is not None:
+        reply = events.Replied(str(reply_to[2]), ended.status, value, ended.error, ended.message, ended.usage)
+        state.errands[f"reply:{ended.turn}"] = Report(reply_to, reply)
+
+
+def _take_back_input(state: SessionState) -> None:
+    """What the provider has not accepted yet may be what it refuses. Resent, it would fail every later turn."""
+    messages = list(state.messages)
+    while messages and messages[-1].role == "user" and messages[-1].summarises is None:
+        messages.pop()
+    if messages and messages[-1].role == "tool":
+        messages[-1] = Message("tool", tuple(map(_shortened, messages[-1].tool_results)))
+    state.rewrite(messages)
 
 
 def _shortened(result: ToolResult) -> ToolResult:
-    if len(result.content) <= KEPT_AFTER_REJECTION:
+    if len(result.content) <= KEPT_AFTER_REJECTION and not result.images:
         return result
-    return replace(result, content=result.content[:KEPT_AFTER_REJECTION] + "\n[The rest was too long to send.]")
+    return replace(result, content=result.content[:KEPT_AFTER_REJECTION] + "\n[The rest could not be sent.]", images=())
+
+
+def _leave_parent(state: SessionState) -> None:
+    """A fork has its parent's conversation, and none of its work, its debts or its bill."""
+    if (turn := state.turn) is not None:
+        for id, call in turn.open_calls.items():
+            _close(state, turn, id, results.of_fork(call))
+    state.turn, state.queued, state.refused, state.errands, state.recent = None, {}, {}, {}, {}
+    state.usage, state.subtask_usage = Usage(), Usage()

@@ -5,6 +5,7 @@ from typing import Any
 
 from harness.log.codec import Packed, unpack
 from harness.models import ModelResponse, Opaque, Text, ToolCall, Usage
+from harness.models.messages import stored_usage
 from world import Corrupt
 
 _PARTS = {"text": Text, "tool_call": ToolCall, "opaque": Opaque}
@@ -19,7 +20,7 @@ def to_data(response: ModelResponse) -> dict[str, Any]:
             raise TypeError(f"Every field of a {type(part).__name__} must be a string.")
     return {
         "parts": [{"type": _TYPES[type(part)], **asdict(part)} for part in response.parts],
-        "usage": {name: int(count) for name, count in asdict(response.usage).items() if count},
+        "usage": stored_usage(response.usage),
         "stop": response.stop,
     }
 

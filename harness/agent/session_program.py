@@ -3,16 +3,25 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-from harness.agent import responses
+from harness.agent import budget, compaction
 from harness.agent.chunks import ChunkWriter, stream_name
-from harness.agent.fold import REJECTED, SessionState, TurnState
-from harness.errors import describe, storable, summarise
-from harness.log.codec import unpack
-from harness.log.events import Failure, Record, TurnEnded, TurnStarted, Uncertain
-from harness.models import Message, Model, ModelError, ModelRequest, ToolCall
-from harness.replay.calls import Call, CallError, current_call
+from harness.agent.errands import run_errands
+from harness.agent.fold import SESSION, TOO_LONG
+from harness.agent.model_call import respond
+from harness.agent.requests import send_answer
+from harness.agent.state import SessionState, TurnState
+from harness.agent.tool_calls import ToolCalls
+from harness.errors import describe, storable
+from harness.kin.labels import ASKING
+from harness.log.codec import pack, unpack
+from harness.log.events import Abandoned, Answered, Corrected, Failure, Steered, TurnEnded, TurnStarted
+from harness.log.patience import FOREVER
+from harness.models import ModelRequest
+from harness.models.messages import stored_usage
+from harness.replay.calls import Call
+from harness.replay.folding import FoldedProgram
 from harness.replay.journal import Journal
-from harness.replay.program import Program, Rest
+from harness.replay.program import Rest
 from harness.status import Status
 from world import Invalid
 
@@ -22,157 +31,204 @@ if TYPE_CHECKING:
 CHUNK_GRACE_MS = 300_000
 """How long a turn's chunks outlast it. A later reader gets the final text from the log."""
 
+MAX_CORRECTIONS = 2
 
-class SessionProgram(Program):
+_REFUSALS = {
+    "Busy": (Status.FAILED, "Another turn was open."),
+    "Withdrawn": (Status.CANCELLED, "It was withdrawn before it started."),
+    "Cancelled": (Status.CANCELLED, "It was cancelled."),
+}
+
+
+class SessionProgram(FoldedProgram[SessionState]):
     def __init__(self, journal: Journal, agent: "Agent") -> None:
-        super().__init__(journal)
+        super().__init__(journal, SESSION)
         self._agent = agent
-        self._tenure = journal.tenure
-        self._state = SessionState()
+        self._tools = ToolCalls(journal, agent)
         self._chunks: ChunkWriter | None = None
-        self._spent: dict[str, int] = {}
-        """When each stream of an ended turn may be dropped."""
-
-    def apply(self, record: Record) -> None:
-        self._state.apply(record)
-        if isinstance(record, TurnEnded) and stream_name(record.turn) in self._tenure.run.streams:
-            self._spent[stream_name(record.turn)] = record.at + CHUNK_GRACE_MS
+        self._streams = {name for name in self.tenure.run.streams if name.startswith("turn:")}
+        self._just_ended: set[str] = set()
 
     async def advance(self) -> None:
-        await self._drop_spent()
-        state = self._state
-        while state.turn is not None or state.queued:
-            if state.turn is None:
-                self.journal.record(TurnStarted(next(iter(state.queued))))
-                continue
-            turn = state.turn
-            if self._chunks is None:
-                self._chunks = ChunkWriter(self._tenure, turn.id)
-                await self._chunks.resume()
-            if turn.open_calls:
-                self._request_tools(turn)
-                if turn.open_calls:
-                    return
-            elif turn.answered or turn.failure or turn.model_calls >= self._agent.max_model_calls:
-                await self._end(turn, self._chunks)
-            elif self.journal.is_awaited(state.next_model_call) or await self._request_model(self._chunks):
-                return
+        state = self.state
+        while await self._move(state):
+            self.tenure.check()
+        self._tools.announce(state)
+        self.journal.log.label(ASKING, "yes" if state.requests() else None)
+        for request in state.requests():
+            if request.expires_at is not None and request.expires_at <= self.tenure.host.now():
+                await send_answer(self.tenure.host, self.tenure.run, Answered(request.id, "expired", None, ""), FOREVER)
+                self.tenure.notice_mail()
 
     def committed(self) -> None:
-        turn, chunks = self._state.turn, self._chunks
+        turn, chunks = self.state.turn, self._chunks
         if turn is None or chunks is None:
             return
         for id, call in turn.calls.items():
-            if id in turn.results or self.journal.has_started(id):
-                chunks.tool_start(id, call.name, call.arguments)
-        for id, result in turn.results.items():
-            chunks.tool_end(id, turn.calls[id].name, result.is_error)
+            if call.request is not None:
+                chunks.approval(call.request.id, call.call.name, call.call.arguments)
+            if call.result or call.subtasks or self.journal.has_started(id):
+                chunks.tool_start(id, call.call.name, call.call.arguments)
+        for id, call in turn.calls.items():
+            if call.result is not None:
+                chunks.tool_end(id, call.call.name, call.result.is_error)
+        for id in turn.steered:
+            chunks.steer(id)
 
     async def before_rest(self) -> None:
         if self._chunks is not None:
             await self._show_all(self._chunks)
+        now, turn = self.tenure.host.now(), self.state.turn
+        for name in sorted(self._streams - {stream_name(turn.id) if turn else ""}):
+            if self.state.recent.get(name, -CHUNK_GRACE_MS) + CHUNK_GRACE_MS <= now:
+                if name in self._just_ended:
+                    # Nobody may find the stream gone before the end of its turn is stored.
+                    await self.journal.log.commit()
+                await self.tenure.request(partial(self.tenure.host.world.streams.drop, self.tenure.lease, name))
+                self._streams.remove(name)
 
     def rest(self) -> Rest:
-        return Rest(Status.IDLE if self._state.turn is None else Status.WAITING)
+        return Rest(Status.WAITING if self.state.turn or self.state.queued else Status.IDLE)
 
     def due(self) -> int | None:
-        return max(self._spent.values(), default=None)
+        state = self.state
+        times = [request.expires_at for request in state.requests() if request.expires_at is not None]
+        now = self.tenure.host.now()
+        times += (each.not_before for each in state.queued.values() if state.turn is None or each.not_before > now)
+        return min(times, default=None)
+
+    def chore_due(self) -> int | None:
+        ends = [at for name, at in self.state.recent.items() if name in self._streams]
+        return max(ends) + CHUNK_GRACE_MS if ends else None
 
     async def close(self) -> None:
         if self._chunks is not None:
             await self._chunks.close()
 
-    async def _request_model(self, chunks: ChunkWriter) -> bool:
-        call_id, agent, context = self._state.next_model_call, self._agent, unpack(self.journal.context)
+    async def _move(self, state: SessionState) -> bool:
+        """Make the next move, and say whether there may be another."""
+        journal = self.journal
+        for id, error in list(state.refused.items()):
+            status, message = _REFUSALS[error]
+            journal.record(TurnEnded(id, status, 0, error, message), hint=True)
+        if state.errands:
+            await run_errands(journal, state)
+            return True
+        if (turn := state.turn) is None:
+            if ready := state.ready(self.tenure.host.now()):
+                journal.record(TurnStarted(ready[0].turn))
+            return bool(ready)
+        if (chunks := self._chunks) is None:
+            chunks = self._chunks = ChunkWriter(self.tenure, turn.id)
+            await chunks.resume()
+        if turn.open_calls:
+            if turn.is_cancelled:
+                self._tools.cancel(turn)
+            else:
+                self._tools.advance(state, turn)
+            return bool(state.errands) or not turn.open_calls
+        call_id = turn.compaction.call if turn.compaction else state.next_model_call
+        if turn.is_cancelled and turn.answer is None:
+            return await self._cancel(turn, chunks, call_id)
+        if journal.is_awaited(call_id):
+            return False
+        if turn.compaction is not None or journal.has_started(call_id):
+            return not await self._request(call_id, chunks)
+        return await self._between_calls(state, turn, chunks)
+
+    async def _between_calls(self, state: SessionState, turn: TurnState, chunks: ChunkWriter) -> bool:
+        agent, journal, failure = self._agent, self.journal, turn.failure
+        limit = self._limit(state, turn)
+        if not (turn.is_compaction or turn.is_cancelled or failure or limit):
+            for sent in state.ready(self.tenure.host.now()):
+                if sent.when_busy == "steer":
+                    journal.record(Steered(sent.turn, turn.id), hint=True)
+        if turn.answer is not None:
+            if (fault := self._misfit(turn)) is None:
+                await self._end(turn, chunks, Status.COMPLETED)
+            elif turn.corrections < MAX_CORRECTIONS and turn.stop != "refusal":
+                journal.record(Corrected(pack(f"{fault} Reply again, with the JSON alone.")))
+            else:
+                await self._end(turn, chunks, Status.FAILED, "InvalidOutput", fault)
+        elif failure is not None and failure.error != TOO_LONG:
+            await self._end(turn, chunks, Status.FAILED, failure.error, failure.message)
+        elif limit is not None:
+            await self._end(turn, chunks, Status.FAILED, *limit)
+        elif planned := compaction.plan(state, turn, agent.compact_after):
+            journal.record(planned)
+        elif failure := failure or (turn.compaction_failure if turn.is_compaction else None):
+            await self._end(turn, chunks, Status.FAILED, failure.error, failure.message)
+        elif turn.is_compaction:
+            await self._end(turn, chunks, Status.COMPLETED)
+        else:
+            self.snapshot_if_due()
+            return not await self._request(state.next_model_call, chunks)
+        return True
+
+    def _limit(self, state: SessionState, turn: TurnState) -> tuple[str, str] | None:
+        if turn.model_calls >= (most := self._agent.max_model_calls):
+            return "TooManyModelCalls", f"It reached max_model_calls={most} without a final reply."
+        reason = budget.exhausted(self._agent, state, turn)
+        return None if reason is None else ("BudgetExceeded", reason)
+
+    def _misfit(self, turn: TurnState) -> str | None:
         try:
-            model = await self._tenure.host.models.load(agent.model_for(context))
-            specs = [tool.spec for tool in agent.tools_for(context).values()]
-            request = ModelRequest(
-                agent.instructions_for(context), self._state.transcript(), specs, agent.model_settings
-            )
+            if self._agent.output is not None and not turn.is_compaction:
+                self._agent.output.parse(turn.answer or "")
+        except Invalid as error:
+            return describe(error)
+        return None
+
+    async def _request(self, call_id: str, chunks: ChunkWriter) -> bool:
+        """Ask for the model call, and say whether that could be done."""
+        agent, context, state = self._agent, unpack(self.journal.context), self.state
+        try:
+            model = await self.tenure.host.models.load(agent.model_for(context))
+            if state.turn is not None and (started := state.turn.compaction) is not None:
+                body = partial(respond, model, compaction.request(state, started, agent.model_settings), None, call_id)
+            else:
+                specs = [tool.spec for tool in agent.tools_for(context).values()]
+                request = ModelRequest(agent.instructions_for(context), state.transcript(), specs, agent.model_settings)
+                body = partial(respond, model, request, chunks, call_id)
         except Exception as error:
             self.journal.record(Failure(call_id, type(error).__name__, describe(error)))
             return False
-        body = partial(_respond, model, request, chunks, call_id)
         self.journal.request(Call(call_id, "model", storable(str(model.name)), agent.model_policy, body))
         return True
 
-    def _request_tools(self, turn: TurnState) -> None:
-        for call_id, call in turn.open_calls.items():
-            if self.journal.is_awaited(call_id):
-                continue
-            try:
-                self.journal.request(self._tool_call(call_id, call))
-            except Exception as error:
-                if self.journal.has_started(call_id):
-                    reason = f"its worker stopped, and it cannot be run again ({summarise(error)})"
-                    self.journal.record(Uncertain(call_id, reason))
-                else:
-                    name = "InvalidCall" if isinstance(error, Invalid) else type(error).__name__
-                    self.journal.record(Failure(call_id, name, describe(error)))
+    async def _cancel(self, turn: TurnState, chunks: ChunkWriter, call_id: str) -> bool:
+        journal = self.journal
+        journal.withdraw(call_id)
+        if journal.is_stopping(call_id):
+            return False
+        if journal.has_started(call_id):
+            journal.record(Abandoned(call_id))
+        await self._end(turn, chunks, Status.CANCELLED, "Cancelled", "It was cancelled.")
+        return True
 
-    def _tool_call(self, call_id: str, call: ToolCall) -> Call:
-        tools = self._agent.tools_for(unpack(self.journal.context))
-        if (tool := tools.get(call.name)) is None:
-            raise Invalid(f"There is no tool named {call.name!r}. The tools are: {', '.join(tools) or 'none'}.")
-        arguments = tool.parse(call.arguments)
-        body = partial(tool.run, arguments)
-        return Call(call_id, "tool", tool.name, tool.policy, body, idempotency_key=tool.key_for(arguments))
-
-    async def _end(self, turn: TurnState, chunks: ChunkWriter) -> None:
-        if turn.answered:
-            status, error, message = Status.COMPLETED, "", ""
-        elif turn.failure is not None:
-            status, error, message = Status.FAILED, turn.failure.error, turn.failure.message
-        else:
-            status, error = Status.FAILED, "TooManyModelCalls"
-            message = f"It reached max_model_calls={self._agent.max_model_calls} without a final reply."
+    async def _end(self, turn: TurnState, chunks: ChunkWriter, status: str, error: str = "", message: str = "") -> None:
         await self._show_all(chunks)
-        if not turn.answered:
-            chunks.rewind(self._state.next_model_call)
+        partial_text = chunks.open_text if status == Status.CANCELLED and not turn.corrections else ""
+        if status != Status.COMPLETED and not partial_text:
+            chunks.rewind(self.state.next_model_call)
             await chunks.flush()
-        ended = TurnEnded(turn.id, status, chunks.length, error, message)
+        ended = TurnEnded(turn.id, status, chunks.length, error, message, stored_usage(turn.usage) or None)
+        ended.partial = pack(partial_text) if partial_text else None
+        ended.seq = self.journal.log.next_seq if turn.reply_to else 0
         self.journal.record(ended, hint=True)
         if chunks.length:
-            self._spent[chunks.name] = ended.at + CHUNK_GRACE_MS
+            self._streams.add(chunks.name)
+            self._just_ended.add(chunks.name)
         self._chunks = None
+        self.snapshot_if_due()
 
     async def _show_all(self, chunks: ChunkWriter) -> None:
-        """Bring the stream level with the log. A tool's end is shown only after the commit that stores it."""
-        turn = self._state.turn
-        if turn is not None and not all(chunks.has_shown("tool_end", id) for id in turn.results):
+        """Bring the stream level with the log. Nothing is shown ahead of the commit that stores it."""
+        turn = self.state.turn
+        if turn is not None and (
+            any(not chunks.has_shown("tool_end", id) for id in turn.calls)
+            or any(not chunks.has_shown("steer", id) for id in turn.steered)
+        ):
             await self.journal.log.commit()
             self.committed()
         await chunks.flush()
-
-    async def _drop_spent(self) -> None:
-        while self._spent and (first := next(iter(self._spent.items())))[1] <= self._tenure.host.now():
-            await self._tenure.request(partial(self._tenure.host.world.streams.drop, self._tenure.lease, first[0]))
-            del self._spent[first[0]]
-
-
-async def _respond(model: Model, request: ModelRequest, chunks: ChunkWriter, call_id: str) -> object:
-    attempt, streamed, is_live = current_call().attempt, [], True
-
-    def on_text(text: str) -> None:
-        if is_live:
-            streamed.append(text)
-            chunks.text(call_id, attempt, text)
-
-    chunks.rewind(call_id)
-    try:
-        response = await model.respond(request, on_text)
-        data = responses.to_data(response)
-    except ModelError as error:
-        name = REJECTED if error.rejected else "ModelError"
-        raise CallError(name, describe(error), retryable=error.retryable, retry_after=error.retry_after) from None
-    except Exception as error:
-        raise CallError(type(error).__name__, describe(error)) from error
-    finally:
-        is_live = False
-    if (text := Message("assistant", response.parts).text) != "".join(streamed):
-        chunks.rewind(call_id)
-        chunks.text(call_id, attempt, text)
-    # The result tells readers that this attempt's text is complete, so the text is stored first.
-    await chunks.flush()
-    return data

@@ -1,18 +1,21 @@
 """`@tool`: a function that a model may call. Its schema comes from its signature and docstring."""
 
+import copy
 import functools
 import inspect
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, Generic, ParamSpec, TypeVar, overload
 
-from harness.durations import Duration
-from harness.errors import Unencodable, describe
+from harness.agent.content import tool_output
+from harness.agent.replies import faults
+from harness.durations import Duration, optional_seconds
 from harness.log.classes import annotations_of
 from harness.models import ToolSpec
-from harness.replay.calls import CallError, bound_body, custom_key
+from harness.replay.calls import Call, bound_body, custom_key
 from harness.replay.policy import Policy, Replay
 from harness.replay.steps import function_name
+from harness.replay.verifying import Ran
 from world import Invalid
 
 P = ParamSpec("P")
@@ -25,12 +28,22 @@ class Tool(Generic[P, T]):
     """Calling it directly calls the function, with no journal."""
 
     def __init__(
-        self, function: Callable[P, T], name: str | None, policy: Policy, key: Callable[..., str] | None
+        self,
+        function: Callable[P, T],
+        name: str | None,
+        policy: Policy,
+        key: Callable[..., str] | None,
+        approval: bool | Callable[..., bool] = False,
+        approval_timeout: Duration | None = None,
     ) -> None:
         self.name = function_name("tool", function, name)
         if not _NAME.fullmatch(self.name):
             raise Invalid(f"Providers refuse the tool name {self.name!r}. Use name= with 1 to 64 of A-Z a-z 0-9 _ -.")
+        if inspect.iscoroutinefunction(approval) or not (isinstance(approval, bool) or callable(approval)):
+            raise Invalid("approval= takes True, or a plain function that says of the arguments whether to ask.")
         self.policy = policy
+        self.approval_timeout = optional_seconds("approval_timeout=", approval_timeout)
+        self._approval = approval
         self._function = function
         self._idempotency_key = key
         self._parameters = list(inspect.signature(function).parameters.values())
@@ -65,27 +78,28 @@ class Tool(Generic[P, T]):
         try:
             parsed = self._arguments.model_validate_json(arguments.strip() or "{}")
         except ValidationError as error:
-            faults = (f"{'.'.join(map(str, each['loc'])) or 'arguments'}: {each['msg']}" for each in error.errors())
-            raise Invalid(f"Invalid arguments for {self.name}. {'; '.join(faults)}") from None
+            raise Invalid(f"Invalid arguments for {self.name}. {faults(error, 'arguments')}") from None
         return {
             parameter.name: getattr(parsed, f"field{index}")
             for index, parameter in enumerate(self._parameters)
             if f"field{index}" in parsed.model_fields_set or _is_field(parameter.default)
         }
 
-    def key_for(self, arguments: dict[str, Any]) -> str | None:
-        return custom_key(self._idempotency_key, **arguments)
+    def is_free(self, arguments: dict[str, Any]) -> bool:
+        """Whether a call with these arguments runs without a person's approval."""
+        return not (self._approval(**copy.deepcopy(arguments)) if callable(self._approval) else self._approval)
 
-    async def run(self, arguments: dict[str, Any]) -> str:
-        """The result as the model gets it: a string as it is, and anything else as JSON."""
-        from pydantic_core import to_json
+    def call(self, id: str, arguments: dict[str, Any]) -> Call:
+        verify = self.policy.verify and functools.partial(self._verify, self.policy.verify, arguments)
+        body, key = functools.partial(self._run, arguments), custom_key(self._idempotency_key, **arguments)
+        return Call(id, "tool", self.name, self.policy, body, None, key, verify)
 
-        value = await bound_body(self._function, self.policy, (), arguments)()
-        try:
-            return value if isinstance(value, str) else to_json(value).decode()
-        except Exception as error:
-            message = f"The tool {self.name!r} ran, but its result cannot be stored. {describe(error)}"
-            raise CallError(Unencodable.__name__, message) from None
+    async def _run(self, arguments: dict[str, Any]) -> object:
+        return tool_output(self.name, await bound_body(self._function, self.policy, (), arguments)())
+
+    async def _verify(self, verify: Callable[..., Any], arguments: dict[str, Any]) -> object:
+        answer = await bound_body(verify, self.policy, (), arguments)()
+        return Ran(tool_output(self.name, answer.value)) if isinstance(answer, Ran) else answer
 
     @functools.cached_property
     def _docstring(self) -> tuple[str, dict[str, str | None]]:
@@ -131,6 +145,9 @@ def tool(
     timeout: Duration | None = None,
     name: str | None = None,
     idempotency_key: Callable[..., str] | None = None,
+    verify: Callable[..., Any] | None = None,
+    approval: bool | Callable[..., bool] = False,
+    approval_timeout: Duration | None = None,
 ) -> Callable[[Callable[P, T]], Tool[P, T]]: ...
 def tool(
     function: Callable[..., Any] | None = None,
@@ -142,13 +159,22 @@ def tool(
     timeout: Duration | None = None,
     name: str | None = None,
     idempotency_key: Callable[..., str] | None = None,
+    verify: Callable[..., Any] | None = None,
+    approval: bool | Callable[..., bool] = False,
+    approval_timeout: Duration | None = None,
 ) -> Any:
     """Make a function a tool. The options are those of `step`, and errors go back to the model.
 
     If its worker dies before the result is stored, the model is told that a `never` tool possibly ran, and a `safe`
-    tool runs again with the same idempotency key.
+    tool runs again with the same idempotency key. With `approval`, a call waits until a person approves those very
+    arguments, or is denied after `approval_timeout`.
     """
     decorate = functools.partial(
-        Tool, name=name, policy=Policy.checked(replay, retries, backoff, timeout), key=idempotency_key
+        Tool,
+        name=name,
+        policy=Policy.checked(replay, retries, backoff, timeout, verify),
+        key=idempotency_key,
+        approval=approval,
+        approval_timeout=approval_timeout,
     )
     return decorate if function is None else decorate(function)

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, suppress
 
 from harness.agent.agent import Agent
 from harness.cli.terminal import inert, one_line, say
-from harness.client.session import Turn
+from harness.client.turn import Turn
 from harness.client.views import RunInfo
 from harness.runtime import Runtime
 from world import Invalid, NotFound
@@ -33,7 +33,7 @@ async def chat(runtime: Runtime, app: str, prompt: str | None, session_id: str |
             say(f"The session {session.id!r} has nothing to resume.", aside=True)
         try:
             for turn in turns:
-                await _follow(turn)
+                await _follow(turn, session.id)
         except asyncio.CancelledError:
             resume = shlex.join(["durable-world", "run", app, "--session", session.id])
             say(f"\nStopping once calls in flight end; Ctrl-C again cuts them off. Resume with: {resume}", aside=True)
@@ -56,7 +56,7 @@ async def _choose(runtime: Runtime, app: str, session_id: str | None, name: str 
     return agents[name]
 
 
-async def _follow(turn: Turn) -> None:
+async def _follow(turn: Turn, session_id: str) -> None:
     in_line = False
     async for chunk in turn.stream():
         if in_line and chunk.type != "text":
@@ -69,6 +69,14 @@ async def _follow(turn: Turn) -> None:
             say("(That attempt was cut off; disregard it.)", "yellow", aside=True)
         elif chunk.type == "tool_start":
             say(one_line(f"→ {chunk.tool} {chunk.arguments}", 200), "cyan", aside=True)
+        elif chunk.type == "approval":
+            verb = (
+                ["answer", session_id, chunk.call_id, "TEXT"]
+                if chunk.tool == "ask_user"
+                else ["approve", session_id, chunk.call_id]
+            )
+            say(one_line(f"? {chunk.tool} {chunk.arguments}"), "yellow", aside=True)
+            say(one_line(f"  It waits for: durable-world {shlex.join(verb)}"), "yellow", aside=True)
         elif chunk.is_error:
             say(one_line(f"✗ {chunk.tool} gave no result"), "yellow", aside=True)
     if in_line:

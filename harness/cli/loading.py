@@ -83,7 +83,7 @@ def load_app(app: str) -> Runtime:
     if runtimes:
         return runtimes[0]
     if definitions := dict.fromkeys(each for each in objects if isinstance(each, Definition)):
-        return Runtime(*definitions)  # type: ignore[arg-type]
+        return Runtime(*definitions)
     raise Invalid(f"{app} holds no Runtime, Agent or @workflow. Define one at the top level of the module.")
 
 

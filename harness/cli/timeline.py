@@ -49,7 +49,25 @@ class _Timeline:
             case events.Signal():
                 return "signal", f"{record.name} {_value(record.value)}", "bold"
             case events.Input():
-                return "user", _cut(unpack(record.text)), "bold"
+                if record.text is None:
+                    return "compaction asked", "", "bold"
+                notes = [f" [{len(record.images)} images]"] if record.images else []
+                notes += [f" [not before {_date(record.not_before)}]"] if record.not_before else []
+                return "user", _cut(unpack(record.text)) + "".join(notes), "bold"
+            case events.ApprovalRequested():
+                return "ASKS", f"{record.tool} {_value(record.arguments)} [{record.id}]", _ALARMING
+            case events.Answered():
+                return record.verdict, _cut(f"{f'by {record.by} ' if record.by else ''}{unpack(record.text)}"), "bold"
+            case events.Delegated():
+                return "sub-tasks", _cut(", ".join(unpack(record.tasks))), "cyan"
+            case events.Replied():
+                return f"child {record.status}", _cut(record.message) or _value(record.value), ""
+            case events.Verified():
+                return "verified", f"{self._names.get(record.call, '')}: {record.verdict.replace('_', ' ')}", "bold"
+            case events.Ticked():
+                return "tick", _date(record.tick), ""
+            case events.Note():
+                return "note", record.text, "dim"
             case events.Blocked():
                 return "BLOCKED", record.reason, "bold red"
             case events.Moved():
@@ -77,12 +95,14 @@ class _Timeline:
         return _cut(call) + (f" [{', '.join(notes)}]" if notes else "")
 
     def _outcome(self, outcome: events.Outcome) -> tuple[str, str, str]:
-        name = self._names.get(outcome.call, "model")
+        name = self._names.get(outcome.call, outcome.call.partition(":")[0])
         match outcome:
             case events.Result() if is_model_call(outcome.call):
                 return "result", self._response(outcome), ""
             case events.Result():
                 return "result", f"{name}: {_value(outcome.value)}", ""
+            case events.Abandoned() if outcome.call.startswith(("model:", "summary:")):
+                return "stopped", name, "dim"
             case events.Failure():
                 retry = "" if outcome.retry_at is None else f" (retry at {_date(outcome.retry_at)})"
                 return "failure", _cut(f"{name}: {outcome.error}: {outcome.message}") + retry, "red"

@@ -4,18 +4,22 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from harness.client.messages import send
-from harness.client.views import Event, RunInfo, status_of
-from harness.client.whereabouts import check_live, deleted
+from harness.client import retention, retrying
+from harness.client.listing import children_of
+from harness.client.messages import first_digest, new_message, send
+from harness.client.views import Ancestor, Event, RunInfo, status_of
+from harness.client.whereabouts import ORIGINAL_ID, check_live, deleted
 from harness.durations import Duration, seconds
 from harness.host import Host
+from harness.kin.labels import address, own_labels
 from harness.log.codec import Packed
-from harness.log.events import Record
+from harness.log.events import Record, Started
+from harness.log.lineage import ancestors
 from harness.log.patience import patiently
-from harness.log.reader import read_log
+from harness.log.reader import read_log, started_of
 from harness.replay.loop import refuse_workflow_code
 from harness.status import Status
-from world import NotFound, Run
+from world import Conflict, NewRun, NotFound, Parent, Run
 from world.limits import check_number
 
 
@@ -41,6 +45,48 @@ class Handle:
         run = await self._refresh()
         until = run.last_seq if limit is None else min(run.last_seq, after + limit)
         return [Event.of(entry) for entry in await read_log(self._host.world, run, after, until)]
+
+    async def ancestry(self) -> list[Ancestor]:
+        """The runs that this one was forked from, parent first."""
+        line = ancestors(self._host.world, await self._refresh())
+        return [Ancestor(run.labels.get(ORIGINAL_ID, run.id), seq) async for run, seq in line]
+
+    async def children(self) -> list[RunInfo]:
+        """Its forks, sub-tasks and child runs, oldest first."""
+        return [RunInfo.of(run) for run in await children_of(self._host.world, await self._refresh())]
+
+    async def delete(self, *, force: bool = False) -> None:
+        """Delete the run; its forks keep working. Raises `Conflict` if it or its owner is open.
+
+        With `force` it goes all the same: its owner gets a failure, and its children are cancelled.
+        """
+        try:
+            run = await patiently(lambda: self._host.world.runs.get_by_uid(self._run.uid))
+        except NotFound:
+            return
+        if not run.deleted:
+            await retention.delete(self._host, run, force=force)
+
+    async def retry(self, *, force: bool = False) -> None:
+        """Wake a blocked run, or give a failed workflow a new attempt at the call that it failed of.
+
+        `force` is needed for a `never` step, and if the workflow made other calls after the failure.
+        """
+        await retrying.retry(self._host, await self._refresh(), force=force)
+
+    async def _fork(self, at: int | None, id: str | None, definition: str | None, status: Status) -> Run:
+        host, parent = self._host, await self._refresh()
+        if at is not None:
+            check_number("seq to fork at", at, 0, parent.last_seq)
+        first, name = await started_of(host.world, parent), definition or parent.definition
+        started = Started(host.ids(), first.context, first.arguments)
+        message = new_message(host, Started.type, started, [address(parent), at, name])
+        point = Parent(parent.uid, parent.last_seq if at is None else at)
+        new = NewRun(host.ids() if id is None else id, name, status.value, own_labels(parent.labels), message, point)
+        created = await patiently(lambda: host.world.runs.create(new))
+        if not created.new and await first_digest(host, check_live(created.run)) != message.digest:
+            raise Conflict(f"The id {id!r} belongs to another run than this fork. Use another id.")
+        return created.run
 
     async def _refresh(self) -> Run:
         try:

@@ -4,6 +4,7 @@ from harness.client.whereabouts import deleted
 from harness.errors import Unencodable
 from harness.host import Host
 from harness.log.codec import Packed, digest, pack
+from harness.log.encryption import check_readable
 from harness.log.events import Record, encode
 from harness.log.patience import patiently
 from world import Conflict, NewMessage, NotFound, Run, check_name
@@ -35,6 +36,15 @@ async def send(host: Host, run: Run, key: str, record: Record, content: Packed) 
         receipt = await patiently(lambda: host.world.queue.send(run.uid, message))
     except NotFound:
         raise deleted(run) from None
-    if receipt.digest != message.digest:
+    if check_readable(receipt.digest) != message.digest:
         raise Conflict(f"The key {key!r} was used for another {record.type} to {run.id!r}. Use a new key.")
     return receipt.position
+
+
+async def first_digest(host: Host, run: Run) -> str:
+    """Of what the run was created with. Reading it also shows that this process has the run's encryption key."""
+    try:
+        [first] = await patiently(lambda: host.world.queue.inbox(run.uid, 0, 1))
+    except NotFound:
+        raise deleted(run) from None
+    return check_readable(first.digest)

@@ -1,184 +1,155 @@
-"""The handles of a session and of its turns."""
+"""The handle of a session."""
 
-from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import datetime
 from functools import partial
+from typing import Literal
 
-from harness.agent import responses
-from harness.agent.chunks import Chunk, decode_chunk, stream_name
-from harness.agent.fold import SessionState, is_model_call
+from harness.agent.agent import Agent
+from harness.agent.content import pack_message
+from harness.agent.fold import SESSION
+from harness.agent.requests import ApprovalRequest
+from harness.agent.state import SessionState
+from harness.client import approvals
 from harness.client.handle import Handle
 from harness.client.messages import inbox_key, pack_input
-from harness.client.whereabouts import deleted
-from harness.durations import Duration
-from harness.errors import TurnFailed
-from harness.log.events import Input, Result, TurnEnded, TurnStarted, decode
+from harness.client.turn import Turn
+from harness.durations import Duration, instant
+from harness.errors import Busy
+from harness.kin.labels import under
+from harness.log.events import CancelRequested, Input
+from harness.log.lineage import read_tail
 from harness.log.patience import patiently
-from harness.log.reader import read_pages
-from harness.models import Message, ModelResponse, Usage
-from harness.models.protocol import Stop
+from harness.log.reader import last_entry, read_current
+from harness.models import Image, Message, Usage
+from harness.replay.program import stored_name
 from harness.status import Status
-from world import MAX_BATCH, Bell, Invalid, NotFound, Run, run_topic
-
-_REWOUND, _END = "rewound", "end"
-"""The cursors of the two chunks that stand in for a dropped stream."""
-
-
-@dataclass(frozen=True, slots=True)
-class Reply:
-    text: str
-    usage: Usage
-    """Of all the turn's model calls that finished."""
-    seq: int
-    """Where the turn ends in the log."""
-    stop: Stop
-    """`length` if the model ran out of tokens, and `refusal` if it declined."""
+from world import MAX_BATCH, MAX_NUMBER, Invalid, NotFound
 
 
 class Session(Handle):
-    async def send(self, text: str, *, key: str | None = None) -> "Turn":
-        """Queue a turn behind any that are running. It is stored when this returns. The same key is the same turn."""
-        if not isinstance(text, str) or not text.strip():
-            raise Invalid("A message must be a string with some text in it.")
-        packed = pack_input("The message", text)
-        turn_id = self._host.ids() if key is None else key
-        before = self._run
-        position = await self._send(turn_id, Input(turn_id, packed), packed)
-        unread = [run.last_seq for run in (before, self._run) if position > run.acknowledged]
-        return Turn(self, turn_id, max(unread, default=0))
+    async def send(
+        self,
+        text: str,
+        *,
+        key: str | None = None,
+        images: Iterable[Image] = (),
+        when_busy: Literal["queue", "steer", "reject"] = "queue",
+        delay: Duration | datetime | None = None,
+    ) -> Turn:
+        """Store a message, and return its turn. The same key is the same turn.
 
-    async def turn(self, id: str) -> "Turn":
+        If a turn is open, the message waits behind it, joins it before its next model call (`steer`), or raises
+        `Busy`. With `delay`, a duration or a time, it is held back until then.
+        """
+        if when_busy not in ("queue", "steer", "reject") or (when_busy == "reject" and delay is not None):
+            raise Invalid('when_busy= is "queue", "steer" or, for a message with no delay=, "reject".')
+        packed, pictures = pack_message(text, images)
+        not_before = 0 if delay is None else round(instant("delay=", delay, self._host.clock()) * 1000)
+        if when_busy == "reject" and await self._open_ids(due_only=True):
+            with suppress(NotFound):
+                if key is not None and await self.turn(key):
+                    return await self._begin(Input(key, packed, pictures))
+            raise Busy(f"The session {self.id!r} has an open turn. Wait for it, or cancel it.")
+        id = self._host.ids() if key is None else key
+        return await self._begin(Input(id, packed, pictures, when_busy, not_before))
+
+    async def turn(self, id: str) -> Turn:
         """An earlier turn, by its `id`, which is its key if it was sent with one. Raises `NotFound`."""
         key, run = inbox_key(Input.type, id), await self._refresh()
         for after in range(run.inbox_length // MAX_BATCH * MAX_BATCH, -1, -MAX_BATCH):
             for message in await patiently(partial(self._host.world.queue.inbox, run.uid, after)):
                 if message.key == key:
-                    return Turn(self, id, run.last_seq if message.position > run.acknowledged else 0)
+                    return Turn(self, id, await self._before(id, message.position))
         raise NotFound(f"The session {self.id!r} has no turn {id!r}.")
 
-    async def messages(self) -> list[Message]:
-        """The transcript as the model gets it. Turns that are still queued are not in it."""
-        return (await self._fold(await self._refresh())).transcript()
-
-    async def open_turns(self) -> list["Turn"]:
+    async def open_turns(self) -> list[Turn]:
         """The turn that is running and those that are queued, in order."""
-        # The inbox first: a message that a worker moves in the meantime is then found in the log.
-        run, mail = await self._refresh(), []
-        for after in range(run.acknowledged, run.inbox_length, MAX_BATCH):
-            page = await patiently(partial(self._host.world.queue.inbox, run.uid, after))
-            mail += [decode(message.payload) for message in page if message.payload is not None]
-        state = await self._fold(await self._refresh())
-        ids = [*([state.turn.id] if state.turn else []), *state.queued]
-        ids += [record.turn for record in mail if isinstance(record, Input)]
-        return [Turn(self, id, 0) for id in dict.fromkeys(ids)]
+        return [await self.turn(id) for id in await self._open_ids(due_only=False)]
 
-    async def _fold(self, run: Run) -> SessionState:
-        state = SessionState()
-        async for page in read_pages(self._host.world, run, until=run.last_seq):
-            for entry in page:
-                state.apply(entry.record)
-        return state
+    async def cancel(self, *, queued: bool = False) -> None:
+        """Stop the running turn, or else the next one, with its sub-tasks. `queued` cancels all that wait too."""
+        if queued:
+            await self._send(self._host.ids(), CancelRequested(), None)
+        elif ids := await self._open_ids(due_only=True):
+            await Turn(self, ids[0], 0).cancel()
 
+    async def messages(self, *, full: bool = False) -> list[Message]:
+        """The transcript as the model gets it, or with `full` as if it had never been compacted."""
+        if not full:
+            return (await self._state()).transcript()
+        run, state = await self._refresh(), SessionState(keeps_all=True)
+        for record in (await read_tail(self._host.world, run, run.last_seq, lambda snapshot: None)).records:
+            SESSION.apply(state, record)
+        return state.transcript()
 
-class _Progress:
-    """What the log says of one turn so far."""
+    async def usage(self, *, subtasks: bool = True) -> Usage:
+        """Of the model calls that have finished here, and in the sub-tasks that have replied. A fork starts at zero."""
+        state = await self._state()
+        return state.usage + state.subtask_usage if subtasks else state.usage
 
-    def __init__(self, seq: int) -> None:
-        self.seq = seq
-        self.is_running = False
-        self.response = ModelResponse(())
-        self.usage = Usage()
-        self.ended: TurnEnded | None = None
+    async def compact(self, *, wait: bool = True, timeout: Duration | None = None) -> None:
+        """Have the conversation summarised, as a turn behind any that are open. The log loses nothing."""
+        turn = await self._begin(Input(self._host.ids(), None))
+        if wait:
+            await turn.result(timeout)
 
-    @property
-    def text(self) -> str:
-        completed = self.ended is not None and self.ended.status == Status.COMPLETED
-        return Message("assistant", self.response.parts).text if completed else ""
+    async def fork(
+        self, *, at: int | None = None, id: str | None = None, agent: Agent | str | None = None
+    ) -> "Session":
+        """A new, idle session with this one's conversation up to the seq `at`, or up to now. Nothing is copied."""
+        if not isinstance(agent, Agent | str | None):
+            raise Invalid(f"agent= takes an Agent or its name, not {agent!r}.")
+        name = None if agent is None else stored_name(Agent.kind, agent if isinstance(agent, str) else agent.name)
+        return Session(self._host, await self._fork(at, id, name, Status.IDLE))
 
+    async def approvals(self) -> list[ApprovalRequest]:
+        """The requests that wait for a person, here and in sub-tasks."""
+        run = await self._refresh()
+        return await approvals.waiting_in(self._host, run) + await approvals.waiting(self._host, under(run))
 
-class Turn:
-    """One message and all that the agent does about it."""
+    async def approve(self, call_id: str, *, by: str | None = None) -> None:
+        """Let the call run. The first answer wins: a repeat is quiet, and the opposite raises `Conflict`."""
+        await approvals.answer(self._host, await self._refresh(), call_id, "approved", by, "")
 
-    def __init__(self, session: Session, id: str, after: int) -> None:
-        """Nothing of the turn is in the log up to the seq `after`."""
-        self.id = id
-        self._session = session
-        self._host = session._host
-        self._progress = _Progress(after)
+    async def deny(self, call_id: str, reason: str = "", *, by: str | None = None) -> None:
+        """The call does not run, and the model is told the reason."""
+        await approvals.answer(self._host, await self._refresh(), call_id, "denied", by, _text("reason", reason))
 
-    async def result(self, timeout: Duration | None = None) -> Reply:
-        """Wait for the reply. Raises `TurnFailed`. A timeout or a cancellation leaves the turn alone."""
-        bell, progress = Bell(), self._progress
-        async with self._session._within(timeout):
-            with self._host.world.hints.listen(run_topic(self._session._run.uid), bell.ring):
-                while (ended := await self._catch_up()) is None:
-                    await bell.wait(self._host.poll)
-        if ended.status != Status.COMPLETED:
-            raise TurnFailed(self._session.id, ended.error, ended.message)
-        return Reply(progress.text, progress.usage, progress.seq, progress.response.stop)
+    async def answer(self, call_id: str, text: str, *, by: str | None = None) -> None:
+        """Answer a question of `ask_user`."""
+        await approvals.answer(self._host, await self._refresh(), call_id, "answered", by, _text("answer", text))
 
-    async def stream(self, *, after: str | None = None) -> AsyncGenerator[Chunk, None]:
-        """The turn's chunks from the start or from a cursor, live, until it ends. `result()` says how it ended."""
-        if after not in (None, _REWOUND, _END) and not _is_position(after):
-            raise Invalid(f"{after!r} is not a cursor; pass the `cursor` of a chunk.")
-        if after not in (_REWOUND, _END):
-            try:
-                async for chunk in self._stored_chunks(int(after or 0)):
-                    yield chunk
-                return
-            except NotFound:
-                pass
-        if await self._catch_up() is None:
-            raise Invalid(f"The cursor {after!r} is not one of this turn's.")
-        if after not in (_REWOUND, _END):
-            yield Chunk("rewind", cursor=_REWOUND)
-        if after != _END and self._progress.text:
-            yield Chunk("text", self._progress.text, cursor=_END)
+    async def _begin(self, sent: Input) -> Turn:
+        before = self._run
+        position = await self._send(sent.turn, sent, [sent.text, sent.images] if sent.images else sent.text)
+        if before.acknowledged < position <= self._run.acknowledged and self._run.last_seq - before.last_seq < 100:
+            return Turn(self, sent.turn, before.last_seq)
+        return Turn(self, sent.turn, await self._before(sent.turn, position))
 
-    async def _stored_chunks(self, position: int) -> AsyncGenerator[Chunk, None]:
-        bell, world, uid, name = Bell(), self._host.world, self._session._run.uid, stream_name(self.id)
-        with world.hints.listen(run_topic(uid), bell.ring):
-            while True:
-                ended = self._progress.ended
-                if ended is not None and position >= ended.chunks:
-                    return
-                page = await patiently(partial(world.streams.read, uid, name, position))
-                for stored in page.chunks:
-                    position = stored.position
-                    yield decode_chunk(position, stored.payload)
-                if not page.chunks and ended is not None:
-                    raise NotFound("The rest of the stream is gone.")
-                if not page.chunks and await self._catch_up() is None:
-                    await bell.wait(self._host.poll)
+    async def _before(self, id: str, position: int) -> int:
+        """A seq ahead of the turn. It is looked for from the end, so a recent turn is found in a short read."""
+        run = self._run
+        if position > run.acknowledged:
+            return run.last_seq
+        entry = await last_entry(self._host.world, run, lambda record: isinstance(record, Input) and record.turn == id)
+        return 0 if entry is None else entry.seq
 
-    async def _catch_up(self) -> TurnEnded | None:
-        """Read on in the log. Several tasks may do so at once; each event counts once."""
-        progress = self._progress
-        if progress.ended is not None:
-            return progress.ended
-        run = await self._session._refresh()
-        try:
-            async for page in read_pages(self._host.world, run, progress.seq, run.last_seq):
-                for seq, _, record in page:
-                    if progress.ended is not None:
-                        return progress.ended
-                    if seq <= progress.seq:
-                        continue
-                    progress.seq = seq
-                    if isinstance(record, TurnStarted):
-                        progress.is_running = record.turn == self.id
-                    elif isinstance(record, TurnEnded) and record.turn == self.id:
-                        progress.ended = record
-                    elif isinstance(record, Result) and progress.is_running and is_model_call(record.call):
-                        progress.response = responses.from_log(record.value)
-                        progress.usage += progress.response.usage
-        except NotFound:
-            raise deleted(run) from None
-        return progress.ended
+    async def _open_ids(self, *, due_only: bool) -> list[str]:
+        run, mail = await read_current(self._host.world, await self._refresh())
+        state = await SESSION.read(self._host.world, run)
+        for record in mail:
+            if isinstance(record, Input | CancelRequested):
+                SESSION.apply(state, record)
+        running = [state.turn.id] if state.turn and not (due_only and state.turn.is_cancelled) else []
+        return running + [sent.turn for sent in state.ready(self._host.now() if due_only else MAX_NUMBER * 100)]
 
-    def __repr__(self) -> str:
-        return f"<Turn {self.id!r} of {self._session.id!r}>"
+    async def _state(self) -> SessionState:
+        return await SESSION.read(self._host.world, await self._refresh())
 
 
-def _is_position(cursor: object) -> bool:
-    return isinstance(cursor, str) and cursor.isascii() and cursor.isdigit() and len(cursor) < 13
+def _text(what: str, text: str) -> object:
+    if not isinstance(text, str):
+        raise Invalid(f"The {what} must be a string, not a {type(text).__name__}.")
+    return pack_input(f"The {what}", text)

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from harness.kin.labels import ASKING, OWNER, own_labels
 from harness.log.codec import unpack
 from harness.log.reader import Entry
 from harness.status import Status
 from world import Run
 
-_VALUE_FIELDS = frozenset({"value", "context", "arguments", "text"})
+_VALUE_FIELDS = frozenset({"value", "context", "arguments", "text", "tasks", "partial"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +27,11 @@ class Event:
     @classmethod
     def of(cls, entry: Entry) -> "Event":
         fields = vars(entry.record).items()
-        data = {name: unpack(item) if name in _VALUE_FIELDS else item for name, item in fields if name != "at"}
+        data = {
+            name: unpack(item) if name in _VALUE_FIELDS else item
+            for name, item in fields
+            if name not in ("at", "state")
+        }
         return cls(entry.seq, entry.record.type, moment(entry.record.at), entry.token, data)
 
 
@@ -41,12 +46,34 @@ class RunInfo:
     created_at: datetime
     updated_at: datetime
     last_seq: int
+    owner: str | None = None
+    """The id of the run that it is a sub-task or child of."""
+    is_asking: bool = False
+    """It has a request that waits for a person."""
 
     @classmethod
     def of(cls, run: Run) -> "RunInfo":
         kind, _, name = run.definition.partition(":")
         times = moment(run.created_at), moment(run.updated_at)
-        return cls(run.id, kind, name, status_of(run), run.labels, *times, run.last_seq)
+        return cls(
+            run.id,
+            kind,
+            name,
+            status_of(run),
+            own_labels(run.labels),
+            *times,
+            run.last_seq,
+            run.labels.get(OWNER),
+            ASKING in run.labels,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Ancestor:
+    id: str
+    """The id that it had. If it was deleted, another run may have that now."""
+    seq: int
+    """Its log counts up to here."""
 
 
 def status_of(run: Run) -> Status:

@@ -4,6 +4,7 @@ from world import NotFound, Run
 
 RETIRED = "moved:"
 STAGED = "copying:"
+DOOMED = "deleting:"
 
 ORIGINAL_ID = "durable-world.id"
 """The label with the id of a deleted ancestor that was moved: another run may have taken that id since."""
@@ -14,7 +15,7 @@ def home_definition(run: Run) -> str:
 
 
 def check_live(run: Run) -> Run:
-    if run.deleted:
+    if run.deleted or run.definition.startswith(DOOMED):
         raise deleted(run)
     if run.definition.startswith(RETIRED):
         raise NotFound(f"The run {run.id!r} was moved to another World; `durable-world show` says which.")

@@ -10,10 +10,11 @@ from harness.errors import RunFailed
 from harness.host import Host
 from harness.log.classes import Classes
 from harness.log.codec import unpack
-from harness.log.events import CancelRequested, Finished, Signal
-from harness.log.reader import last_of
+from harness.log.events import CancelRequested, Finished, Intent, Replied, Signal
+from harness.log.reader import last_of, read_log
+from harness.models import Usage
 from harness.status import FINISHED, Status
-from world import Bell, Corrupt, Run, check_name, run_topic
+from world import Bell, Corrupt, NotFound, Run, check_name, run_topic
 
 T = TypeVar("T")
 
@@ -36,6 +37,25 @@ class WorkflowRun(Handle, Generic[T]):
         """Raise `CancelledError` in the workflow, once. It may run steps to clean up. A finished run is unchanged."""
         await self._send(self._host.ids(), CancelRequested(), None)
 
+    async def fork(self, *, at: int | str | None = None, id: str | None = None) -> "WorkflowRun[T]":
+        """A new run that starts at once from the seq `at`, or from the first call of the step with that name.
+
+        What had no result by then runs again, `never` steps too, with new idempotency keys.
+        """
+        if isinstance(at, str):
+            entries = await read_log(self._host.world, await self._refresh())
+            seqs = [seq for seq, _, record in entries if isinstance(record, Intent) and record.name == at]
+            if not seqs:
+                raise NotFound(f"The log of the run {self.id!r} has no call of {at!r}.")
+            at = seqs[0] - 1
+        return WorkflowRun(self._host, await self._fork(at, id, None, Status.PENDING), self._returns)
+
+    async def usage(self) -> Usage:
+        """The tokens of the children that have replied, and of theirs."""
+        entries = await read_log(self._host.world, await self._refresh())
+        replies = (entry.record for entry in entries if isinstance(entry.record, Replied))
+        return sum((Usage(**reply.usage or {}) for reply in replies), Usage())
+
     async def result(self, timeout: Duration | None = None) -> T:
         """Wait for what the workflow returns. Raises `RunFailed`. A timeout or a cancellation leaves the run alone."""
         async with self._within(timeout):
@@ -49,7 +69,9 @@ class WorkflowRun(Handle, Generic[T]):
         # A run that this process started usually ends here too, and then nothing needs to be read.
         if (execution := self._execution) is not None:
             await asyncio.wait([execution], timeout=self._host.poll)
-            if execution.done() and not execution.cancelled() and (finished := execution.result()):
+            finished = execution.result() if execution.done() and not execution.cancelled() else None
+            # A failed run may have been retried since.
+            if finished is not None and finished.status == Status.COMPLETED:
                 return finished
         bell = Bell()
         with self._host.world.hints.listen(run_topic(self._run.uid), bell.ring):

@@ -8,6 +8,7 @@ import dataclasses
 import inspect
 import sys
 import typing
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from functools import cached_property
@@ -67,6 +68,12 @@ class Classes:
     def validate(self, value: Any) -> Any:
         """Check input from outside against the annotation, making objects of plain data. Raises a `ValueError`."""
         return value if self._adapter is None else self._adapter.validate_python(value)
+
+    def shape(self) -> str:
+        """Changes when a class is renamed, or gains or loses a field."""
+        classes = [cls for cls in _reachable(self._annotation) if dataclasses.is_dataclass(cls) or is_model(cls)]
+        fields = sorted((cls.__name__, sorted(_field_names(cls))) for cls in classes)
+        return f"{zlib.crc32(repr(fields).encode()):08x}"
 
     def __bool__(self) -> bool:
         return bool(self._named)

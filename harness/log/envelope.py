@@ -1,7 +1,6 @@
 """The wrapping of every stored payload: a version byte, a flags byte, and JSON.
 
-No flag is defined in version 1. They are the room for compression and encryption, and a reader refuses one that it
-does not know.
+A reader refuses a flag that it does not know. The one flag so far is encryption, which `encryption` adds and removes.
 """
 
 from typing import Any
@@ -12,6 +11,20 @@ from world import Corrupt
 
 VERSION = 1
 _PLAIN = bytes([VERSION, 0])
+ENCRYPTED = bytes([VERSION, 1])
+KEYS_VARIABLE = "WORKFLOW_ENCRYPTION_KEYS"
+
+
+class WrongKey(Corrupt):
+    """Data is encrypted with a key that this process lacks. It must write nothing to that run."""
+
+
+def lacks_key(name: str) -> WrongKey:
+    return WrongKey(f"The data is encrypted with the key {name!r}, which is not in {KEYS_VARIABLE}. Add it.")
+
+
+def key_name(payload: bytes) -> str:
+    return payload[3 : 3 + sum(payload[2:3])].decode(errors="replace")
 
 
 def seal(body: object) -> bytes:
@@ -20,6 +33,8 @@ def seal(body: object) -> bytes:
 
 def unseal(payload: bytes) -> Any:
     if payload[:2] != _PLAIN:
+        if payload[:2] == ENCRYPTED:
+            raise lacks_key(key_name(payload))
         raise Corrupt(
             f"A payload starts with {payload[:2].hex() or 'nothing'}, which is not format {VERSION}. "
             "It is damaged, or a newer release wrote it: upgrade durable-world."

@@ -4,8 +4,8 @@ These names and fields are the stored format. A new field needs a default; none 
 An inbox message is an event too, which a worker moves into the log.
 """
 
-from dataclasses import dataclass, field
-from typing import ClassVar
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar
 
 from harness.log.codec import Packed
 from harness.log.envelope import seal, unseal
@@ -15,6 +15,8 @@ from world import Corrupt
 @dataclass
 class Record:
     type: ClassVar[str]
+    is_sparse: ClassVar[bool] = False
+    """Fields at their defaults are not stored."""
     at: int = field(default=0, kw_only=True)
     """When the worker recorded it; it never goes back within a log. In the inbox: when it was sent."""
 
@@ -25,11 +27,16 @@ class Record:
 @dataclass
 class Started(Record):
     type = "started"
+    is_sparse = True
     seed: str
     """The root of the run's idempotency keys and random values. Unlike the uid, it survives a move between Worlds."""
     context: Packed
     arguments: Packed = None
     """A workflow's `[args, kwargs]`."""
+    reply_to: list[Any] | None = None
+    """For a child workflow: its owner's id and creation time, and the token that the owner waits on."""
+    depth: int = 0
+    """How many owners are above it."""
 
 
 @dataclass
@@ -65,6 +72,58 @@ class Blocked(Record):
 @dataclass
 class CancelRequested(Record):
     type = "cancel_requested"
+    is_sparse = True
+    turn: str | None = None
+    """In a session, None means every turn that is open."""
+    unless_started: bool = False
+
+
+@dataclass
+class ForkPoint(Record):
+    """Never stored. A reader puts it between a parent's events and its fork's."""
+
+    type = "fork_point"
+
+
+@dataclass
+class Snapshot(Record):
+    """A cache of the fold of all earlier events. A reader with another version passes over it."""
+
+    type = "snapshot"
+    version: str
+    seed: str
+    context: Packed
+    state: Packed
+
+
+@dataclass
+class Replied(Record):
+    """A child workflow, or a turn of a child session, has ended."""
+
+    type = "replied"
+    is_sparse = True
+    token: str
+    status: str
+    value: Packed = None
+    error: str = ""
+    message: str = ""
+    usage: dict[str, int] | None = None
+
+
+@dataclass
+class Delivered(Record):
+    """These errands to other runs are done."""
+
+    type = "delivered"
+    keys: list[str]
+
+
+@dataclass
+class Note(Record):
+    """Accompanies a change of the run's record that no other event does."""
+
+    type = "note"
+    text: str
 
 
 @dataclass
@@ -128,6 +187,15 @@ class Abandoned(Outcome):
     type = "abandoned"
 
 
+@dataclass
+class Verified(Record):
+    """What `verify` said of a call that possibly ran: `ran`, `not_run` or `unknown`."""
+
+    type = "verified"
+    call: str
+    verdict: str
+
+
 # Workflows
 
 
@@ -158,6 +226,33 @@ class Finished(Record):
     error: str = ""
     message: str = ""
     traceback: str = ""
+    call: str | None = None
+    """The call whose failure the workflow died of."""
+
+
+@dataclass
+class Retried(Record):
+    """The code goes on as if its log had ended at the seq `after`, and the call starts afresh."""
+
+    type = "retried"
+    call: str | None
+    after: int
+
+
+# Schedules
+
+
+@dataclass
+class Scheduled(Record):
+    type = "scheduled"
+    cron: str
+    timezone: str
+
+
+@dataclass
+class Ticked(Record):
+    type = "ticked"
+    tick: int
 
 
 # Sessions
@@ -166,8 +261,78 @@ class Finished(Record):
 @dataclass
 class Input(Record):
     type = "input"
+    is_sparse = True
     turn: str
     text: Packed
+    """None asks for a compaction."""
+    images: list[list[str]] | None = None
+    """Each a media type and base64."""
+    when_busy: str = "queue"
+    not_before: int = 0
+    reply_to: list[Any] | None = None
+    allowance: int | None = None
+    """This turn's share of its tree's token budget."""
+
+
+@dataclass
+class Steered(Record):
+    """A queued message joins the running turn."""
+
+    type = "steered"
+    turn: str
+    into: str
+
+
+@dataclass
+class Corrected(Record):
+    """The final text did not fit the agent's output type, and the model is told so."""
+
+    type = "corrected"
+    text: Packed
+
+
+@dataclass
+class ApprovalRequested(Record):
+    type = "approval_requested"
+    call: str
+    id: str
+    """What an answer names. It is bound to the run, the call and the arguments."""
+    tool: str
+    arguments: Packed
+    expires_at: int | None
+    is_question: bool
+
+
+@dataclass
+class Answered(Record):
+    type = "answered"
+    id: str
+    verdict: str
+    """`approved`, `denied`, `expired` or, for a question, `answered`."""
+    by: str | None
+    text: Packed
+
+
+@dataclass
+class Delegated(Record):
+    """A tool call is handed to sub-tasks, and ends when all have replied."""
+
+    type = "delegated"
+    call: str
+    tasks: Packed
+    """The text of each, by the id of its session."""
+    fork_at: int | None
+    allowance: int | None
+
+
+@dataclass
+class CompactionStarted(Record):
+    """The result of the model call `call` will replace the first `cut` messages, given in `room` characters."""
+
+    type = "compaction_started"
+    call: str
+    cut: int
+    room: int
 
 
 @dataclass
@@ -179,25 +344,34 @@ class TurnStarted(Record):
 @dataclass
 class TurnEnded(Record):
     type = "turn_ended"
+    is_sparse = True
     turn: str
     status: str
     chunks: int
     """The length of the turn's stream, all of it stored before this event."""
     error: str = ""
     message: str = ""
+    usage: dict[str, int] | None = None
+    partial: Packed = None
+    """What the model had said when it was cancelled."""
+    seq: int = 0
+    """Its own, if the turn owes a reply."""
 
 
 _TYPES = {cls.type: cls for cls in (*Record.__subclasses__(), *Outcome.__subclasses__()) if cls is not Outcome}
 
 
 def encode(record: Record) -> bytes:
+    if record.is_sparse:
+        given = {each.name: value for each in fields(record) if (value := getattr(record, each.name)) != each.default}
+        return seal((record.type, given))
     return seal((record.type, record))
 
 
 def decode(payload: bytes) -> Record:
     body = unseal(payload)
     try:
-        name, fields = body
-        return _TYPES[name](**fields)
+        name, given = body
+        return _TYPES[name](**given)
     except (KeyError, TypeError, ValueError):
         raise Corrupt("An event is of no known kind. It is damaged, or a newer release wrote it.") from None

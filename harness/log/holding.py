@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from harness.log.patience import patiently
-from world import Claim, Lease, Release, World, WorldError
+from world import Claim, Lease, LeaseLost, Release, World, WorldError
 
 LEASE_MS = 4000
 
@@ -41,3 +41,10 @@ async def holding(world: World, lease: Lease, release: Release) -> AsyncIterator
             release = Release(release.seen, max(0, release.delay_ms - round((loop.time() - began) * 1000)))
         with suppress(WorldError):
             await world.queue.release(lease, release)
+
+
+async def wake(world: World, id: str) -> None:
+    """Make a run due now, unless it is held. Writes nothing to its log."""
+    if claimed := await claim(world, id, outwait=False):
+        with suppress(LeaseLost):
+            await patiently(partial(world.queue.release, claimed.lease, Release(0, 0)))

@@ -1,12 +1,15 @@
 """The one writer of a run's log. Records gather here until a commit stores them together."""
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from functools import partial
 
 from harness.log.events import Claimed, Record, encode
 from harness.log.tenure import Tenure
 from harness.status import FINISHED, Status
 from world import MAX_BATCH, MAX_BATCH_BYTES, MAX_NUMBER, Batch, Release
+
+_BATCH_BYTES = MAX_BATCH_BYTES - 2**20
+"""Leaves room for encryption."""
 
 
 class LogWriter:
@@ -18,6 +21,10 @@ class LogWriter:
         """Each with the inbox position that it came from, if it did."""
         self._has_written = False
         self._hint = False
+        self._labels = tenure.run.labels
+        self._new_labels: Mapping[str, str] | None = None
+        self.size = 0
+        """Bytes added under this lease."""
         self.status = tenure.run.status
         self.time = 0
         """The time of the latest record."""
@@ -25,6 +32,21 @@ class LogWriter:
     @property
     def is_dirty(self) -> bool:
         return bool(self._unstored)
+
+    @property
+    def length(self) -> int:
+        """The seq of the latest record, stored or queued."""
+        return self._seq + len(self._unstored)
+
+    @property
+    def next_seq(self) -> int:
+        return self.length + (1 if self._has_written else 2)
+
+    def label(self, name: str, value: str | None) -> None:
+        """Set or remove a label with the next commit."""
+        if self._labels.get(name) != value:
+            others = {key: text for key, text in self._labels.items() if key != name}
+            self._labels = self._new_labels = others if value is None else {**others, name: value}
 
     def now(self) -> int:
         return max(self.time, self._host.now())
@@ -36,7 +58,8 @@ class LogWriter:
             self._has_written = True
             claimed = Claimed(self._host.name, self._tenure.run.status == Status.RUNNING, at=record.at)
             self._unstored.append((encode(claimed), None))
-        self._unstored.append((encode(record), position))
+        self._unstored.append((payload := encode(record), position))
+        self.size += len(payload)
         self._hint |= hint
 
     async def commit(self) -> None:
@@ -64,7 +87,7 @@ class LogWriter:
         size = 0
         for count, (payload, _) in enumerate(self._unstored):
             size += len(payload)
-            if count == MAX_BATCH or size > MAX_BATCH_BYTES:
+            if count == MAX_BATCH or size > _BATCH_BYTES:
                 return count
         return len(self._unstored)
 
@@ -76,7 +99,7 @@ class LogWriter:
         await self._tenure.request(partial(self._send, payloads, acknowledge, status, leaving))
         del self._unstored[:count]
         self._seq += count
-        self.status = status
+        self.status, self._new_labels = status, None
         self._hint = self._hint and bool(self._unstored)
 
     def _send(
@@ -89,6 +112,7 @@ class LogWriter:
             payloads,
             acknowledge=acknowledge,
             status=None if status == self.status else str(status),
+            labels=self._new_labels,
             release=None if leaving is None else self._leaving(*leaving),
             hint=self._hint or leaving is not None,
         )

@@ -25,6 +25,8 @@ class ModelRequest:
     tools: Sequence[ToolSpec] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
     """The agent's `model_settings`: fields for the provider's request, in the provider's own words."""
+    purpose: Literal["reply", "summary"] = "reply"
+    """A `summary` request is a compaction's. It has one user message and no tools."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,15 +41,23 @@ class ModelError(Exception):
     """A model call failed. The message is the provider's own, and never holds a key."""
 
     def __init__(
-        self, message: str, *, retryable: bool = False, retry_after: float | None = None, rejected: bool = False
+        self,
+        message: str,
+        *,
+        retryable: bool = False,
+        retry_after: float | None = None,
+        rejected: bool = False,
+        too_long: bool = False,
     ) -> None:
         super().__init__(message)
         self.retryable = retryable
         """The same request may succeed later: a rate limit, a server's error, a cut stream."""
         self.retry_after = retry_after
         """Seconds that the provider asked us to wait."""
-        self.rejected = rejected
+        self.rejected = rejected or too_long
         """The provider refused what the request holds, so sending that again can only fail again."""
+        self.too_long = too_long
+        """It refused because the request overflows the model's context. The engine compacts and tries again."""
 
 
 @runtime_checkable

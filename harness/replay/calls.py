@@ -1,5 +1,6 @@
 """A call, as the journal is asked for it and as its body sees it."""
 
+import asyncio
 import copy
 import inspect
 import math
@@ -24,6 +25,7 @@ class Call:
     arguments: Packed = None
     idempotency_key: str | None = None
     """Replaces the one that is derived from the run and the call's id."""
+    verify: Callable[[], Awaitable[object]] | None = None
 
 
 class CallError(Exception):
@@ -48,6 +50,8 @@ class CurrentCall:
     _context: Packed = field(repr=False)
     _seed: str = field(repr=False)
     _call: Call = field(repr=False)
+    _threads: int = field(default=0, repr=False)
+    """Threads of this attempt that were left running."""
 
     @property
     def context(self) -> Any:
@@ -78,9 +82,14 @@ async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     import anyio.to_thread
 
     # No limit on threads: a body that queued for one could start long after its lease was checked.
-    value = await anyio.to_thread.run_sync(
-        partial(function, *args, **kwargs), abandon_on_cancel=True, limiter=anyio.CapacityLimiter(math.inf)
-    )
+    try:
+        value = await anyio.to_thread.run_sync(
+            partial(function, *args, **kwargs), abandon_on_cancel=True, limiter=anyio.CapacityLimiter(math.inf)
+        )
+    except asyncio.CancelledError:
+        if (current := CURRENT.get(None)) is not None:
+            current._threads += 1
+        raise
     return await value if inspect.isawaitable(value) else value
 
 
@@ -88,7 +97,7 @@ def bound_body(
     function: Callable[..., Any], policy: Policy, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Callable[[], Awaitable[Any]]:
     """A call's body. An attempt never sees what an earlier one did to the arguments."""
-    if not policy.retries:
+    if not policy.retries and policy.verify is None:
         return partial(invoke, function, *args, **kwargs)
 
     def attempt() -> Awaitable[Any]:

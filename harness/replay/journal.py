@@ -15,12 +15,24 @@ from collections.abc import Callable
 from harness.errors import describe
 from harness.host import Boundary
 from harness.log.codec import Packed
-from harness.log.events import Abandoned, Failure, Intent, Outcome, Record, Started, Uncertain
+from harness.log.events import (
+    Abandoned,
+    Failure,
+    ForkPoint,
+    Intent,
+    Outcome,
+    Record,
+    Retried,
+    Started,
+    Uncertain,
+    Verified,
+)
 from harness.log.tenure import Tenure
 from harness.log.writer import LogWriter
 from harness.replay.attempt import attempt
 from harness.replay.calls import Call, CurrentCall
-from harness.replay.recovery import Attempts, settle
+from harness.replay.recovery import MAX_CRASHES, Attempts, settle
+from harness.replay.verifying import is_verifiable, verify
 
 
 class Journal:
@@ -35,11 +47,12 @@ class Journal:
         self._grounded: dict[str, Call] = {}
         self._begun: list[Call] = []
         self._flying: dict[str, asyncio.Task[None]] = {}
-        self._landed: deque[tuple[Call, Outcome]] = deque()
-        self._withdrawn: dict[str, None] = {}
+        self._landed: deque[tuple[Call, Outcome | None, str | None]] = deque()
+        self._withdrawn: dict[str, Call] = {}
         self._attempts: dict[str, Attempts] = {}
         """Every call with an intent and no final outcome, awaited or not."""
         self._unannounced: list[str] = []
+        self._is_aborted = False
 
     # For programs
 
@@ -52,15 +65,28 @@ class Journal:
     def awaited(self) -> list[Call]:
         return list(self._awaited.values())
 
+    def open_calls(self) -> list[str]:
+        """Those that are awaited or have started, and have no final outcome."""
+        return list(self._awaited | self._attempts)
+
     def has_started(self, call_id: str) -> bool:
         return call_id in self._attempts
 
+    def is_stopping(self, call_id: str) -> bool:
+        """Whether a call that was withdrawn has yet to get its outcome."""
+        return call_id not in self._awaited and (call_id in self._flying or call_id in self._withdrawn)
+
+    @property
+    def is_settled(self) -> bool:
+        """No call has an intent without an outcome, so the journal holds nothing that a snapshot would lose."""
+        return not self._attempts
+
     def withdraw(self, call_id: str, *, interrupt: bool = True) -> None:
         """Stop waiting for a call. It does not start, or start again; a body in flight is cancelled or left to end."""
-        if self._awaited.pop(call_id, None) is not None:
+        if (call := self._awaited.pop(call_id, None)) is not None:
             self._grounded.pop(call_id, None)
             if call_id in self._attempts and (interrupt or call_id not in self._flying):
-                self._withdrawn[call_id] = None
+                self._withdrawn[call_id] = call
 
     def record(self, record: Record, *, position: int | None = None, hint: bool = False) -> None:
         """Queue a new record for the next commit, and apply it at once."""
@@ -96,13 +122,27 @@ class Journal:
             self._withdrawn.pop(record.call, None)
         elif isinstance(record, Started):
             self.seed, self.context = record.seed, record.context
+        elif isinstance(record, Verified) and record.verdict == "not_run":
+            self._attempts[record.call].is_cleared = True
+        elif isinstance(record, Retried):
+            self._attempts.pop(record.call or "", None)
+        elif isinstance(record, ForkPoint):
+            self._attempts.clear()
+            self._withdrawn.clear()
 
     def collect(self) -> None:
         """Record the outcome of each body that has ended, in the order of their ending."""
         while self._landed:
             self.tenure.check()
-            call, outcome = self._landed.popleft()
+            call, outcome, verdict = self._landed.popleft()
             del self._flying[call.id]
+            if verdict is not None:
+                self.record(Verified(call.id, verdict))
+            if outcome is None:
+                if call.id in self._awaited:
+                    self._grounded[call.id] = call
+                    continue
+                outcome = Failure(call.id, "Cancelled", "It was cancelled, and did not take effect.")
             if isinstance(outcome, Failure) and outcome.retry_at is not None:
                 if call.id in self._awaited:
                     self._grounded[call.id] = call
@@ -119,17 +159,24 @@ class Journal:
         One at a time, and ahead of any start, because the code may answer one outcome by withdrawing other calls.
         """
         while self._withdrawn:
-            call_id, _ = self._withdrawn.popitem()
+            call_id, call = self._withdrawn.popitem()
             if call_id not in self._flying:
-                self.record(Abandoned(call_id))
+                self._close(call, Abandoned(call_id))
                 return True
             # Behind the task's first turn: one that is cancelled before it would never report back.
             asyncio.get_running_loop().call_soon(self._flying[call_id].cancel)
         for call in self._grounded.values():
             if call.id in self._attempts and (outcome := settle(self._attempts[call.id], call.policy)):
-                self.record(outcome)
+                self._close(call, outcome)
                 return True
         return False
+
+    def _close(self, call: Call, outcome: Outcome) -> None:
+        if is_verifiable(call, outcome):
+            self._grounded.pop(call.id, None)
+            self._flying[call.id] = asyncio.create_task(self._fly(call, self._attempts[call.id], outcome))
+        else:
+            self.record(outcome)
 
     async def pass_results(self) -> None:
         """Under crash points, store outcomes on their own, so that a test can stop between one and the next intent."""
@@ -168,18 +215,24 @@ class Journal:
 
     def abort(self) -> list[asyncio.Task[None]]:
         """Cancel the bodies in flight and return their tasks. Their intents stay open, for the next holder."""
+        self._is_aborted = True
         for task in self._flying.values():
             task.cancel()
         return list(self._flying.values())
 
-    async def _fly(self, call: Call, attempts: Attempts) -> None:
-        tenure = self.tenure
+    async def _fly(self, call: Call, attempts: Attempts, doubt: Outcome | None = None) -> None:
+        """Run the body, unless there is already an outcome in `doubt`, and verify an outcome that is in doubt."""
+        tenure, verdict = self.tenure, None
         current = CurrentCall(tenure.run.id, attempts.intent.attempt, tenure.host.deps, self.context, self.seed, call)
         try:
-            outcome = await attempt(tenure, call, current, attempts.failures)
+            outcome: Outcome | None = doubt or await attempt(tenure, call, current, attempts.failures)
         except (Exception, asyncio.CancelledError) as error:
             outcome = self._interrupted(call, error)
-        self._landed.append((call, outcome))
+        if call.verify is not None and outcome is not None and is_verifiable(call, outcome) and not self._is_aborted:
+            # A thread that was left behind may still have its effect.
+            may_rerun = attempts.intent.attempt < MAX_CRASHES and not current._threads
+            outcome, verdict = await verify(call, current, outcome, may_rerun)
+        self._landed.append((call, outcome, verdict))
         tenure.bell.ring()
 
     def _interrupted(self, call: Call, error: BaseException) -> Outcome:

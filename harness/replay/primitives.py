@@ -19,7 +19,7 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 _classes = lru_cache(maxsize=256)(Classes)
 
 
-def _program(function: str) -> WorkflowProgram:
+def current_program(function: str) -> WorkflowProgram:
     if (program := running_workflow()) is None:
         raise RuntimeError(f"{function}() works only in the code of a @workflow, not in a step, a tool or outside.")
     return program
@@ -27,7 +27,7 @@ def _program(function: str) -> WorkflowProgram:
 
 async def sleep(duration: Duration) -> None:
     """Wait, holding nothing. A timer that comes due while no worker runs fires when one starts."""
-    _program("sleep")
+    current_program("sleep")
     await asyncio.sleep(seconds("The length of a sleep", duration))
 
 
@@ -37,7 +37,7 @@ async def wait_for_signal(name: str, *, timeout: Duration | None = None, type: A
     `type` is an annotation to decode and validate the value by. A value that does not fit is used up, and raises
     pydantic's `ValidationError`, a `ValueError`.
     """
-    program = _program("wait_for_signal")
+    program = current_program("wait_for_signal")
     check_name("signal's name", name)
     # Never 0, which would time out ahead of a signal that is there already.
     async with asyncio.timeout(None if timeout is None else max(seconds("timeout=", timeout), 0.001)):
@@ -50,7 +50,7 @@ async def wait_for_signal(name: str, *, timeout: Duration | None = None, type: A
 
 async def race(*contenders: Awaitable[T]) -> T:
     """The result or the error of the first to end. The others are cancelled, and have unwound when this returns."""
-    _program("race")
+    current_program("race")
     if not contenders:
         raise Invalid("race() needs at least one thing to wait for.")
     tasks = [asyncio.ensure_future(contender) for contender in contenders]
@@ -66,19 +66,19 @@ async def race(*contenders: Awaitable[T]) -> T:
 
 def now() -> datetime:
     """The time, in UTC, of the latest thing that the workflow was woken by. It stands still between two awaits."""
-    return _EPOCH + timedelta(milliseconds=_program("now").loop.now)
+    return _EPOCH + timedelta(milliseconds=current_program("now").loop.now)
 
 
 def random() -> float:
     """A number from 0 up to 1."""
-    return (_program("random").entropy("random") >> 75) / 2**53
+    return (current_program("random").entropy("random") >> 75) / 2**53
 
 
 def uuid() -> UUID:
-    return UUID(int=_program("uuid").entropy("uuid"), version=4)
+    return UUID(int=current_program("uuid").entropy("uuid"), version=4)
 
 
 def patched(name: str) -> bool:
     """False for a run that had passed this point before the patch was deployed, and True for all others."""
     check_name("patch's name", name)
-    return _program("patched").patched(name)
+    return current_program("patched").patched(name)

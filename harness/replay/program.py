@@ -7,10 +7,10 @@ from typing import ClassVar
 
 from harness.host import Host
 from harness.log.events import Finished, Record
-from harness.log.reader import Entry
 from harness.replay.journal import Journal
 from harness.status import Status
 from world import MAX_NAME, Invalid, check_name
+from world.limits import check_number
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,11 +23,15 @@ class Rest:
 
 
 class Program(ABC):
+    reads_mail_first = False
+    """Whether it must know of every message before it acts."""
+
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
 
-    def preview(self, history: Sequence[Entry]) -> None:  # noqa: B027
-        """See the stored records before they are applied."""
+    @abstractmethod
+    async def load(self) -> None:
+        """Take in what is stored, the ancestors' part included. Starts nothing and writes nothing."""
 
     @abstractmethod
     def apply(self, record: Record) -> None:
@@ -47,12 +51,23 @@ class Program(ABC):
         """When it next wants to be woken."""
         return None
 
+    def chore_due(self) -> int | None:
+        """When `before_rest` next has something to do. A run that is at work is not woken for it."""
+        return None
+
     def fire(self, until: int) -> bool:
         """Record one timer that is due by `until`, and say whether there was one."""
         return False
 
     def committed(self) -> None:  # noqa: B027
         """All records so far are stored, and the bodies that they announce are about to start."""
+
+    def released(self) -> None:  # noqa: B027
+        """All records are stored, and the run is given up."""
+
+    async def abandon(self, mail: Sequence[Record]) -> bool:
+        """The run is blocked. Say whether this mail ends it all the same."""
+        return False
 
     @abstractmethod
     async def close(self) -> None:
@@ -64,12 +79,20 @@ class Definition(ABC):
 
     kind: ClassVar[str]
     name: str
+    concurrency: int | None = None
+    """How many of its runs one worker executes at once."""
 
     @abstractmethod
     def program(self, journal: Journal) -> Program: ...
 
     async def prepare(self, host: Host) -> None:  # noqa: B027
         """Fail now, as a worker starts, if it lacks something that runs of this definition need."""
+
+
+def optional_count(what: str, count: int | None, least: int = 1) -> int | None:
+    if count is not None:
+        check_number(f"value of {what}", count, least)
+    return count
 
 
 def stored_name(kind: str, name: str) -> str:

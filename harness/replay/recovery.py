@@ -4,6 +4,7 @@
 |----------------------------------|----------------------|----------------------------------------------|
 | nothing                          | start                | start                                        |
 | an intent and no outcome         | possibly ran         | start again; fail after `MAX_CRASHES` starts |
+| an intent, verified as not run   | start again          | start again                                  |
 | a failure that is to be retried  | that failure, final  | start again when the back-off ends           |
 
 A call with a final outcome never comes here: the code is handed that outcome.
@@ -26,6 +27,8 @@ class Attempts:
     failures: int = 0
     failure: Failure | None = None
     """How the latest attempt ended, if it did."""
+    is_cleared: bool = False
+    """`verify` said that the latest attempt had no effect."""
 
     @property
     def retry_at(self) -> int:
@@ -35,6 +38,9 @@ class Attempts:
 def settle(attempts: Attempts, policy: Policy) -> Outcome | None:
     """The outcome that the call gets without running, or None if it is to start again."""
     intent, failure = attempts.intent, attempts.failure
+    # The engine's own messages to other runs are never given up on.
+    if attempts.is_cleared or intent.kind == "message":
+        return None
     if "never" in (intent.replay, policy.replay):
         if failure is not None:
             return Failure(intent.call, failure.error, failure.message)

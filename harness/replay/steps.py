@@ -81,6 +81,7 @@ class Step(Generic[P, T]):
             bound_body(self._function, self._policy, args, kwargs),
             arguments,
             custom_key(self._idempotency_key, *args, **kwargs),
+            self._policy.verify and bound_body(self._policy.verify, self._policy, args, kwargs),
         )
         value = await program.call(call, self._returns)
         return value
@@ -109,6 +110,7 @@ def step(
     timeout: Duration | None = None,
     name: str | None = None,
     idempotency_key: Callable[..., str] | None = None,
+    verify: Callable[..., Any] | None = None,
 ) -> _StepDecorator: ...
 def step(
     function: Callable[..., Any] | None = None,
@@ -120,14 +122,16 @@ def step(
     timeout: Duration | None = None,
     name: str | None = None,
     idempotency_key: Callable[..., str] | None = None,
+    verify: Callable[..., Any] | None = None,
 ) -> Any:
     """Make a function a step. Once its result is stored it never runs again.
 
     If its worker dies first, a `never` step raises `PossiblyRan` in the workflow, and a `safe` step runs again with the
     same idempotency key. `retries` are for a `safe` step that raises or times out; they wait `backoff` seconds,
-    doubling. A plain `def` runs in a thread.
+    doubling. `verify` is asked, with the same arguments, whenever the step possibly ran.
+    A plain `def` runs in a thread.
     """
-    policy = Policy.checked(replay, retries, backoff, timeout)
+    policy = Policy.checked(replay, retries, backoff, timeout, verify)
 
     def decorate(function: Callable[..., Any]) -> Step[..., Any]:
         return Step(function, name, policy, idempotency_key)

@@ -6,6 +6,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextvars import copy_context
+from dataclasses import replace
 from typing import Any
 
 from harness.errors import Diverged, NotReplayable, PossiblyRan, StepFailed, Unencodable, describe, storable, summarise
@@ -16,20 +17,23 @@ from harness.log.events import (
     CancelRequested,
     Failure,
     Finished,
+    ForkPoint,
     Intent,
     Outcome,
     Parked,
     Patched,
     Record,
+    Replied,
     Result,
     Signal,
     Started,
     TimerFired,
     Uncertain,
 )
-from harness.log.reader import Entry
 from harness.replay.attempt import frames
 from harness.replay.calls import Call
+from harness.replay.family import Family
+from harness.replay.history import read_history
 from harness.replay.journal import Journal
 from harness.replay.loop import PrivateLoop
 from harness.replay.program import Program, Rest
@@ -38,7 +42,7 @@ from harness.status import Status
 Entrance = Callable[[Packed], Callable[[], Coroutine[Any, Any, Any]]]
 """Takes the stored arguments, and gives the function that runs the workflow on them."""
 
-_PROGRESS = (Intent, Outcome, TimerFired, Parked, Signal, CancelRequested)
+_PROGRESS = (Intent, Outcome, TimerFired, Parked, Signal, Replied, CancelRequested)
 """While one of these is still to be replayed, an earlier execution has been past the point that the code is at."""
 
 _ADVICE = "Roll the code back, or guard the change with patched()."
@@ -62,6 +66,11 @@ class WorkflowProgram(Program):
         self._listeners: dict[str, deque[asyncio.Future[Packed]]] = {}
         self._patches: dict[str, bool] = {}
         self._unreplayed = 0
+        self._history: list[Record] = []
+        self._salvaged: dict[str, Outcome] = {}
+        self._waiters: dict[str, list[asyncio.Future[None]]] = {}
+        self.family = Family()
+        self.reads_mail_first = not journal.tenure.run.acknowledged
 
     # For workflow code, on the private loop
 
@@ -86,6 +95,12 @@ class WorkflowProgram(Program):
         self._listeners.setdefault(name, deque()).append(future)
         return future
 
+    async def reply(self, token: str) -> Replied:
+        if token not in self.family.replies:
+            self._waiters.setdefault(token, []).append(future := self.loop.create_future())
+            await future
+        return self.family.replies[token]
+
     def entropy(self, use: str) -> int:
         """128 bits that are the same on every replay."""
         return int(digest([self._seed, use, self.occurrence(use)]), 16)
@@ -99,13 +114,19 @@ class WorkflowProgram(Program):
 
     # For the worker
 
-    def preview(self, history: Sequence[Entry]) -> None:
-        for _, _, record in history:
+    async def load(self) -> None:
+        self._history, self._salvaged = await read_history(self.journal.tenure.host.world, self.journal.tenure.run)
+        for record in self._history:
             if isinstance(record, Patched):
                 self._patches[record.name] = True
             self._unreplayed += isinstance(record, _PROGRESS)
+        for count, record in enumerate(self._history, 1):
+            self.journal.apply(record)
+            if count % 200 == 0:
+                await asyncio.sleep(0)
 
     def apply(self, record: Record) -> None:
+        self.family.apply(record)
         if self._unreplayed and isinstance(record, _PROGRESS):
             self._unreplayed -= 1
         match record:
@@ -116,6 +137,14 @@ class WorkflowProgram(Program):
             case Outcome():
                 if not self._answer(record):
                     return
+            case Started() if self._main is not None:
+                self._seed = record.seed
+                return
+            case Replied() | ForkPoint():
+                for token in [token for token in self._waiters if token in self.family.replies]:
+                    for future in self._waiters.pop(token):
+                        if not future.done():
+                            future.set_result(None)
             case Started():
                 self._start(record)
             case Signal():
@@ -139,9 +168,9 @@ class WorkflowProgram(Program):
     async def advance(self) -> None:
         if self._main is None or self._finished is not None:
             return
-        if not (self._main.done() or self._fault or self._callers or self._awaited_signals()) and (
-            self.loop.next_timer() is None
-        ):
+        while self._salvaged and (known := next((id for id in self._callers if id in self._salvaged), None)):
+            self.journal.record(replace(self._salvaged.pop(known)))
+        if not (self._callers or self._is_over() or self._is_waiting()):
             self._fault = NotReplayable(
                 "The workflow waits for something that is not a step, a timer or a signal, such as a thread or a "
                 "future of another event loop. Move that work into a @step."
@@ -157,6 +186,20 @@ class WorkflowProgram(Program):
             if not self.journal.is_busy:
                 self._finished = self._ending(self._main)
                 self.journal.record(self._finished)
+
+    async def before_rest(self) -> None:
+        if self._finished is not None:
+            await self.family.wind_up(self.journal, self._finished)
+
+    async def abandon(self, mail: Sequence[Record]) -> bool:
+        ends = [record for record in self._history if isinstance(record, Finished)]
+        if not ends and not any(isinstance(record, CancelRequested) for record in mail):
+            return False
+        self.family = Family()
+        for record in (*self._history, *mail):
+            self.family.apply(record)
+        self._finished = ends[-1] if ends else cancelled()
+        return True
 
     def rest(self) -> Rest:
         if self._finished is not None:
@@ -195,10 +238,8 @@ class WorkflowProgram(Program):
             raise self._diverged(f"that the code stopped waiting for {_show(call.name, call.arguments)}")
         if isinstance(outcome, Result):
             future.set_result(unpack(outcome.value, classes))
-        elif isinstance(outcome, Failure):
-            future.set_exception(StepFailed(call.name, outcome.error, outcome.message))
-        elif isinstance(outcome, Uncertain):
-            future.set_exception(PossiblyRan(f"The step {call.name!r} possibly ran: {outcome.reason}."))
+        else:
+            future.set_exception(_error_of(call, outcome))
         del self._callers[outcome.call]
         return True
 
@@ -227,6 +268,10 @@ class WorkflowProgram(Program):
                 del self._listeners[name]
         return list(self._listeners)
 
+    def _is_waiting(self) -> bool:
+        for_child = any(not future.done() for futures in self._waiters.values() for future in futures)
+        return for_child or bool(self._awaited_signals()) or self.loop.next_timer() is not None
+
     def _is_over(self) -> bool:
         return self._fault is not None or (self._main is not None and self._main.done())
 
@@ -244,7 +289,7 @@ class WorkflowProgram(Program):
                 return Finished(Status.COMPLETED, pack(main.result()))
             except Exception as reason:
                 error = Unencodable(f"The workflow's result cannot be stored. {describe(reason)}")
-        return Finished(Status.FAILED, None, type(error).__name__, describe(error), frames(error))
+        return Finished(Status.FAILED, None, type(error).__name__, describe(error), frames(error), _call_behind(error))
 
     def _diverged(self, recorded: str) -> Diverged:
         new = [call for call in self.journal.awaited() if not self.journal.has_started(call.id)]
@@ -261,6 +306,32 @@ class WorkflowProgram(Program):
 
 def cancelled() -> Finished:
     return Finished(Status.CANCELLED, None, "Cancelled", "It was cancelled.")
+
+
+def _error_of(call: Call, outcome: Outcome) -> Exception:
+    error: StepFailed | PossiblyRan
+    if isinstance(outcome, Failure):
+        error = StepFailed(call.name, outcome.error, outcome.message)
+    else:
+        assert isinstance(outcome, Uncertain)
+        error = PossiblyRan(f"The step {call.name!r} possibly ran: {outcome.reason}.")
+    error._call = call.id
+    return error
+
+
+def _call_behind(error: BaseException) -> str | None:
+    causes = [error]
+    for cause in itertools.islice(causes, 100):
+        if isinstance(cause, StepFailed | PossiblyRan) and cause._call is not None:
+            return cause._call
+        causes += filter(
+            None,
+            [
+                *(cause.exceptions if isinstance(cause, BaseExceptionGroup) else ()),
+                cause.__cause__ or cause.__context__,
+            ],
+        )
+    return None
 
 
 def _show(name: str, arguments: Packed) -> str:

@@ -5,11 +5,12 @@ import inspect
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
+from harness.client.messages import pack_input
 from harness.errors import Diverged
 from harness.log.classes import Classes, annotations_of
 from harness.log.codec import Packed, unpack
 from harness.replay.journal import Journal
-from harness.replay.program import Definition, Program, stored_name
+from harness.replay.program import Definition, Program, optional_count, stored_name
 from harness.replay.steps import function_name
 from harness.replay.workflow_program import WorkflowProgram, running_workflow
 from world import Invalid
@@ -23,7 +24,10 @@ class Workflow(Definition, Generic[P, T]):
 
     kind = "workflow"
 
-    def __init__(self, function: Callable[P, Coroutine[Any, Any, T]], name: str | None) -> None:
+    def __init__(
+        self, function: Callable[P, Coroutine[Any, Any, T]], name: str | None, concurrency: int | None = None
+    ) -> None:
+        self.concurrency = optional_count("concurrency=", concurrency)
         self.name = function_name("workflow", function, name)
         stored_name(self.kind, self.name)
         if not inspect.iscoroutinefunction(function):
@@ -45,6 +49,10 @@ class Workflow(Definition, Generic[P, T]):
             return self._signature.bind(*args, **kwargs)
         except TypeError as error:
             raise Invalid(f"The arguments do not fit the workflow {self.name}{self._signature}: {error}.") from None
+
+    def pack_arguments(self, args: Any, kwargs: Any) -> Packed:
+        bound = self.bind(args, kwargs)
+        return pack_arguments(bound.args, bound.kwargs)
 
     @property
     def returns(self) -> Classes:
@@ -80,13 +88,23 @@ class Workflow(Definition, Generic[P, T]):
         return run
 
 
+def pack_arguments(args: Any, kwargs: Any) -> Packed:
+    what = "An argument of the workflow"
+    return [[pack_input(what, item) for item in args], {key: pack_input(what, kwargs[key]) for key in kwargs}]
+
+
 @overload
 def workflow(function: Callable[P, Coroutine[Any, Any, T]], /) -> Workflow[P, T]: ...
 @overload
-def workflow(*, name: str | None = None) -> Callable[[Callable[P, Coroutine[Any, Any, T]]], Workflow[P, T]]: ...
-def workflow(function: Callable[..., Any] | None = None, /, *, name: str | None = None) -> Any:
+def workflow(
+    *, name: str | None = None, concurrency: int | None = None
+) -> Callable[[Callable[P, Coroutine[Any, Any, T]]], Workflow[P, T]]: ...
+def workflow(
+    function: Callable[..., Any] | None = None, /, *, name: str | None = None, concurrency: int | None = None
+) -> Any:
     """Make an async function a workflow. After a crash or a wait it runs again from the top, against its log.
 
     So it must be deterministic: all I/O goes in steps, and time and chance come from `now`, `random` and `uuid`.
     """
-    return functools.partial(Workflow, name=name) if function is None else Workflow(function, name)
+    decorate = functools.partial(Workflow, name=name, concurrency=concurrency)
+    return decorate if function is None else decorate(function)

@@ -26,22 +26,28 @@ class ScriptedModel:
     So it keeps no place of its own, and any process that resumes a session gets the right line. A line is text, a
     `call(...)`, a list of those, an exception to raise, or a function of the request that gives one of these. With
     `then=`, that line answers every request past the script's end. Text streams a word at a time, `delay` apart.
+    `summary` answers compactions, which do not move the script's place.
     """
 
     name = "scripted"
 
-    def __init__(self, *lines: Line, then: Line | None = None, delay: float = 0.0) -> None:
+    def __init__(
+        self, *lines: Line, then: Line | None = None, summary: Line = "A summary.", delay: float = 0.0
+    ) -> None:
         self.requests: list[ModelRequest] = []
         """Every request that this object was sent."""
         self._lines = lines
         self._then = then
+        self._summary = summary
         self._delay = delay
 
     async def respond(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelResponse:
         self.requests.append(request)
         _check_transcript(request)
-        index = sum(message.role == "assistant" for message in request.messages)
+        index = sum(message.summarises or message.role == "assistant" for message in request.messages)
         line = self._lines[index] if index < len(self._lines) else self._then
+        if request.purpose == "summary":
+            line = self._summary
         if line is None:
             raise ModelError(f"The script has {len(self._lines)} lines, and the model was asked for line {index + 1}.")
         answer = line(request) if callable(line) else line

@@ -2,17 +2,20 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 from harness.client.listing import all_runs
+from harness.client.retention import is_open
 from harness.client.whereabouts import RETIRED, STAGED
+from harness.kin.labels import OWNER, is_under
 from harness.log.events import Moved, decode, encode
 from harness.log.holding import claim, holding
 from harness.log.patience import patiently
 from harness.transfer.into_world import delay_until
 from harness.transfer.parcel import Destination, Head, Refused, read_mail, read_run
 from harness.transfer.report import Report
-from world import Batch, Release, Run, RunQuery, World
+from world import Batch, NotFound, Release, Run, RunQuery, World
 
 
 async def move_runs(
@@ -81,6 +84,11 @@ class _Mover:
             await self._stage_live(run)
 
     async def _stage_live(self, before: Run) -> None:
+        if (owner := before.labels.get(OWNER)) is not None and not self._keep and is_open(before):
+            with suppress(NotFound):
+                found = await patiently(partial(self._world.runs.get, owner))
+                if is_under(before, found) and is_open(found):
+                    raise Refused(f"it is to reply to {owner!r}, which was not moved")
         was_begun = before.held and await self._destination.was_begun(before.uid, before.id)
         claimed = await claim(self._world, before.id, outwait=was_begun)
         if claimed is None:

@@ -7,14 +7,13 @@ from functools import partial
 
 from harness.errors import Diverged, describe, summarise
 from harness.host import logger
-from harness.log.events import Blocked, CancelRequested, Finished, HandedBack, Parked, Record, decode
-from harness.log.patience import FOREVER
-from harness.log.reader import last_of, read_log
+from harness.log.envelope import WrongKey
+from harness.log.events import Blocked, Finished, HandedBack, Note, Parked, Record, decode
+from harness.log.reader import last_of
 from harness.log.tenure import Tenure
 from harness.log.writer import LogWriter
 from harness.replay.journal import Journal
 from harness.replay.program import Definition, Program
-from harness.replay.workflow_program import cancelled
 from harness.status import FINISHED, Status
 from world import MAX_BATCH, Corrupt, LeaseLost, NotFound, WorldError, inbox_topic
 
@@ -67,13 +66,16 @@ class Execution:
         try:
             await self._replay(program)
             await self._drive(program)
+        except WrongKey:
+            # What this worker wrote would be unreadable to those that have the right key.
+            raise
         except (Diverged, Corrupt) as error:
-            await self._block(describe(error))
+            await self._block(program, describe(error))
         except WorldError:
             raise
         except Exception as error:
             logger.debug("The run %r is blocked by an unexpected error.", self.tenure.run.id, exc_info=True)
-            await self._block(summarise(error))
+            await self._block(program, summarise(error))
         finally:
             bodies = self._journal.abort()
             await program.close()
@@ -81,17 +83,11 @@ class Execution:
                 await asyncio.wait(bodies, timeout=UNWIND_SECONDS)
 
     async def _replay(self, program: Program) -> None:
-        run = self.tenure.run
         if self._first_message is not None:
             self.tenure.received, self.tenure.has_mail = 1, False
             self._journal.record(self._first_message, position=1)
-        elif run.last_seq:
-            history = await read_log(self._host.world, run, until=run.last_seq, patience=FOREVER)
-            program.preview(history)
-            for seq, _, record in history:
-                self._journal.apply(record)
-                if seq % 200 == 0:
-                    await asyncio.sleep(0)
+        else:
+            await program.load()
 
     async def _drive(self, program: Program) -> None:
         journal, tenure = self._journal, self.tenure
@@ -99,6 +95,8 @@ class Execution:
             tenure.check()
             journal.collect()
             await journal.pass_results()
+            if program.reads_mail_first and tenure.has_mail:
+                await self._receive()
             await self._advance(program)
             # A timer is checked against the inbox first: a signal that was sent in time beats its timeout.
             if tenure.has_mail or ((due := program.due()) is not None and due <= self._host.now()):
@@ -159,26 +157,28 @@ class Execution:
             if changed or self._log.is_dirty:
                 self._log.add(HandedBack())
         elif (status == Status.WAITING) if self._log.is_dirty else changed:
-            self._log.add(Parked(due, rest.signals))
+            self._log.add(Note(status) if rest.finished else Parked(due, rest.signals))
+        due = min((time for time in (due, program.chore_due()) if time is not None), default=None)
         self.due = await self._log.release(status, due)
         self.finished = rest.finished
+        program.released()
 
     async def _absorb_mail(self) -> None:
         """A finished run runs no code. What it is still sent is kept in its log."""
         await self._receive()
         await self._log.release(self.tenure.run.status, None)
 
-    async def _block(self, reason: str) -> None:
+    async def _block(self, program: Program, reason: str) -> None:
         run = self.tenure.run
         await self._journal.land_all()
         mail: list[tuple[int, Record]] = []
         earlier = None
         with suppress(Corrupt):
             mail = await self._mail()
-        if self._definition.kind == "workflow" and any(isinstance(record, CancelRequested) for _, record in mail):
+        if await program.abandon([record for _, record in mail]) and (finished := program.rest().finished):
             await self._receive()
-            self._log.add(cancelled())
-            await self._log.release(Status.CANCELLED, None)
+            self._log.add(finished)
+            await self._rest(program, None, has_work=False)
             return
         if run.status == Status.BLOCKED and not self._log.is_dirty:
             with suppress(Corrupt):

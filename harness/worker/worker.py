@@ -2,15 +2,18 @@
 
 import asyncio
 import bisect
+from collections import Counter, deque
 from collections.abc import Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
+from harness.client.listing import all_runs
 from harness.errors import summarise
 from harness.host import Host, logger
 from harness.log.events import Finished, Record, Started
+from harness.log.holding import wake
 from harness.log.patience import FOREVER, patiently
 from harness.log.tenure import Tenure
 from harness.replay.program import Definition
@@ -37,6 +40,13 @@ class Worker:
         self._executions: dict[Execution, asyncio.Task[Finished | None]] = {}
         self._creations: set[asyncio.Task[Any]] = set()
         self._reserved = 0
+        self._load: Counter[str] = Counter()
+        """Slots that are taken or reserved, by definition."""
+        capped = [name for name, definition in definitions.items() if definition.concurrency is not None]
+        groups = [*([name] for name in capped), [name for name in definitions if name not in capped]]
+        self._groups = deque(filter(None, groups))
+        """The definitions that are claimed together. They take turns at being first."""
+        self._watchers: list[asyncio.Future[None]] = []
         self._alarms: list[int] = []
         self._bell = Bell()
         self._wants_slot = False
@@ -46,15 +56,16 @@ class Worker:
         self._duties = [self._spawn(self._keep_renewing()), self._spawn(self._wake_blocked())]
 
     def can_take(self, definition: str) -> bool:
-        return definition in self._definitions and not self._stopping and self._free_slots() > 0
+        return definition in self._definitions and not self._stopping and self._room_for(definition) > 0
 
     async def create(self, new: NewRun, started: Started) -> tuple[Created, asyncio.Task[Finished | None] | None]:
         """Create a run that is leased to this worker, which saves a claim. The task gives its end, if it ends here."""
         # In a task of the worker's, so that a caller who gives up does not leave the run leased to nobody.
         self._reserved += 1
+        self._load[new.definition] += 1
         task = self._spawn(self._create(new, started))
         self._creations.add(task)
-        task.add_done_callback(self._created)
+        task.add_done_callback(partial(self._created, new.definition))
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
@@ -69,11 +80,23 @@ class Worker:
             return created, None
         return created, self._adopt(Claim(created.run, created.lease), asked_at, started)
 
-    def _created(self, task: asyncio.Task[Any]) -> None:
+    def _created(self, definition: str, task: asyncio.Task[Any]) -> None:
+        self._load[definition] -= 1
         self._creations.remove(task)
         self._reserved -= 1
-        if self._wants_slot:
+        if self._wants_slot or self._watchers:
             self._bell.ring()
+
+    async def until_idle(self) -> None:
+        """Return once nothing is being executed and a claim has found nothing due."""
+        await asyncio.wait([self._duties[-1]])
+        self._watchers.append(watcher := asyncio.get_running_loop().create_future())
+        self._bell.ring()
+        await watcher
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._stopping
 
     async def stop(self, grace: float) -> None:
         """Take no more runs, let calls in flight end for up to `grace` seconds, and hand every lease back.
@@ -98,23 +121,24 @@ class Worker:
         tasks: list[asyncio.Task[Any]] = [self._claimer, *self._duties, *self._creations, *self._executions.values()]
         for task in tasks:
             task.cancel()
-        await asyncio.wait(tasks)
-        self._executions.clear()
         with suppress(TimeoutError):
             async with asyncio.timeout(HAND_BACK_SECONDS):
+                await asyncio.wait(tasks)
                 releases = (self._queue.release(lease, Release(0, 0)) for lease in leases)
                 await asyncio.gather(*releases, return_exceptions=True)
+        await asyncio.wait(tasks)
+        self._executions.clear()
 
     @contextmanager
-    def _reserving(self, slots: int) -> Iterator[None]:
+    def _reserving(self, definition: str, slots: int) -> Iterator[None]:
         """Keep slots for runs that a request in flight may lease."""
         self._reserved += slots
+        self._load[definition] += slots
         try:
             yield
         finally:
             self._reserved -= slots
-            if self._wants_slot:
-                self._bell.ring()
+            self._load[definition] -= slots
 
     def _adopt(
         self, claim: Claim, asked_at: float, first_message: Record | None = None
@@ -124,6 +148,7 @@ class Worker:
         )
         if self._stopping:
             execution.stop()
+        self._load[claim.run.definition] += 1
         task = self._executions[execution] = self._spawn(self._execute(execution))
         return task
 
@@ -132,11 +157,12 @@ class Worker:
             await execution.run()
         finally:
             del self._executions[execution]
+            self._load[execution.tenure.run.definition] -= 1
         if execution.due is not None:
             bisect.insort(self._alarms, execution.due)
             del self._alarms[MAX_ALARMS:]
         # Mail that came during the release made the run due, after its hint had found it held.
-        if self._wants_slot or execution.tenure.has_mail or self._alarms[:1] == [execution.due]:
+        if self._wants_slot or self._watchers or execution.tenure.has_mail or self._alarms[:1] == [execution.due]:
             self._bell.ring()
         return execution.finished
 
@@ -157,16 +183,25 @@ class Worker:
         # After a pause or an outage our own runs look abandoned. Claiming one would throw its calls away.
         if any(not each.tenure.lost and each.tenure.is_doubtful() for each in self._executions):
             await self._renew()
-        wanted = min(self._free_slots(), CLAIM_BATCH)
-        self._wants_slot = wanted <= 0
-        if self._wants_slot:
-            return False
-        asked_at = asyncio.get_running_loop().time()
-        with self._reserving(wanted):
-            claims = await self._queue.claim(list(self._definitions), wanted, self._host.lease_ms)
-            for claim in claims:
-                self._adopt(claim, asked_at)
-        return len(claims) == wanted
+        watchers = [] if self._executions or self._creations else list(self._watchers)
+        self._wants_slot = has_more = False
+        self._groups.rotate()
+        for group in self._groups:
+            if (wanted := min(self._room_for(group[0]), CLAIM_BATCH)) <= 0:
+                self._wants_slot = True
+                continue
+            asked_at = asyncio.get_running_loop().time()
+            with self._reserving(group[0], wanted):
+                claims = await self._queue.claim(group, wanted, self._host.lease_ms)
+                for claim in claims:
+                    self._adopt(claim, asked_at)
+            has_more |= len(claims) == wanted
+            watchers = [] if claims else watchers
+        for watcher in [] if self._executions or self._creations else watchers:
+            self._watchers.remove(watcher)
+            if not watcher.done():
+                watcher.set_result(None)
+        return has_more
 
     async def _keep_renewing(self) -> None:
         while True:
@@ -184,17 +219,10 @@ class Worker:
 
     async def _wake_blocked(self) -> None:
         """A worker that starts may bring the code that a blocked run needs."""
-        cursor = None
         with self._reporting():
-            while True:
-                query = RunQuery(list(self._definitions), [Status.BLOCKED], cursor=cursor)
-                page = await patiently(partial(self._host.world.runs.list, query), FOREVER)
-                for run in page.runs:
-                    with suppress(NotFound), self._reporting():
-                        if claim := await self._queue.claim_run(run.id, self._host.lease_ms):
-                            await self._queue.release(claim.lease, Release(0, 0))
-                if (cursor := page.cursor) is None:
-                    return
+            async for run in all_runs(self._host.world, RunQuery(list(self._definitions), [Status.BLOCKED]), FOREVER):
+                with suppress(NotFound), self._reporting():
+                    await wake(self._host.world, run.id)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -210,8 +238,12 @@ class Worker:
                 self._trouble = None
                 logger.info("The worker reaches its World again.")
 
-    def _free_slots(self) -> int:
-        return self._concurrency - len(self._executions) - self._reserved
+    def _room_for(self, definition: str) -> int:
+        free, cap = (
+            self._concurrency - len(self._executions) - self._reserved,
+            self._definitions[definition].concurrency,
+        )
+        return free if cap is None else min(free, cap - self._load[definition])
 
     def _spawn(self, duty: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         # Not the caller's context: a run must behave the same whichever process or request started it.

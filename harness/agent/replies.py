@@ -1,0 +1,73 @@
+"""What a turn comes to, and its check against the agent's output type."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import orjson
+
+from harness.models import Usage
+from harness.models.protocol import Stop
+from world import Invalid
+
+if TYPE_CHECKING:
+    from harness.agent.agent import Agent
+
+_FENCED = re.compile(r"\A\s*```[a-zA-Z]*\n(.*)```\s*\Z", re.S)
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    text: str
+    usage: Usage
+    """Of all the turn's model calls that finished, its sub-tasks' included."""
+    seq: int
+    """Where the turn ends in the log."""
+    stop: Stop
+    """`length` if the model ran out of tokens, and `refusal` if it declined."""
+    output: Any = None
+    """The text as the agent's `output=` type. None without one, or if the turn was made for another type."""
+
+
+class Output:
+    def __init__(self, annotation: Any) -> None:
+        self._annotation = annotation
+
+    @cached_property
+    def instructions(self) -> str:
+        schema = orjson.dumps(self._adapter.json_schema()).decode()
+        return f"Your final reply must be one JSON value that fits this JSON Schema, with no other text:\n{schema}"
+
+    def parse(self, text: str) -> Any:
+        """Raises `Invalid` with a message for the model."""
+        from pydantic import ValidationError
+
+        try:
+            return self._adapter.validate_json(_FENCED.sub(r"\1", text))
+        except ValidationError as error:
+            raise Invalid(f"The reply does not fit the schema. {faults(error, 'reply')}") from None
+        except Exception as error:
+            raise Invalid(f"The reply does not fit the schema. {type(error).__name__}: {error}") from None
+
+    @cached_property
+    def _adapter(self) -> Any:
+        from pydantic import PydanticUserError, TypeAdapter
+
+        try:
+            (adapter := TypeAdapter(self._annotation)).json_schema()
+        except PydanticUserError as error:
+            raise Invalid(f"output= has no JSON Schema: {error.message.splitlines()[0]}") from None
+        return adapter
+
+
+def faults(error: Any, whole: str) -> str:
+    return "; ".join(f"{'.'.join(map(str, each['loc'])) or whole}: {each['msg']}" for each in error.errors())
+
+
+def reply_from(agent: "Agent | None", text: str, usage: Usage, seq: int, stop: Stop) -> Reply:
+    try:
+        output = None if agent is None or agent.output is None else agent.output.parse(text)
+    except Invalid:
+        output = None
+    return Reply(text, usage, seq, stop, output)

@@ -1,0 +1,127 @@
+"""Deciding each open tool call of a response: run it, ask a person, or hand it to sub-tasks."""
+
+import json
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from harness.agent import budget
+from harness.agent.ready_tools import ask_user, subtask
+from harness.agent.requests import ApprovalRequest
+from harness.agent.state import CallState, SessionState, TurnState
+from harness.agent.tools import Tool
+from harness.errors import describe, summarise
+from harness.kin.labels import OWNER
+from harness.log.codec import digest, pack, unpack
+from harness.log.events import Abandoned, ApprovalRequested, Delegated, Failure, Uncertain
+from harness.replay.calls import Call, invoke
+from harness.replay.family import child_id
+from harness.replay.journal import Journal
+from harness.replay.policy import Policy
+from world import Invalid
+
+if TYPE_CHECKING:
+    from harness.agent.agent import Agent
+
+_HOOK_POLICY = Policy("safe", retries=8, timeout=60.0)
+
+
+class ToolCalls:
+    def __init__(self, journal: Journal, agent: "Agent") -> None:
+        self._journal = journal
+        self._agent = agent
+
+    def advance(self, state: SessionState, turn: TurnState) -> None:
+        journal, delegations = self._journal, dict[str, Mapping[str, Any]]()
+        for id, call in turn.open_calls.items():
+            if journal.is_awaited(id) or call.subtasks is not None or call.is_asking:
+                continue
+            try:
+                tool = self._tool(call)
+                arguments = tool.parse(call.call.arguments)
+                if tool is subtask:
+                    delegations[id] = self._within_limits(state, arguments, delegations)
+                elif tool is ask_user or not (call.is_approved or journal.has_started(id) or tool.is_free(arguments)):
+                    self._ask(id, call, tool)
+                else:
+                    journal.request(tool.call(id, arguments))
+            except Exception as error:
+                self._fail(id, error)
+        share = budget.share(self._agent, state, turn, sum(len(each["tasks"]) for each in delegations.values()))
+        for id, given in delegations.items():
+            tasks = {child_id(journal.seed, f"{id}:{n}"): text for n, text in enumerate(given["tasks"])}
+            journal.record(Delegated(id, pack(tasks), journal.log.next_seq if given.get("fork", True) else None, share))
+
+    def announce(self, state: SessionState) -> None:
+        """Run the hook for each request that waits, and for no other."""
+        journal, hook, wanted = self._journal, self._agent.on_approval, set()
+        for request in state.requests() if hook is not None else ():
+            assert hook is not None and state.turn is not None
+            if not state.turn.calls[request.call].is_announced:
+                wanted.add(id := f"hook:{request.call}")
+                if not journal.is_awaited(id):
+                    body = partial(_tell, hook, ApprovalRequest.of(journal.tenure.run, request))
+                    journal.request(Call(id, "hook", "on_approval", _HOOK_POLICY, body))
+        for id in journal.open_calls():
+            if id.startswith("hook:") and id not in wanted and not journal.is_stopping(id):
+                if journal.is_awaited(id):
+                    journal.withdraw(id, interrupt=False)
+                else:
+                    journal.record(Abandoned(id))
+
+    def cancel(self, turn: TurnState) -> None:
+        journal = self._journal
+        for id, call in turn.open_calls.items():
+            if not journal.has_started(id):
+                what = (
+                    "Its sub-tasks were cancelled." if call.subtasks else "The turn was cancelled, and it did not run."
+                )
+                journal.record(Failure(id, "Cancelled", what))
+            elif not journal.is_stopping(id):
+                try:
+                    if not journal.is_awaited(id):
+                        # An earlier worker started it. The journal needs the call, to verify it.
+                        journal.request((tool := self._tool(call)).call(id, tool.parse(call.call.arguments)))
+                    journal.withdraw(id)
+                except Exception:
+                    journal.record(Abandoned(id))
+
+    def _tool(self, call: CallState) -> Tool[..., Any]:
+        tools = self._agent.tools_for(unpack(self._journal.context))
+        if (tool := tools.get(call.call.name)) is None:
+            raise Invalid(f"There is no tool named {call.call.name!r}. The tools are: {', '.join(tools) or 'none'}.")
+        return tool
+
+    def _ask(self, id: str, call: CallState, tool: Tool[..., Any]) -> None:
+        journal, run = self._journal, self._journal.tenure.run
+        arguments = pack(json.loads(call.call.arguments.strip() or "{}"))
+        name = f"{id}-{digest([journal.seed, id, tool.name, arguments])[:12]}"
+        # A sub-task's request can be answered through any of its owners.
+        name += f"@{run.id}" if OWNER in run.labels else ""
+        limit = tool.approval_timeout or self._agent.approval_timeout
+        expires_at = None if limit is None else journal.log.now() + round(limit * 1000)
+        journal.record(ApprovalRequested(id, name, tool.name, arguments, expires_at, tool is ask_user), hint=True)
+
+    def _within_limits(
+        self, state: SessionState, arguments: Mapping[str, Any], others: Mapping[str, Mapping[str, Any]]
+    ) -> Mapping[str, Any]:
+        tasks, agent = arguments["tasks"], self._agent
+        if state.depth >= agent.max_subtask_depth:
+            raise Invalid(f"Sub-tasks go {agent.max_subtask_depth} deep at most. Do this yourself.")
+        if not tasks or not all(task.strip() for task in tasks):
+            raise Invalid("Give at least one task, and some text for each.")
+        if len(tasks) + sum(len(each["tasks"]) for each in others.values()) > agent.max_subtasks:
+            raise Invalid(f"One response can start {agent.max_subtasks} sub-tasks at most.")
+        pack(tasks)
+        return arguments
+
+    def _fail(self, id: str, error: Exception) -> None:
+        if self._journal.has_started(id):
+            self._journal.record(Uncertain(id, f"its worker stopped, and it cannot be run again ({summarise(error)})"))
+        else:
+            name = "InvalidCall" if isinstance(error, Invalid) else type(error).__name__
+            self._journal.record(Failure(id, name, describe(error)))
+
+
+async def _tell(hook: Any, request: ApprovalRequest) -> None:
+    await invoke(hook, request)

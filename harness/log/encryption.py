@@ -1,0 +1,168 @@
+"""AES-256-GCM for every payload and message digest, as a World around a World.
+
+An encrypted payload is the envelope's two bytes, the key's name after its length, a nonce, and the sealed payload.
+The nonce is a keyed hash of the payload and of its place. So a write that is repeated has the same bytes, which is how
+storage recognises it, while equal payloads in different places look unrelated.
+"""
+
+import base64
+import binascii
+import hmac
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import world as contract
+from harness.log.envelope import ENCRYPTED, KEYS_VARIABLE, WrongKey, key_name, lacks_key
+from world import MAX_BATCH, Batch, ChunkPage, Event, Invalid, Lease, Message, NewMessage, NewRun, Receipt, World
+
+_NONCE = 12
+_DIGEST_MARK = "$"
+_HOW = "Give NAME:KEY pairs with commas between, the key for writing first. Make a key with `durable-world keygen`."
+
+
+def new_key(name: str) -> str:
+    text = f"{name}:{base64.b64encode(os.urandom(32)).decode()}"
+    _parse(text)
+    return text
+
+
+def with_keys(world: World, keys: str | None) -> World:
+    """The World itself, if neither `keys` nor the environment has any."""
+    keys = os.environ.get(KEYS_VARIABLE, "") if keys is None else keys
+    if not isinstance(keys, str):
+        raise Invalid(f"encryption_keys= takes a string. {_HOW}")
+    return _EncryptingWorld(world, _Keys(_parse(keys))) if keys.strip() else world
+
+
+def check_readable(digest: str) -> str:
+    """A process without keys finds a digest encrypted before it can send what the run's workers must not get."""
+    if digest.startswith(_DIGEST_MARK):
+        raise lacks_key(key_name(base64.b64decode(digest[1:])))
+    return digest
+
+
+def _parse(text: str) -> dict[str, bytes]:
+    keys: dict[str, bytes] = {}
+    for number, pair in enumerate(text.split(","), 1):
+        name, _, encoded = pair.strip().partition(":")
+        try:
+            key = base64.b64decode(encoded, validate=True)
+        except (binascii.Error, ValueError):
+            key = b""
+        if not re.fullmatch(r"[A-Za-z0-9_.-]{1,32}", name) or len(key) != 32 or name in keys:
+            raise Invalid(f"Encryption key {number} needs a name of its own and 32 bytes in base64. {_HOW}")
+        keys[name] = key
+    return keys
+
+
+class _Keys:
+    def __init__(self, keys: Mapping[str, bytes]) -> None:
+        try:
+            from cryptography.exceptions import InvalidTag
+            from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+        except ModuleNotFoundError:
+            raise Invalid("Encryption needs its extra: pip install 'durable-world[crypto]'") from None
+        self._invalid_tag = InvalidTag
+        self._ciphers = {name: AESGCM(hmac.digest(key, b"cipher", "sha256")) for name, key in keys.items()}
+        self._name = next(iter(keys))
+        self._nonce_key = hmac.digest(keys[self._name], b"nonce", "sha256")
+        self._header = ENCRYPTED + bytes([len(self._name)]) + self._name.encode()
+
+    def lock(self, payload: bytes, *place: object) -> bytes:
+        nonce = hmac.digest(self._nonce_key, f"{place!r}\0".encode() + payload, "sha256")[:_NONCE]
+        return self._header + nonce + self._ciphers[self._name].encrypt(nonce, payload, self._header)
+
+    def unlock(self, payload: bytes) -> bytes:
+        if payload[:2] != ENCRYPTED:
+            return payload
+        if (name := key_name(payload)) not in self._ciphers:
+            raise lacks_key(name)
+        start, end = 3 + len(name), 3 + len(name) + _NONCE
+        try:
+            return self._ciphers[name].decrypt(payload[start:end], payload[end:], payload[:start])
+        except (self._invalid_tag, ValueError):
+            raise WrongKey(
+                f"The key {name!r} does not open the data. It is the wrong key, or the data is damaged."
+            ) from None
+
+    def lock_message(self, message: NewMessage, run: str) -> NewMessage:
+        digest = base64.b64encode(self.lock(message.digest.encode(), run, message.key, "digest")).decode()
+        return NewMessage(message.key, _DIGEST_MARK + digest, self.lock(message.payload, run, message.key))
+
+    def unlock_digest(self, digest: str) -> str:
+        return self.unlock(base64.b64decode(digest[1:])).decode() if digest.startswith(_DIGEST_MARK) else digest
+
+
+class _Facet:
+    """Whatever carries no payload goes straight through."""
+
+    def __init__(self, world: World, name: str, keys: _Keys) -> None:
+        self._world, self._name, self._keys = world, name, keys
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(getattr(self._world, self._name), name)
+
+
+class _Runs(_Facet):
+    async def create(self, new: NewRun) -> contract.Created:
+        message = new.message and self._keys.lock_message(new.message, new.id)
+        return await self._world.runs.create(replace(new, message=message))
+
+
+class _Events(_Facet):
+    async def append(self, batch: Batch) -> None:
+        numbered = enumerate(batch.payloads, batch.after)
+        payloads = [self._keys.lock(payload, batch.lease.uid, seq) for seq, payload in numbered]
+        await self._world.events.append(replace(batch, payloads=payloads))
+
+    async def read(self, uid: str, after: int = 0, limit: int = MAX_BATCH) -> Sequence[Event]:
+        events = await self._world.events.read(uid, after, limit)
+        return [Event(event.seq, event.token, self._keys.unlock(event.payload)) for event in events]
+
+
+class _Streams(_Facet):
+    async def append(self, lease: Lease, name: str, after: int, payloads: Sequence[bytes]) -> None:
+        locked = [self._keys.lock(payload, lease.uid, name, at) for at, payload in enumerate(payloads, after)]
+        await self._world.streams.append(lease, name, after, locked)
+
+    async def read(self, uid: str, name: str, after: int = 0, limit: int = MAX_BATCH) -> ChunkPage:
+        page = await self._world.streams.read(uid, name, after, limit)
+        return ChunkPage([replace(each, payload=self._keys.unlock(each.payload)) for each in page.chunks], page.ended)
+
+
+class _Queue(_Facet):
+    async def send(self, uid: str, message: NewMessage) -> Receipt:
+        receipt = await self._world.queue.send(uid, self._keys.lock_message(message, uid))
+        return Receipt(receipt.position, self._keys.unlock_digest(receipt.digest))
+
+    async def inbox(self, uid: str, after: int = 0, limit: int = MAX_BATCH) -> Sequence[Message]:
+        keys = self._keys
+        return [
+            Message(
+                each.position, each.key, keys.unlock_digest(each.digest), each.payload and keys.unlock(each.payload)
+            )
+            for each in await self._world.queue.inbox(uid, after, limit)
+        ]
+
+
+class _EncryptingWorld(World):
+    def __init__(self, world: World, keys: _Keys) -> None:
+        super().__init__(world.namespace)
+        self.hints, self.persistent, self._world = world.hints, world.persistent, world
+        for name, facet in (("runs", _Runs), ("events", _Events), ("streams", _Streams), ("queue", _Queue)):
+            setattr(self, name, facet(world, name, keys))
+
+    @property
+    def location(self) -> str:
+        return self._world.location
+
+    async def open(self) -> None:
+        await self._world.__aenter__()
+
+    async def close(self) -> None:
+        await self._world.__aexit__()
+
+    async def destroy(self) -> None:
+        await self._world.destroy()

@@ -1,0 +1,135 @@
+"""Runs whose state is a pure fold of their records, and the snapshots that keep loading it short.
+
+A snapshot is an event, so a reader finds the right one for any seq, a fork's too, by reading backwards. One is written
+once the events since the last are many, and twice its size. So snapshots add at most half to the log, and a load reads
+no more than a few times the state.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from harness.errors import Diverged, Unencodable
+from harness.log.classes import Classes
+from harness.log.codec import Packed, pack, unpack
+from harness.log.events import Record, Snapshot
+from harness.log.lineage import read_tail
+from harness.log.patience import FOREVER
+from harness.log.reader import read_log
+from harness.replay.journal import Journal
+from harness.replay.program import Program
+from world import Run, World
+
+S = TypeVar("S")
+
+SNAPSHOT_EVERY = 200
+
+
+class Fold(ABC, Generic[S]):
+    version: str
+    """Snapshots of another version are passed over."""
+    classes: Classes
+
+    @abstractmethod
+    def initial(self) -> S: ...
+
+    @abstractmethod
+    def apply(self, state: S, record: Record) -> None: ...
+
+    def weigh(self, state: S) -> int | None:
+        """About how many bytes its snapshot takes, if that is known without making one."""
+        return None
+
+    def restore(self, snapshot: Snapshot) -> S | None:
+        try:
+            return unpack(snapshot.state, self.classes) if snapshot.version == self.version else None
+        except Diverged:
+            return None
+
+    async def read(self, world: World, run: Run, until: int | None = None) -> S:
+        tail = await read_tail(world, run, run.last_seq if until is None else until, self.restore)
+        state: S = self.initial() if tail.snapshot is None else tail.state
+        for record in tail.records:
+            self.apply(state, record)
+        return state
+
+
+@dataclass(slots=True)
+class _Loaded(Generic[S]):
+    state: S
+    seq: int = 0
+    seed: str = ""
+    context: Packed = None
+    time: int = 0
+    events: int = 0
+    """Since the latest snapshot, like `size`."""
+    size: int = 0
+    snapshot_size: int = 0
+
+
+class FoldedProgram(Program, Generic[S]):
+    reads_mail_first = True
+
+    def __init__(self, journal: Journal, fold: Fold[S]) -> None:
+        super().__init__(journal)
+        self.tenure = journal.tenure
+        self._fold = fold
+        self._loaded = _Loaded(fold.initial())
+
+    @property
+    def state(self) -> S:
+        return self._loaded.state
+
+    async def load(self) -> None:
+        world, run, journal = self.tenure.host.world, self.tenure.run, self.journal
+        cached = self.tenure.host.states.take(run.uid)
+        if cached is not None and 0 <= run.last_seq - cached.seq <= SNAPSHOT_EVERY:
+            self._loaded = loaded = cached
+            records = [entry.record for entry in await read_log(world, run, loaded.seq, run.last_seq, FOREVER)]
+            # Another worker wrote these, and saw to their snapshots by its own count.
+            loaded.size += 200 * len(records)
+        else:
+            tail, loaded = await read_tail(world, run, run.last_seq, self._fold.restore, FOREVER), self._loaded
+            if (snapshot := tail.snapshot) is not None:
+                loaded.state, loaded.seed, loaded.context = tail.state, snapshot.seed, snapshot.context
+                loaded.time, loaded.snapshot_size = snapshot.at, tail.snapshot_size
+            records, loaded.size = tail.records, tail.size
+        journal.seed, journal.context, journal.log.time = loaded.seed, loaded.context, loaded.time
+        for record in records:
+            journal.apply(record)
+
+    def apply(self, record: Record) -> None:
+        loaded = self._loaded
+        if isinstance(record, Snapshot) and record.version == self._fold.version:
+            loaded.events, loaded.size = 0, -self.journal.log.size
+        else:
+            loaded.events += 1
+            self._fold.apply(loaded.state, record)
+
+    def snapshot_if_due(self) -> None:
+        loaded, journal = self._loaded, self.journal
+        if loaded.events < SNAPSHOT_EVERY or not journal.is_settled:
+            return
+        if loaded.size + journal.log.size < 2 * self._weight():
+            return
+        before = journal.log.size
+        try:
+            journal.record(Snapshot(self._fold.version, journal.seed, journal.context, pack(loaded.state)))
+        except Unencodable:
+            loaded.events = 0
+        loaded.snapshot_size = journal.log.size - before
+
+    def released(self) -> None:
+        loaded, journal = self._loaded, self.journal
+        if journal.is_settled:
+            loaded.seq, loaded.seed, loaded.context = journal.log.length, journal.seed, journal.context
+            loaded.time, loaded.size = journal.log.time, loaded.size + journal.log.size
+            size = self._fold.weigh(loaded.state) or loaded.snapshot_size + loaded.size
+            self.tenure.host.states.put(self.tenure.run.uid, loaded, size)
+
+    async def close(self) -> None:
+        """The state is plain data."""
+
+    def _weight(self) -> int:
+        weight = self._fold.weigh(self.state)
+        return self._loaded.snapshot_size if weight is None else weight
