@@ -1,0 +1,34 @@
+"""A World in Redis or Valkey, through redis-py. docs/redis.md is its manual."""
+
+import math
+
+from backends.redis.options import URL, Options, allows_eviction, parse_address
+from backends.redis.store import RedisStore
+from backends.settings import redact, required_url
+from backends.store_world import StoreWorld
+from world import Invalid, World
+from world.limits import check_number
+
+__all__ = ["RedisStore", "create_world"]
+
+
+def create_world(
+    *,
+    namespace: str,
+    url: str | None = None,
+    allow_eviction: bool | None = None,
+    pool_size: int = 10,
+    timeout: float = 30.0,
+) -> World:
+    """A World at `url` (or WORKFLOW_REDIS_URI), which is one server or any node of a cluster.
+
+    `allow_eviction` (or WORKFLOW_REDIS_ALLOW_EVICTION) accepts a server that evicts keys when it is full. `timeout` is
+    the seconds that a request may take.
+    """
+    url = required_url(url, URL, "redis://localhost:6379")
+    address = parse_address(url)
+    check_number("pool_size", pool_size, 1, 10_000)
+    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise Invalid(f"The timeout must be a positive number of seconds, not {timeout!r}.")
+    options = Options(redact(url), address, allows_eviction(allow_eviction), pool_size, timeout)
+    return StoreWorld(RedisStore(options), namespace)

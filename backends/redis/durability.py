@@ -1,0 +1,68 @@
+"""What the server's settings mean for acknowledged writes. Hosted servers often disable CONFIG, and some INFO too."""
+
+from collections.abc import Mapping
+
+from backends.redis.client import Client
+from backends.redis.options import ALLOW_EVICTION
+from world import Invalid
+
+OLDEST_SERVER = 7
+
+Settings = Mapping[str, str]
+
+
+async def read_settings(client: Client) -> Settings:
+    """Those that the server shows, by their names in its configuration, and its `version`."""
+    text = (await client.ask_if_allowed(b"INFO") or b"").decode(errors="replace")
+    info = dict(line.split(":", 1) for line in text.splitlines() if ":" in line)
+    shown = {
+        "version": info.get("redis_version"),
+        "maxmemory-policy": info.get("maxmemory_policy"),
+        "appendonly": {"0": "no", "1": "yes"}.get(info.get("aof_enabled", "")),
+    }
+    names = (b"maxmemory-policy", b"appendonly", b"appendfsync", b"no-appendfsync-on-rewrite")
+    words = [word.decode() for word in await client.ask_if_allowed(b"CONFIG", b"GET", *names) or ()]
+    return {name: value for name, value in shown.items() if value} | dict(zip(words[::2], words[1::2], strict=True))
+
+
+def check(settings: Settings, location: str, *, allow_eviction: bool) -> None:
+    major = settings.get("version", "").partition(".")[0]
+    if major.isdigit() and int(major) < OLDEST_SERVER:
+        raise Invalid(f"The server is Redis {major} ({location}). Upgrade it to {OLDEST_SERVER} or later.")
+    policy = settings.get("maxmemory-policy", "noeviction")
+    if policy != "noeviction" and not allow_eviction:
+        raise Invalid(
+            f"Redis evicts keys when it is full ({location}): its maxmemory-policy is {policy}. Set it to noeviction, "
+            f"or accept that with allow_eviction=True or {ALLOW_EVICTION}=1."
+        )
+
+
+def risks(settings: Settings) -> list[str]:
+    found = []
+    policy = settings.get("maxmemory-policy")
+    if policy is None:
+        found.append("Redis does not show whether it evicts keys: make sure that its maxmemory-policy is noeviction.")
+    # The volatile policies evict only keys that expire, and ours never do.
+    elif policy != "noeviction" and not policy.startswith("volatile-"):
+        found.append(f"Redis has maxmemory-policy {policy}, so it loses runs when it is full: set it to noeviction.")
+    if settings.get("appendonly") == "no":
+        found.append(
+            "Redis has no append-only file, so a crash loses every write since its last snapshot: "
+            "set appendonly yes and appendfsync always."
+        )
+    elif "appendfsync" not in settings:
+        found.append(
+            "Redis does not show whether it syncs each write, so a crash may lose acknowledged ones: "
+            "make sure that it has appendonly yes and appendfsync always."
+        )
+    elif settings["appendfsync"] != "always":
+        found.append(
+            f"Redis has appendfsync {settings['appendfsync']}, so a crash can lose the last acknowledged writes: "
+            "set appendfsync always."
+        )
+    elif settings.get("no-appendfsync-on-rewrite") == "yes":
+        found.append(
+            "Redis does not sync while it rewrites its files, so a power loss then can lose acknowledged writes: "
+            "set no-appendfsync-on-rewrite no."
+        )
+    return found
