@@ -1,0 +1,72 @@
+"""A World in a SQLite file or on a Turso server. docs/turso.md is its manual."""
+
+import importlib
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from backends.settings import required_url, setting
+from backends.store_world import StoreWorld
+from backends.turso.address import URL_VARIABLE, parse_address
+from backends.turso.file import FileTransport
+from backends.turso.store import TursoStore
+from backends.turso.transport import Transport
+from world import Invalid, World
+
+__all__ = ["TursoStore", "create_world"]
+
+
+def create_world(
+    *,
+    namespace: str,
+    url: str | os.PathLike[str] | None = None,
+    auth_token: str | None = None,
+    client: Any = None,
+    timeout: float = 30.0,
+) -> World:
+    """A World at `url` (or WORKFLOW_TURSO_DATABASE_URL), or on the application's libsql `client`, never closed here.
+
+    `auth_token` (or WORKFLOW_TURSO_AUTH_TOKEN) is for servers. `timeout` is the seconds that a request may take, with
+    its wait for the write lock.
+    """
+    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise Invalid(f"The timeout must be a positive number of seconds, not {timeout!r}.")
+    if client is None:
+        transport = _transport_to(url, auth_token)
+    elif url is not None or auth_token is not None:
+        raise Invalid("Give the Turso backend a url and an auth_token, or a client, not both.")
+    else:
+        _require("libsql_client")
+        from backends.turso.libsql import BorrowedClient
+
+        transport = BorrowedClient(client)
+    return StoreWorld(TursoStore(transport, timeout), namespace)
+
+
+def _transport_to(url: str | os.PathLike[str] | None, auth_token: str | None) -> Transport:
+    if isinstance(url, os.PathLike):
+        url = Path(url).absolute().as_uri()
+    url = required_url(url, URL_VARIABLE, "file:workflow.db or libsql://name.turso.io")
+    address = parse_address(url, auth_token, setting("WORKFLOW_TURSO_AUTH_TOKEN"))
+    if isinstance(address, Path):
+        return FileTransport(address)
+    if address.url.startswith("ws"):
+        _require("libsql_client")
+        from backends.turso.libsql import WebSocketClient
+
+        return WebSocketClient(address)
+    _require("aiohttp")
+    from backends.turso.http import HttpTransport
+
+    return HttpTransport(address)
+
+
+def _require(module: str) -> None:
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise Invalid(
+            f"Except on a file, the turso backend needs the package {error.name}. "
+            "Install it: pip install 'durable-world[turso]'"
+        ) from None

@@ -1,0 +1,107 @@
+"""A local file, through the standard library's sqlite3. A transaction is one hop to a thread."""
+
+import asyncio
+import sqlite3
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from backends.turso.errors import Errors
+from backends.turso.thread import Thread
+from backends.turso.transport import Row, Statement, Transport
+from world import Invalid, Unavailable, WorldError
+
+OLDEST_SQLITE = (3, 35)
+
+# SQLite's own wait for a lock cannot be cancelled, so it is short, and `Database` repeats it.
+_BUSY_SECONDS = 0.05
+_HEAVY_BYTES = 2**20
+_PRAGMAS = (
+    "synchronous = FULL",
+    "fullfsync = ON",  # On macOS a plain fsync stops at the drive's cache.
+    "journal_mode = WAL",
+    f"journal_size_limit = {16 * 2**20}",
+)
+
+
+class FileTransport(Transport):
+    """Reads have a connection of their own, so they wait neither for a sync nor for another process's lock."""
+
+    def __init__(self, path: Path) -> None:
+        self.errors = Errors(str(path))
+        self._path = path
+        self._connections: list[_Connection] = []
+
+    async def open(self) -> None:
+        if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+            raise Invalid(f"This Python has SQLite {sqlite3.sqlite_version}. Use one that has 3.35 or later.")
+        if not self._connections:
+            self._connections = [_Connection(self._path, self.errors) for _ in ("reads", "writes")]
+        for connection in self._connections:
+            await connection.thread.submit(connection.open)
+
+    async def close(self) -> None:
+        connections, self._connections = self._connections, []
+        await asyncio.gather(*(connection.thread.submit(connection.close, last=True) for connection in connections))
+
+    async def run(self, statements: Sequence[Statement], *, write: bool) -> Sequence[Sequence[Row]]:
+        if not self._connections:
+            raise Unavailable("The World was closed before the request was answered.")
+        connection = self._connections[write]
+        return await connection.thread.submit(partial(connection.run, statements, write))
+
+
+class _Connection:
+    """Its methods run on its thread."""
+
+    def __init__(self, path: Path, errors: Errors) -> None:
+        self.thread = Thread("durable-world sqlite")
+        self._path = path
+        self._errors = errors
+        self._sqlite: sqlite3.Connection | None = None
+        self._worked = False
+
+    def open(self) -> sqlite3.Connection:
+        if self._sqlite is None:
+            try:
+                self._sqlite = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None, cached_statements=256)
+                for pragma in _PRAGMAS:
+                    self._sqlite.execute(f"PRAGMA {pragma}").fetchall()
+            except sqlite3.Error as error:
+                self.close()
+                raise self._translate(error) from None
+            self._worked = True
+        return self._sqlite
+
+    def close(self) -> None:
+        if self._sqlite is not None:
+            self._sqlite.close()
+            self._sqlite = None
+
+    def run(self, statements: Sequence[Statement], write: bool) -> list[list[Row]]:
+        sqlite = self.open()
+        try:
+            if write or len(statements) > 1:
+                sqlite.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            results = [sqlite.execute(sql, arguments).fetchall() for sql, arguments, _ in statements]
+            sqlite.commit()
+        except sqlite3.Error as error:
+            raise self._translate(error) from None
+        finally:
+            # Closing rolls back, and unlike ROLLBACK it cannot fail and keep the lock. It also frees the copy that a
+            # cached statement keeps of its last arguments.
+            if sqlite.in_transaction or (write and _weight(statements) > _HEAVY_BYTES):
+                self.close()
+        return results
+
+    def _translate(self, error: sqlite3.Error) -> WorldError:
+        code = getattr(error, "sqlite_errorname", None) or ""
+        if code.startswith(("SQLITE_CANTOPEN", "SQLITE_READONLY")):
+            # A path that has worked may only be short of file descriptors.
+            kind = Unavailable if code.startswith("SQLITE_CANTOPEN") and self._worked else Invalid
+            return kind(f"Cannot write to {self._path}. Check that its directory exists, and that both are writable.")
+        return self._errors.from_database(code, str(error))
+
+
+def _weight(statements: Sequence[Statement]) -> int:
+    return sum([len(value) for statement in statements for value in statement.arguments if type(value) is bytes])

@@ -1,0 +1,48 @@
+"""A thread that runs jobs in order. An executor would add a second future and its locks to every commit."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Thread:
+    def __init__(self, name: str) -> None:
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any], bool]] = SimpleQueue()
+        # A daemon, so that a World left open does not keep the process alive. SQLite survives being cut off.
+        threading.Thread(target=self._serve, name=name, daemon=True).start()
+
+    def submit(self, job: Callable[[], T], *, last: bool = False) -> asyncio.Future[T]:
+        """Cancelling skips a job that has not started, unless it is the `last`, after which the thread ends."""
+        reply: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._jobs.put((job, reply, last))
+        return reply
+
+    def _serve(self) -> None:
+        while not self._run(*self._jobs.get()):
+            pass
+
+    @staticmethod
+    def _run(job: Callable[[], Any], reply: asyncio.Future[Any], last: bool) -> bool:
+        if last or not reply.cancelled():
+            result, failure = None, None
+            try:
+                result = job()
+            except Exception as error:
+                failure = error
+            with suppress(RuntimeError):  # The loop is closed, so nobody waits.
+                reply.get_loop().call_soon_threadsafe(_settle, reply, result, failure)
+        return last
+
+
+def _settle(reply: asyncio.Future[Any], result: object, failure: Exception | None) -> None:
+    if reply.cancelled():
+        return
+    if failure is None:
+        reply.set_result(result)
+    else:
+        reply.set_exception(failure)
