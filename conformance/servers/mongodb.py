@@ -1,0 +1,55 @@
+"""MongoDB, standalone or as a replica set of one member, with its journal on."""
+
+import signal
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from conformance.servers import conda, process
+from conformance.servers.container import Container, docker_answers
+from conformance.servers.server import HOST, Runner, Server
+
+VERSION = "8"
+
+
+class MongoDB(Server):
+    """`options` are arguments of mongod, such as `--auth`. Without that one, it asks for no password."""
+
+    def __init__(self, *, replica_set: bool = False, options: Sequence[str] = ()) -> None:
+        self._replica_set = replica_set
+        self._options = ["--wiredTigerCacheSizeGB=0.5", *(["--replSet=test"] if replica_set else []), *options]
+
+    @property
+    def url(self) -> str:
+        # In a container, the member knows itself by an address that is not ours.
+        return f"mongodb://{HOST}:{self.port}/?directConnection=true"
+
+    def prepare(self) -> Runner:
+        if docker_answers():
+            self._inner_port = 27017
+            return Container(f"mongo:{VERSION}", self._options, environment={}, inner_port=27017, port=self.port)
+        self._inner_port = self.port
+        local = ["--dbpath=.", f"--bind_ip={HOST}", f"--port={self.port}", "--nounixsocket", "--quiet"]
+        # The data is thrown away, and an orderly stop of a replica set takes 15 seconds.
+        return process.Process(
+            [conda.install("mongodb", VERSION) / "mongod", *local, *self._options],
+            self.directory,
+            stop_signal=signal.SIGKILL,
+        )
+
+    def is_ready(self) -> bool:
+        from pymongo import MongoClient
+        from pymongo.errors import PyMongoError
+
+        # The driver would wait half a second before it knocked again.
+        socket.create_connection((HOST, self.port), timeout=2).close()
+        client: MongoClient[Any]
+        with MongoClient(self.url, serverSelectionTimeoutMS=2000) as client:
+            try:
+                hello = client.admin.command("hello")
+                if self._replica_set and "setName" not in hello:
+                    members = [{"_id": 0, "host": f"{HOST}:{self._inner_port}"}]
+                    client.admin.command("replSetInitiate", {"_id": "test", "members": members})
+            except PyMongoError:
+                return False
+        return bool(hello["isWritablePrimary"])
