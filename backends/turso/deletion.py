@@ -9,7 +9,10 @@ _DELETED = Query("SELECT parent FROM @runs WHERE number = :number AND deleted = 
 _TOMBSTONE = Query(
     f"""
     UPDATE @runs SET deleted = 1, held = 0, due_at = NULL
-    WHERE {IS_LIVE} AND NOT EXISTS (SELECT 1 FROM @runs a WHERE a.number = :ancestor AND a.deleted = 1)
+    WHERE {IS_LIVE} AND NOT EXISTS (
+        SELECT 1 FROM @runs eldest CROSS JOIN @runs a
+        WHERE eldest.number = :eldest AND a.number = eldest.parent AND a.deleted = 1
+    )
     """
 )
 _EMPTY_INBOX = Query(
@@ -34,30 +37,32 @@ _PURGE_CONTENTS = [
 
 
 async def delete(database: Database, uid: str) -> None:
-    """With no recursive query, the line of deleted ancestors is read first, up to one that is not deleted.
+    """With no recursive query, the transaction must be told the line of deleted ancestors that it may purge.
 
-    If that one is deleted meanwhile, the line is too short. The transaction then does nothing, and it is read again.
+    It does nothing if the line stops short of a deleted one. The line is then read, and the transaction tried again.
     """
     number, salt = split(uid)
-    [live] = await database.read(_LIVE(number=number, salt=salt))
-    while live:
-        line, ancestor = await _line(database, number, live[0][0])
+    line = [number]
+    while True:
         *_, live = await database.write(
-            _TOMBSTONE(number=number, salt=salt, ancestor=ancestor),
+            _TOMBSTONE(number=number, salt=salt, eldest=line[-1]),
             _EMPTY_INBOX(number=number),
             *(_PURGE(number=member) for member in line),
             *(purge([(member,) for member in line]) for purge in _PURGE_CONTENTS),
             _LIVE(number=number, salt=salt),
         )
+        if not live:
+            return
+        line = [number, *await _deleted_ancestors(database, parent=live[0][0])]
 
 
-async def _line(database: Database, number: int, parent: int | None) -> tuple[list[int], int | None]:
-    """The run and its deleted ancestors, youngest first, and the ancestor that ends them, if any."""
-    line = [number]
+async def _deleted_ancestors(database: Database, parent: int | None) -> list[int]:
+    """From `parent` up to the first that is not deleted."""
+    line = []
     while parent is not None:
         [deleted] = await database.read(_DELETED(number=parent))
         if not deleted:
             break
         line.append(parent)
         parent = deleted[0][0]
-    return line, parent
+    return line
