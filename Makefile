@@ -1,14 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n 4 --dist worksteal
 READY := .venv/.installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow test-all lint bench
 
 demo: $(READY)
 	$(BIN)/durable-world demo
 
 test: $(READY)
-	$(BIN)/pytest -q -n 3 --dist worksteal
+	$(PYTEST) -m 'not slow'
+
+test-slow: $(READY)
+	$(PYTEST) -m slow
+
+test-all: test test-slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

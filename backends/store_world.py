@@ -16,6 +16,7 @@ from backends.store import (
 )
 from world import (
     MAX_BATCH,
+    MAX_NUMBER,
     Batch,
     Chunk,
     ChunkPage,
@@ -223,7 +224,7 @@ class _Queue(Queue):
 
     async def renew(self, leases: Sequence[Lease], lease_ms: int) -> Sequence[int | None]:
         check_number("lease length", lease_ms, 1)
-        known = [lease for lease in dict.fromkeys(leases) if _is_uid(lease.uid)]
+        known = [lease for lease in dict.fromkeys(leases) if _is_uid(lease.uid) and 0 <= lease.token <= MAX_NUMBER]
         lengths: dict[Lease, int | None] = {}
         for start in range(0, len(known), MAX_BATCH):
             some = known[start : start + MAX_BATCH]

@@ -1,8 +1,22 @@
+import re
+
 import pytest
 
-from conformance.servers import Postgres, running
+from conformance.servers import MongoDB, Postgres, Redis, Turso, running
 
 pytest_plugins = ["tests.support.worlds"]
+
+SLOW = re.compile(
+    r"::Test(ReplicaSet|Redis7|ValkeyCluster|Tursodb|LibsqlClient)::|through_motor|example_backend"
+    r"|^tests/crashes/.*\[(mongodb|redis|turso)"
+)
+"""The same tests again on further servers. `make test-all` runs them."""
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW.search(item.nodeid):
+            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session")
@@ -21,23 +35,17 @@ def own_postgres():
 
 @pytest.fixture(scope="session")
 def mongodb_url():
-    from conformance.servers.mongodb import MongoDB
-
     with running(MongoDB()) as server:
         yield server.url
 
 
 @pytest.fixture(scope="session")
 def redis_url():
-    from conformance.servers.redis import Redis
-
     with running(Redis()) as server:
         yield server.url
 
 
 @pytest.fixture(scope="session")
 def turso_url():
-    from conformance.servers.turso import Turso
-
     with running(Turso()) as server:
         yield server.url

@@ -118,18 +118,23 @@ async def many_open_a_new_namespace_at_once(ctx: Context) -> None:
 @check
 async def close_leaves_no_task(ctx: Context) -> None:
     """Closing ends every task that the World started."""
+    # A driver that is open may start tasks at any time.
+    await ctx.world.close()
     earlier = asyncio.all_tasks()
 
     async def left() -> list[asyncio.Task[object]]:
         return list(asyncio.all_tasks() - earlier)
 
-    async with ctx.spare_namespace().open() as connection:
-        lease = await connection.leased(events=1)
-        await connection.streams.append(lease, "out", 0, [b"1"])
-        await connection.streams.close(lease, "out")
-        async for _ in connection.streams.follow(lease.uid, "out"):
-            await connection.queue.send(lease.uid, message("m"))
-    await expect.eventually("that no task is left", left, lambda tasks: not tasks)
+    try:
+        async with ctx.spare_namespace().open() as connection:
+            lease = await connection.leased(events=1)
+            await connection.streams.append(lease, "out", 0, [b"1"])
+            await connection.streams.close(lease, "out")
+            async for _ in connection.streams.follow(lease.uid, "out"):
+                await connection.queue.send(lease.uid, message("m"))
+        await expect.eventually("that no task is left", left, lambda tasks: not tasks)
+    finally:
+        await ctx.world.open()
 
 
 @check

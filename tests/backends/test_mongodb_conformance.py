@@ -5,26 +5,13 @@ from motor.motor_asyncio import AsyncIOMotorClient
 
 from conformance import WorldSuite
 from conformance.checks import CHECKS
-from conformance.context import open_context
 from conformance.servers import running
 from conformance.servers.mongodb import MongoDB
 
 MOTOR_AREAS = ("runs.", "events.", "inbox.", "deletion.", "group_commit.", "lost_replies.", "lifecycle.", "claims.")
 
 
-class MongoSuite(WorldSuite):
-    @pytest.mark.parametrize("check", CHECKS)
-    async def test_conforms(self, check, backend):
-        if check != "lifecycle.close_leaves_no_task":
-            return await CHECKS[check].run(*backend)
-        # An open PyMongo client keeps starting tasks, so the context's own World must be closed for the count.
-        async with open_context(*backend) as context:
-            await context.world.close()
-            await CHECKS[check].body(context)
-            return await context.world.open()
-
-
-class TestStandalone(MongoSuite):
+class TestStandalone(WorldSuite):
     @pytest.fixture
     def backend(self, mongodb_url):
         return "mongodb", {"url": mongodb_url}
@@ -36,7 +23,7 @@ def replica_set_url():
         yield server.url
 
 
-class TestReplicaSet(MongoSuite):
+class TestReplicaSet(WorldSuite):
     @pytest.fixture
     def backend(self, replica_set_url):
         return "mongodb", {"url": replica_set_url}

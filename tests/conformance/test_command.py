@@ -1,12 +1,15 @@
 """`python -m conformance`."""
 
+import shlex
 import subprocess
 import sys
+
+import pytest
 
 from backends import open_world
 from conformance import CHECKS
 from tests.support.processes import ROOT, clean_environment
-from world import NewRun, RunQuery
+from world import NewRun, RunQuery, Unavailable
 
 
 def kit(folder, *arguments, **variables):
@@ -44,3 +47,19 @@ def test_the_example_backend_installs_is_found_by_its_entry_point_and_passes(tmp
     subprocess.run(install, check=True, capture_output=True)
     status, text = kit(tmp_path, PYTHONPATH=f"{ROOT}:{site}", WORKFLOW_TARGET_WORLD="shelf", SHELF_PATH="shelf.db")
     assert (status, f"all {len(CHECKS)} 0" in text) == (0, True), text
+
+
+async def test_the_servers_command_prints_variables_that_work_and_cleans_up(monkeypatch):
+    command = [sys.executable, "-m", "conformance.servers"]
+    with subprocess.Popen(command, env=clean_environment(), stdout=subprocess.PIPE, text=True) as servers:
+        try:
+            for _ in range(5):
+                monkeypatch.setenv(*shlex.split(servers.stdout.readline())[1].split("=", 1))
+            for backend in (None, "mongodb", "redis", "turso"):
+                async with open_world(backend) as world:
+                    assert await world.warnings() == []
+        finally:
+            servers.terminate()
+    assert servers.returncode == 0
+    with pytest.raises(Unavailable):
+        await open_world("redis").open()
