@@ -8,7 +8,8 @@ from typing import Any
 
 import anthropic
 
-from harness.models.messages import Opaque, Part, Text, ToolCall, ToolResult, Usage
+from harness.models.anthropic_cache import with_markers
+from harness.models.messages import Image, Opaque, Part, Text, ToolCall, ToolResult, Usage
 from harness.models.protocol import ModelResponse, Stop, ToolSpec
 from harness.models.provider import Provider, Reader, check_environment
 from harness.models.transcript import Entry, Json, Piece, with_fields
@@ -20,7 +21,6 @@ _ROOM_AFTER_THINKING = 8_000
 
 _STOPS: dict[str | None, Stop] = {
     "max_tokens": "length",
-    "model_context_window_exceeded": "length",
     "pause_turn": "length",
     "refusal": "refusal",
 }
@@ -46,6 +46,7 @@ class _Reader(Reader):
                 return self._extend(event["index"], event["delta"])
             case "message_delta":
                 self._stop = event["delta"].get("stop_reason") or self._stop
+                self.is_context_full = self._stop == "model_context_window_exceeded"
                 self._count(event)
             case "message_stop":
                 self.is_complete = True
@@ -120,12 +121,15 @@ class AnthropicModel(Provider):
     def _body(self, instructions: str, entries: list[Entry], settings: Json) -> Json:
         thinking = settings.get("thinking")
         budget = thinking.get("budget_tokens") if isinstance(thinking, Mapping) else None
-        return {
+        body = {
             "max_tokens": max(DEFAULT_MAX_TOKENS, budget + _ROOM_AFTER_THINKING if isinstance(budget, int) else 0),
             "system": instructions or None,
             **settings,
             "messages": [{"role": entry.role, "content": list(map(_block, entry.pieces))} for entry in entries],
         }
+        # On blocks, since not every server of this API takes the request's own field, which marks the end alone.
+        marker = body.pop("cache_control", {"type": "ephemeral"})
+        return with_markers(body, marker) if marker else body
 
     def _tool(self, spec: ToolSpec) -> Json:
         described = {"description": spec.description} if spec.description else {}
@@ -133,6 +137,9 @@ class AnthropicModel(Provider):
 
     def _is_reasoning(self, block: Mapping[str, Any]) -> bool:
         return block.get("type") in ("thinking", "redacted_thinking")
+
+    def _holds_images(self, result: ToolResult) -> bool:
+        return not result.is_error
 
 
 def _block(piece: Piece) -> Mapping[str, Any]:
@@ -142,7 +149,11 @@ def _block(piece: Piece) -> Mapping[str, Any]:
             return {"type": "text", "text": text, **fields}
         case ToolCall(id, name, arguments):
             return {"type": "tool_use", "id": id, "name": name, "input": json.loads(arguments), **fields}
-        case ToolResult(call_id, content, is_error):
+        case Image() as image:
+            source = {"type": "base64", "media_type": image.media_type, "data": image.base64}
+            return {"type": "image", "source": source}
+        case ToolResult(call_id, text, is_error, images):
+            content = [_block(Piece(Text(text))), *(_block(Piece(each)) for each in images)] if images else text
             return {"type": "tool_result", "tool_use_id": call_id, "content": content, "is_error": is_error}
         case Opaque(_, data):
             return data

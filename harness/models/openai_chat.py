@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness.models.messages import Opaque, Part, Text, ToolCall, ToolResult
-from harness.models.openai_provider import OpenAIProvider, function, usage
+from harness.models.messages import Image, Opaque, Part, Text, ToolCall, ToolResult
+from harness.models.openai_provider import OpenAIProvider, data_url, function, usage
 from harness.models.protocol import ModelResponse, Stop, ToolSpec
 from harness.models.provider import Reader, StreamFailed
 from harness.models.transcript import Entry, Json, is_portable_id, with_fields
@@ -24,7 +24,8 @@ _ECHOED = (
 """What servers want back in an assistant message. Not every unknown field: they also stream some that they refuse."""
 _FRAGMENTED = {"reasoning.text": "text", "reasoning.summary": "summary", "thinking": "thinking"}
 """The kinds of list item that stream in fragments, and the field that grows."""
-_STOPS: dict[str, Stop] = {"length": "length", "model_length": "length", "content_filter": "refusal"}
+_STOPS: dict[str, Stop] = {"length": "length", "content_filter": "refusal"}
+_CONTEXT_FULL = ("model_length", "model_context_window_exceeded")
 _FAILED = ("error", "abort", "insufficient_system_resource")
 
 
@@ -63,6 +64,7 @@ class _Reader(Reader):
             if reason in _FAILED:
                 raise StreamFailed(choice.get("error") or f"The server gave up on the reply: {reason}.")
             self._stop, self.is_complete = _STOPS.get(reason, self._stop), True
+            self.is_context_full = reason in _CONTEXT_FULL
         self._text.append(_text_of(delta.get("content")) + (delta.get("refusal") or ""))
         return self._text[-1]
 
@@ -112,14 +114,19 @@ class OpenAIChatModel(OpenAIProvider):
     def _is_reasoning(self, block: Mapping[str, Any]) -> bool:
         return True
 
+    def _holds_images(self, result: ToolResult) -> bool:
+        return False
+
 
 def _messages(entry: Entry) -> Iterator[Json]:
     message: Json = {"role": entry.role}
-    texts: list[str] = []
+    parts: list[Json] = []
     for piece in entry.pieces:
         match piece.part:
             case Text(text):
-                texts.append(text)
+                parts.append({"type": "text", "text": text})
+            case Image() as image:
+                parts.append({"type": "image_url", "image_url": {"url": data_url(image)}})
             case ToolCall(id, name, arguments):
                 call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
                 message.setdefault("tool_calls", []).append({**call, **(piece.fields or {})})
@@ -127,8 +134,11 @@ def _messages(entry: Entry) -> Iterator[Json]:
                 yield {"role": "tool", "tool_call_id": call_id, "content": content}
             case Opaque(_, data):
                 message.update(data)
-    if texts or "tool_calls" in message:
-        yield message | {"content": "\n\n".join(texts) or None}
+    if any(part["type"] != "text" for part in parts):
+        yield message | {"content": parts}
+    elif parts or "tool_calls" in message:
+        # Servers of text-only models may take nothing but a string.
+        yield message | {"content": "\n\n".join(part["text"] for part in parts) or None}
 
 
 def _text_of(content: str | list[Json] | None) -> str:

@@ -1,13 +1,14 @@
 """What the two OpenAI APIs share: the client, and the shapes of a function and of token counts."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 import openai
 
-from harness.models.messages import Usage
+from harness.models.messages import Image, Usage
 from harness.models.protocol import ToolSpec
 from harness.models.provider import Provider, check_environment
 from harness.models.transcript import Json
@@ -36,6 +37,23 @@ class OpenAIProvider(Provider):
         client = openai.AsyncOpenAI(api_key=key or _NO_KEY)
         check_environment("OPENAI_API_KEY", key, "OPENAI_BASE_URL", client.base_url)
         return client
+
+    def _summary_settings(self, settings: Json) -> Json:
+        settings = super()._summary_settings(settings)
+        if settings.get("prompt_cache_options", takes_cache_options(self._client.base_url.host, self._model)):
+            # With no breakpoint in the request, this mode writes nothing.
+            settings["prompt_cache_options"] = {"mode": "explicit"}
+        return settings
+
+
+def takes_cache_options(host: str, model: str) -> bool:
+    """OpenAI's models do from GPT-5.6 on. Older ones and other servers may refuse the field."""
+    version = re.match(r"gpt-(\d+)(?:\.(\d+))?", model)
+    return host == "api.openai.com" and version is not None and (int(version[1]), int(version[2] or 0)) >= (5, 6)
+
+
+def data_url(image: Image) -> str:
+    return f"data:{image.media_type};base64,{image.base64}"
 
 
 def function(spec: ToolSpec) -> Json:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from harness.models.messages import Opaque, Part, Text, ToolCall, ToolResult
-from harness.models.openai_provider import OpenAIProvider, function, usage
+from harness.models.messages import Image, Opaque, Part, Text, ToolCall, ToolResult
+from harness.models.openai_provider import OpenAIProvider, data_url, function, usage
 from harness.models.protocol import ModelResponse, Stop, ToolSpec
 from harness.models.provider import Reader, StreamFailed
 from harness.models.transcript import Entry, Json, with_fields
@@ -80,6 +80,9 @@ class OpenAIModel(OpenAIProvider):
     def _is_reasoning(self, block: Mapping[str, Any]) -> bool:
         return block.get("type") == "reasoning"
 
+    def _holds_images(self, result: ToolResult) -> bool:
+        return True
+
 
 def _content(item: Json) -> list[Json]:
     return (item.get("content") or []) if item["type"] == "message" else []
@@ -87,9 +90,13 @@ def _content(item: Json) -> list[Json]:
 
 def _items(entry: Entry, is_stored: bool) -> Iterator[Mapping[str, Any]]:
     has_ids = True
+    has_images = any(isinstance(piece.part, Image) for piece in entry.pieces)
+    shown: list[Json] = []
     for piece in entry.pieces:
         fields = {name: value for name, value in (piece.fields or {}).items() if has_ids or name != "id"}
         match piece.part:
+            case Text() | Image() if has_images:
+                shown.append(_input(piece.part))
             case Text(text) if "id" in fields:
                 content = [{"type": "output_text", "text": text, "annotations": []}]
                 yield {"type": "message", "role": entry.role, "content": content, **fields}
@@ -98,13 +105,22 @@ def _items(entry: Entry, is_stored: bool) -> Iterator[Mapping[str, Any]]:
                 yield {"type": "message", "role": entry.role, "content": text, **phase}
             case ToolCall(id, name, arguments):
                 yield {"type": "function_call", "call_id": id, "name": name, "arguments": arguments, **fields}
-            case ToolResult(call_id, output):
+            case ToolResult(call_id, text, _, images):
+                output = [_input(Text(text)), *map(_input, images)] if images else text
                 yield {"type": "function_call_output", "call_id": call_id, "output": output}
             case Opaque(_, data) if is_stored or not _is_bare_reasoning(data):
                 yield data
             case _:
                 # The API would look this reasoning up and not find it, and it refuses the ids of what that led to.
                 has_ids = False
+    if shown:
+        yield {"type": "message", "role": entry.role, "content": shown}
+
+
+def _input(part: Text | Image) -> Json:
+    if isinstance(part, Text):
+        return {"type": "input_text", "text": part.text}
+    return {"type": "input_image", "image_url": data_url(part), "detail": "auto"}
 
 
 def _is_bare_reasoning(item: Mapping[str, Any]) -> bool:

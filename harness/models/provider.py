@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 import httpx2
 
 from harness.models.failures import failure, redact
-from harness.models.messages import Message, Opaque, ToolCall
+from harness.models.messages import Message, Opaque, ToolCall, ToolResult
 from harness.models.protocol import ModelError, ModelRequest, ModelResponse, ToolSpec
+from harness.models.summaries import for_summary
 from harness.models.transcript import Entry, Json, clean, fresh_start, prepare, valid_unicode, without_calls
 from world import Invalid
 
@@ -29,6 +30,8 @@ class Reader(ABC):
         self.model = model
         self.is_complete = False
         """The terminal event has come."""
+        self.is_context_full = False
+        """The reply stopped for lack of room in the context, not at its own limit of tokens."""
 
     @abstractmethod
     def add(self, event: Json) -> str:
@@ -73,7 +76,7 @@ class Provider(ABC):
         except ModelError as error:
             parts = (part for message in request.messages for part in message.parts)
             has_blocks = any(isinstance(part, Opaque) and part.model == self.name for part in parts)
-            if error.retryable or not has_blocks or not self._refused_blocks.search(str(error)):
+            if error.retryable or error.too_long or not has_blocks or not self._refused_blocks.search(str(error)):
                 raise
         # A signature can be bound to the instructions, the tools or the account. After a change to one of them, these
         # blocks would fail every later turn.
@@ -99,6 +102,13 @@ class Provider(ABC):
     @abstractmethod
     def _is_reasoning(self, block: Mapping[str, Any]) -> bool: ...
 
+    @abstractmethod
+    def _holds_images(self, result: ToolResult) -> bool:
+        """Whether the API takes images inside this result. If not, they follow the results, as the user's."""
+
+    def _summary_settings(self, settings: Json) -> Json:
+        return for_summary(settings)
+
     async def _attempt(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelResponse:
         body, options = self._request(request)
         reader = self._reader(self.name)
@@ -116,17 +126,25 @@ class Provider(ABC):
                 raise self._failure(error, body) from None
         if not reader.is_complete:
             raise ModelError("The stream ended before the reply was complete.", retryable=True)
+        if reader.is_context_full:
+            raise ModelError("The model's context window filled up before its reply was complete.", too_long=True)
         return _with_safe_calls(reader.response())
 
     def _request(self, request: ModelRequest) -> tuple[Json, Json]:
         settings = dict(request.settings)
         headers, query = settings.pop("extra_headers", None), settings.pop("extra_query", None)
         settings.update(settings.pop("extra_body", None) or {})
+        if request.purpose == "summary":
+            settings = self._summary_settings(settings)
         settings["tools"] = [*map(self._tool, request.tools), *(settings.get("tools") or ())] or None
         if not settings["tools"]:
             settings.update(tool_choice=None, parallel_tool_calls=None)
         entries = prepare(
-            request.messages, self.name, has_tools=bool(settings["tools"]), is_reasoning=self._is_reasoning
+            request.messages,
+            self.name,
+            has_tools=bool(settings["tools"]),
+            is_reasoning=self._is_reasoning,
+            holds_images=self._holds_images,
         )
         instructions = clean(request.instructions) if request.instructions.strip() else ""
         body = {**self._body(instructions, entries, settings), "model": self._model, "stream": True}

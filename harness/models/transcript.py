@@ -22,6 +22,9 @@ Json: TypeAlias = dict[str, Any]
 _FIELDS = "fields_of_next_part"
 _FRESH_START = "earlier_blocks_refused"
 
+_INTERRUPTED = Text("[Your last reply was interrupted before it was complete.]")
+"""On the user's side: a model imitates what it finds in its own messages."""
+
 _PORTABLE_ID = re.compile("[A-Za-z0-9_-]{1,40}")
 """Anthropic limits the characters, and Chat Completions the length."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -83,7 +86,12 @@ def clean(text: str) -> str:
 
 
 def prepare(
-    messages: Sequence[Message], model: str, *, has_tools: bool, is_reasoning: Callable[[Mapping[str, Any]], bool]
+    messages: Sequence[Message],
+    model: str,
+    *,
+    has_tools: bool,
+    is_reasoning: Callable[[Mapping[str, Any]], bool],
+    holds_images: Callable[[ToolResult], bool],
 ) -> list[Entry]:
     marker = fresh_start(model)
     start = max((index for index, message in enumerate(messages) if marker in message.parts), default=0)
@@ -95,20 +103,29 @@ def prepare(
         # reasoning that led to it.
         is_intact = index >= start and (has_tools or not message.tool_calls)
         pieces: list[Piece] = []
+        moved: list[Part] = []
         for piece in _pieces(message, model if is_intact else None):
             part = piece.part
             if isinstance(part, ToolCall):
                 unanswered.append(_usable_id(part.id, piece.fields is not None, taken))
                 part = ToolCall(unanswered[-1], _usable_name(part.name), _json_object(part.arguments))
             elif isinstance(part, ToolResult):
-                content = clean(part.content) if part.content.strip() else "(no output)"
-                part = ToolResult(unanswered.pop(0), content, part.is_error)
+                blank = "(see the images)" if part.images else "(no output)"
+                content = clean(part.content) if part.content.strip() else blank
+                part = replace(part, call_id=unanswered.pop(0), content=content)
+                if part.images and not (has_tools and holds_images(part)):
+                    moved += (Text(f"[Images from call {part.call_id}:]"), *part.images)
+                    part = replace(part, images=())
             pieces.append(replace(piece, part=part if has_tools else _in_words(part)))
+        # Nothing may come between the results.
+        pieces += map(Piece, moved)
         # Reasoning that led to nothing, as when the tokens ran out, is refused.
         while pieces and isinstance(last := pieces[-1].part, Opaque) and is_reasoning(last.data):
             pieces.pop()
         if not pieces and message.role == "user":
             pieces.append(Piece(Text("(empty message)")))
+        if index and messages[index - 1].interrupted and message.role != "assistant":
+            pieces.insert(len(pieces) if message.role == "tool" else 0, Piece(_INTERRUPTED))
         role: Literal["user", "assistant"] = "assistant" if message.role == "assistant" else "user"
         if entries and entries[-1].role == role:
             entries[-1].pieces.extend(pieces)

@@ -21,8 +21,8 @@ def answered(*parts, content="found"):
     return [message, Message("tool", tuple(ToolResult(call.id, content) for call in message.tool_calls))]
 
 
-async def ask(model, *messages, tools=(LOOK,), instructions="", on_text=lambda text: None, **settings):
-    return await model.respond(ModelRequest(instructions, messages or [user("Hi")], tools, settings), on_text)
+async def ask(model, *messages, tools=(LOOK,), instructions="", on_text=lambda text: None, purpose="reply", **settings):
+    return await model.respond(ModelRequest(instructions, messages or [user("Hi")], tools, settings, purpose), on_text)
 
 
 async def error_of(model, *messages, **options):

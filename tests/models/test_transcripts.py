@@ -1,10 +1,11 @@
 """Whatever a session holds, the provider accepts it, and gets its own opaque blocks back."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
-from harness.models import Opaque, Text, ToolCall, ToolSpec
+from harness.models import Message, Opaque, Text, ToolCall, ToolSpec
 from tests.models.conversation import answered, ask, assistant, error_of, said, user
 from tests.support.model_server import PROVIDERS, Call, Error, Redacted, Reply, Thinking, Unknown
 
@@ -127,3 +128,15 @@ async def test_other_errors_leave_the_blocks_alone(model, server):
     server.script(Reply(Thinking("Hm."), "One"), Error(400, "Too long."))
     assert (await error_of(model, user("Hi"), said(await ask(model)), user("More"))).rejected
     assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize("cut", [[assistant("Half a ")], [assistant()], answered("Half a ", look())])
+async def test_the_model_is_told_once_that_it_was_interrupted(model, server, cut):
+    server.then = "Fine."
+    summary = Message("user", (Text("So far"),), summarises=3)
+    messages = [summary, user("Hi"), replace(cut[0], interrupted=True), *cut[1:], user("Stop")]
+    await ask(model, *messages, assistant("Stopped"), user("Thanks"))
+    transcript = server.requests[0].transcript
+    assert [item["role"] for item in transcript if "interrupted" in json.dumps(item)] == ["user"]
+    sent = json.dumps(transcript)
+    assert sent.index(cut[0].text or "Hi") < sent.index("interrupted") < sent.index("Stop")

@@ -9,6 +9,7 @@ Each valid request takes the next line of the script, and `then=` answers once t
 that get killed. A request that the real API would refuse gets its error and takes no line.
 """
 
+from tests.support.model_server.images import png
 from tests.support.model_server.script import (
     Call,
     Cut,
@@ -41,4 +42,5 @@ __all__ = [
     "Tokens",
     "Unknown",
     "by_position",
+    "png",
 ]

@@ -1,5 +1,6 @@
 """Chat Completions: what OpenAI or a common compatible server refuses, and how they stream."""
 
+from tests.support.model_server.images import check_image_url
 from tests.support.model_server.rules import (
     check_arguments,
     check_name,
@@ -10,12 +11,19 @@ from tests.support.model_server.rules import (
     require,
     sign,
 )
-from tests.support.model_server.script import CONTROLS, Call, Redacted, Thinking, Unknown, fragments, words
+from tests.support.model_server.script import CONTROLS, Call, Error, Redacted, Thinking, Unknown, fragments, words
 
 PROVIDER = "openai-chat"
 FIELDS = (
     "model messages stream stream_options tools tool_choice parallel_tool_calls temperature max_tokens "
-    "max_completion_tokens reasoning_effort response_format metadata service_tier stop"
+    "max_completion_tokens reasoning_effort response_format metadata service_tier stop prompt_cache_key "
+    "prompt_cache_options"
+)
+OVERFLOW = Error(
+    400,
+    "This model's maximum context length is 128000 tokens. However, your messages resulted in 130512 tokens.",
+    code="context_length_exceeded",
+    param="messages",
 )
 _MESSAGE_FIELDS = {
     "system": "role content",
@@ -44,7 +52,9 @@ def check(body, server):
         require(role == "tool" or not asked, "'tool_calls' must be followed by tool messages.", param=where)
         require(message.get("tool_calls") != [], f"Invalid '{where}.tool_calls': empty array.", param=where)
         previous = role
-        if message.get("content") is not None or "tool_calls" not in message:
+        if isinstance(message.get("content"), list):
+            _check_parts(message["content"], role, where)
+        elif message.get("content") is not None or "tool_calls" not in message:
             check_text(message.get("content"), where)
         if role == "tool":
             require(message["tool_call_id"] in asked, "A tool message must answer a tool call.", param=where)
@@ -59,6 +69,19 @@ def check(body, server):
             require(server.made(body["model"], message["extra_content"]), f"{where}: unknown content", param=where)
     require(not asked and previous in ("user", "tool"), "The last message must be a user's or a tool's.")
     require("tools" in body or not used, "Tool calls in the history need the `tools` parameter.", param="messages")
+
+
+def _check_parts(parts, role, where):
+    require(parts, f"Invalid '{where}.content': empty array.", param=where)
+    for part in parts:
+        require(part["type"] in ("text", "image_url"), f"Invalid value: {part['type']!r}.", param=where)
+        only(part, f"type {part['type']}", where)
+        if part["type"] == "text":
+            check_text(part["text"], where)
+        else:
+            require(role == "user", "Image URLs are only allowed for messages with role 'user'.", param=where)
+            only(part["image_url"], "url detail", where)
+            check_image_url(part["image_url"]["url"], where)
 
 
 def _check_call(call, where, used, body, server):

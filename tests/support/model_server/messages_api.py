@@ -2,14 +2,17 @@
 
 import re
 
+from tests.support.model_server import messages_cache
+from tests.support.model_server.images import check_image
 from tests.support.model_server.rules import check_name, check_schema, check_text, only, require, sign
-from tests.support.model_server.script import CONTROLS, Call, Redacted, Thinking, Unknown, fragments, words
+from tests.support.model_server.script import CONTROLS, Call, Error, Redacted, Thinking, Unknown, fragments, words
 
 PROVIDER = "anthropic"
 FIELDS = (
     "model messages max_tokens stream system tools tool_choice thinking metadata stop_sequences cache_control "
     "service_tier output_config"
 )
+OVERFLOW = Error(400, "prompt is too long: 213462 tokens > 200000 maximum")
 _THINKING = ("thinking", "redacted_thinking")
 _KINDS = {
     401: "authentication_error",
@@ -36,13 +39,14 @@ def check(body, server):
     require(isinstance(body.get("max_tokens"), int), "max_tokens: Field required")
     budget = body.get("thinking", {}).get("budget_tokens", 0)
     require(body["max_tokens"] > budget, "`max_tokens` must be greater than `thinking.budget_tokens`")
-    if isinstance(body.get("system"), str):
-        check_text(body["system"], "system")
+    for block in messages_cache.blocks_of(body.get("system", ())):
+        only(block, "type text cache_control", "system")
+        check_text(block["text"], "system")
     require(body.get("tools") or "tool_choice" not in body, "tool_choice: may only be specified with tools")
     for index, tool in enumerate(body.get("tools", ())):
         check_name(tool["name"], f"tools.{index}")
         if "type" not in tool:
-            only(tool, "name description input_schema cache_control strict", f"tools.{index}")
+            only(tool, "name description input_schema cache_control strict defer_loading", f"tools.{index}")
             check_schema(tool["input_schema"], f"tools.{index}")
     messages = body["messages"]
     require(messages and messages[-1]["role"] == "user", "messages: The conversation must end with a user message.")
@@ -65,6 +69,28 @@ def check(body, server):
         for number, block in enumerate(blocks):
             _check_block(block, f"{where}.content.{number}", body, index, server)
     require(body.get("tools") or not used, "Requests which include `tool_use` blocks must define `tools`.")
+    messages_cache.check(body)
+    _check_images(messages)
+
+
+def _check_images(messages):
+    images = [
+        (f"messages.{index}.content.{number}.image.source.base64", message["role"], each)
+        for index, message in enumerate(messages)
+        for number, block in enumerate(messages_cache.blocks_of(message["content"]))
+        for each in (messages_cache.blocks_of(block["content"]) if block["type"] == "tool_result" else [block])
+        if each["type"] == "image"
+    ]
+    require(len(images) <= 100, f"Too much media: 0 document pages + {len(images)} images > 100")
+    for where, role, image in images:
+        source = image["source"]
+        only(source, "type media_type data", where)
+        require(role == "user" and source["type"] == "base64", f"{where}: not permitted here")
+        require(len(source["data"]) <= 10 * 2**20, f"{where}: image exceeds 10 MB maximum")
+        side = check_image(source["media_type"], source["data"], where)
+        too_wide = f"{where}.data: At least one of the image dimensions exceed max allowed size"
+        require(side <= 8000, f"{too_wide}: 8000 pixels")
+        require(side <= 2000 or len(images) <= 20, f"{too_wide} for many-image requests: 2000 pixels")
 
 
 def _check_block(block, where, body, index, server):
@@ -79,7 +105,12 @@ def _check_block(block, where, body, index, server):
             require(isinstance(block["input"], dict), f"{where}.tool_use.input: Input should be a valid dictionary")
         case "tool_result":
             only(block, "type tool_use_id content is_error cache_control", where)
-            check_text(block["content"], where)
+            for each in messages_cache.blocks_of(block["content"]):
+                allowed = ("text",) if block.get("is_error") else ("text", "image")
+                require(each["type"] in allowed, f"{where}: all content must be type `text` if `is_error` is true")
+                _check_block(each, where, body, index, server)
+        case "image":
+            only(block, "type source cache_control", where)
         case "thinking" | "redacted_thinking":
             only(block, "type thinking signature" if block["type"] == "thinking" else "type data", where)
             given = block.get("signature", block.get("data", ""))
@@ -93,7 +124,7 @@ def _check_block(block, where, body, index, server):
 
 def _signature(body, index, text, server):
     """Of the block itself, and of all that came before its message."""
-    prefix = sign(body.get("system"), body.get("tools"), body["messages"][:index])
+    prefix = sign(messages_cache.unmarked(messages_cache.prompt(body, index)))
     return sign(server.account, body["model"], text) + prefix
 
 

@@ -1,5 +1,6 @@
 """OpenAI's Responses API: what it refuses, and how it streams. It stores nothing, whatever `store` says."""
 
+from tests.support.model_server.images import check_image_url
 from tests.support.model_server.rules import (
     check_arguments,
     check_name,
@@ -10,12 +11,15 @@ from tests.support.model_server.rules import (
     require,
     sign,
 )
-from tests.support.model_server.script import CONTROLS, Call, Redacted, Thinking, Unknown, fragments, words
+from tests.support.model_server.script import CONTROLS, Call, Error, Redacted, Thinking, Unknown, fragments, words
 
 PROVIDER = "openai"
 FIELDS = (
     "model input stream instructions tools tool_choice parallel_tool_calls store include reasoning text temperature "
-    "max_output_tokens metadata service_tier prompt_cache_key"
+    "max_output_tokens metadata service_tier prompt_cache_key prompt_cache_options"
+)
+OVERFLOW = Error(
+    400, "Your input exceeds the context window of this model.", code="context_length_exceeded", param="input"
 )
 
 error_body = openai_error
@@ -51,7 +55,7 @@ def check(body, server):
                 used.add(id)
             case "function_call_output":
                 only(item, "type call_id output", where)
-                check_text(item["output"], where)
+                _check_content(item["output"], "input", where)
                 require(item["call_id"] in asked, "No tool call found for function call output.", param="input")
                 asked.remove(item["call_id"])
             case "reasoning":
@@ -66,13 +70,17 @@ def check(body, server):
 
 def _check_message(item, where):
     only(item, "type role content id status phase" if item["role"] == "assistant" else "type role content", where)
-    if isinstance(item["content"], str):
-        check_text(item["content"], where)
-        return
-    for part in item["content"]:
-        expected = "output_text" if item["role"] == "assistant" else "input_text"
-        require(part["type"] == expected, f"Invalid value: {part['type']!r}.", param=where)
-        check_text(part["text"], where)
+    _check_content(item["content"], "output" if item["role"] == "assistant" else "input", where)
+
+
+def _check_content(content, side, where):
+    for part in [{"type": f"{side}_text", "text": content}] if isinstance(content, str) else content:
+        if side == "input" and part["type"] == "input_image":
+            only(part, "type image_url detail", where)
+            check_image_url(part["image_url"], where)
+        else:
+            require(part["type"] == f"{side}_text", f"Invalid value: {part['type']!r}.", param=where)
+            check_text(part["text"], where)
 
 
 def _check_reasoning(item, where, following, body, server):

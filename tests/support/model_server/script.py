@@ -106,6 +106,8 @@ class Request:
     at: float
     """By `time.time()`."""
     refusal: str | None = None
+    cache: tuple[int, int] = (0, 0)
+    """How many blocks Anthropic's prompt cache served, and how many were written to it."""
 
     @property
     def transcript(self):

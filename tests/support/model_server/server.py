@@ -10,7 +10,7 @@ from collections import deque
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.support.model_server import chat_api, messages_api, responses_api
+from tests.support.model_server import chat_api, messages_api, messages_cache, responses_api
 from tests.support.model_server.rules import Refused, parse, require, sign
 from tests.support.model_server.script import Cut, Error, Pause, Raw, Reply, Request
 
@@ -27,6 +27,9 @@ class ModelServer:
         """None lets anybody in."""
         self.account = "first"
         """Signatures and encrypted reasoning hold for one account only."""
+        self.context_window = float("inf")
+        """The most characters that a request's transcript may have, as JSON."""
+        self._cache = set()
         self._lines = deque(lines)
         self._made = set()
         self._lock = threading.Lock()
@@ -97,8 +100,12 @@ class ModelServer:
             given = request.headers.get("x-api-key") or request.headers.get("authorization", "").removeprefix("Bearer ")
             require(self.key in (None, given), f"Incorrect API key provided: {given}.", status=401)
             require(request.body.get("model") and request.body.get("stream"), "Name a model, and ask for a stream.")
+            if len(json.dumps(request.transcript)) > self.context_window:
+                raise Refused(api.OVERFLOW)
             api.check(request.body, self)
             with self._lock:
+                if api is messages_api:
+                    request.cache = messages_cache.use(request.body, self._cache)
                 line = self._lines.popleft() if self._lines else self.then
             require(line is not None, "The script has no more lines.", status=404)
         except Refused as refused:
