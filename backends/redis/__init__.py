@@ -1,6 +1,7 @@
 """A World in Redis or Valkey, through redis-py. docs/redis.md is its manual."""
 
 import math
+import re
 
 from backends.redis.options import URL, Options, allows_eviction, parse_address
 from backends.redis.store import RedisStore
@@ -30,5 +31,9 @@ def create_world(
     check_number("pool_size", pool_size, 1, 10_000)
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise Invalid(f"The timeout must be a positive number of seconds, not {timeout!r}.")
-    options = Options(redact(url), address, allows_eviction(allow_eviction), pool_size, timeout)
+    # Redacting drops the query, and two databases of one server must not read alike.
+    database = "".join(re.findall(r"[?&](db=[0-9]+)(?:&|$)", url)[:1])
+    options = Options(
+        redact(url) + (database and f"?{database}"), address, allows_eviction(allow_eviction), pool_size, timeout
+    )
     return StoreWorld(RedisStore(options), namespace)

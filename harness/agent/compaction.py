@@ -43,7 +43,7 @@ def plan(state: SessionState, turn: TurnState, compact_after: int | None) -> Com
 
 def request(state: SessionState, started: CompactionStarted, settings: Mapping[str, Any]) -> ModelRequest:
     """The messages go as one text, which needs no tools and holds no block that a provider could refuse."""
-    lines = [f"{message.role}: {''.join(map(_told, message.parts))}" for message in state.messages[: started.cut]]
+    lines = list(map(_line, state.messages[: started.cut]))
     most = _longest_that_fits(list(map(len, lines)), started.room)
     text = _within("\n\n".join(_within(line, max(most, 200)) for line in lines), started.room + 2 * len(lines))
     plain = {name: value for name, value in settings.items() if name not in ("tools", "tool_choice")}
@@ -64,6 +64,10 @@ def _cut(messages: Sequence[Message], keep: int) -> int:
         if messages[index].role != "tool":
             cut = index
     return cut
+
+
+def _line(message: Message) -> str:
+    return f"{message.role}: {''.join(map(_told, message.parts))}{' [cancelled here]' * message.interrupted}"
 
 
 def _told(part: Part) -> str:

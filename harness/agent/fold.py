@@ -141,6 +141,8 @@ def _summary_ended(state: SessionState, turn: TurnState, cut: int, outcome: even
     if not text.strip() or response.stop == "refusal":
         turn.compaction_failure = events.Failure(outcome.call, "ModelError", "The model gave no summary.")
         return
+    if response.stop == "length":
+        text += "\n[The summary was cut short here.]"
     replies = sum(message.summarises or message.role == "assistant" for message in state.messages[:cut])
     state.rewrite([Message("user", (Text(SUMMARY_HEADING + text),), summarises=replies), *state.messages[cut:]])
     turn.compaction_failure = None

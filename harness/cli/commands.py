@@ -98,6 +98,14 @@ def import_archive(file: Path, app: AppOption = None, env_file: EnvFile = None) 
     execute(lambda: moving.import_(file, client(app).world))
 
 
+@cli.command()
+def revive(
+    ids: Annotated[list[str], typer.Argument(metavar="ID...")], app: AppOption = None, env_file: EnvFile = None
+) -> None:
+    """Make retired runs live again, when their archive or copy is lost for good."""
+    execute(lambda: moving.revive_runs(client(app).world, ids))
+
+
 @cli.command("doctor")
 def run_doctor(app: AppOption = None, env_file: EnvFile = None) -> None:
     """Say which World is selected, whether it answers, and what weakens its durability."""

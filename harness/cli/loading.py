@@ -32,6 +32,10 @@ def other_world(target: str | None, env_file: Path | None, namespace: str | None
     ours, theirs = dict(os.environ), _read_env_file(env_file)
     if target is None and not theirs.get("WORKFLOW_TARGET_WORLD"):
         raise Invalid(f"{env_file} does not set WORKFLOW_TARGET_WORLD.")
+    if ours.get("WORKFLOW_NAMESPACE", "").strip() not in ("", "default") and not (
+        namespace or theirs.get("WORKFLOW_NAMESPACE")
+    ):
+        raise Invalid(f"The source has a namespace. Name the target's too, in {env_file} or with --to-namespace.")
     try:
         for name in [name for name in ours if name.startswith("WORKFLOW_")]:
             del os.environ[name]

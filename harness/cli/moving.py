@@ -7,7 +7,7 @@ from pathlib import Path
 from harness.cli.terminal import one_line, progress_bars, say
 from harness.transfer.archive import import_runs, writing
 from harness.transfer.into_world import IntoWorld, place
-from harness.transfer.out_of_world import move_runs
+from harness.transfer.out_of_world import move_runs, revive
 from harness.transfer.report import Report
 from world import Invalid, World
 
@@ -33,6 +33,13 @@ async def import_(path: Path, target: World) -> None:
             await import_runs(path, IntoWorld(target), report)
 
 
+async def revive_runs(world: World, ids: Sequence[str]) -> None:
+    async with world:
+        for id in ids:
+            await revive(world, id)
+            say(one_line(f"{id} is live here again."))
+
+
 def _lasting(target: World) -> str:
     if not target.persistent:
         raise Invalid(f"{place(target)} ends with this command, so the runs would be lost. Name another World.")
@@ -49,6 +56,9 @@ def _reporting(source: str, target: str, verb: str = "Moved") -> Iterator[Report
             raise Invalid(f"Cannot use {error.filename or 'the archive'}: {error.strerror}.") from None
     earlier = f" {report.earlier} had been moved before." if report.earlier else ""
     say(f"{verb} and verified {report.delivered} runs from {source} to {target}.{earlier}")
+    for where, count in report.elsewhere.items():
+        advice = "If that move was cut off, run it again. If the copy is lost, `durable-world revive` them."
+        say(one_line(f"{count} retired runs are not in {target}. They went to {where}. {advice}"), "yellow", aside=True)
     for id, reason in report.refused.items():
         say(one_line(f"Refused {id!r}: {reason}"), "yellow", aside=True)
     if report.refused:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from harness.client.whereabouts import DOOMED
 from harness.kin.labels import ASKING, OWNER, own_labels
 from harness.log.codec import unpack
 from harness.log.reader import Entry
@@ -53,7 +54,7 @@ class RunInfo:
 
     @classmethod
     def of(cls, run: Run) -> "RunInfo":
-        kind, _, name = run.definition.partition(":")
+        kind, _, name = (run.definition.removeprefix(DOOMED) if run.deleted else run.definition).partition(":")
         times = moment(run.created_at), moment(run.updated_at)
         return cls(
             run.id,

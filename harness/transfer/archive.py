@@ -13,7 +13,7 @@ import aiofiles.os
 from aiofiles.threadpool.binary import AsyncBufferedReader
 
 from harness.host import random_id
-from harness.transfer.archive_format import FIRST_LINE, End, Line, Ready, check_first_line, dump, head_piece, parse
+from harness.transfer.archive_format import End, Header, Line, Ready, dump, dump_header, head_piece, parse, parse_header
 from harness.transfer.into_world import IntoWorld
 from harness.transfer.parcel import Checksum, Contents, Destination, Head, Piece, Refused
 from harness.transfer.report import Report
@@ -35,6 +35,7 @@ class _Section:
 class Archive:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.header = Header("", False)
         self.sections: dict[str, _Section] = {}
         """By ticket, in the order of the file."""
         self.length = 0
@@ -92,7 +93,7 @@ class Archive:
                     start, offset = offset, offset + len(text)
                     try:
                         if start == 0:
-                            check_first_line(text)
+                            self.header = parse_header(text)
                             self.length = max(self.length, offset)
                             continue
                         line = parse(text) if text.strip() else None
@@ -175,7 +176,7 @@ async def writing(path: Path, *, resume: bool) -> AsyncIterator[IntoArchive]:
         except BlockingIOError:
             raise Invalid(f"Another export is writing {path}.") from None
         if not await file.seek(0, os.SEEK_END):
-            await file.write(FIRST_LINE)
+            await file.write(dump_header(Header(random_id(), not resume)))
             await file.flush()
             folder = os.open(path.parent, os.O_RDONLY)
             try:
@@ -186,6 +187,8 @@ async def writing(path: Path, *, resume: bool) -> AsyncIterator[IntoArchive]:
             raise Invalid(f"{path} exists. A backup needs a new file.")
         archive = Archive(path)
         await archive.scan()
+        if resume and archive.header.is_backup:
+            raise Invalid(f"{path} is a backup, whose runs are still live. Moving runs needs another file.")
         yield IntoArchive(archive, file)
 
 
@@ -196,21 +199,32 @@ async def import_runs(path: Path, destination: IntoWorld, report: Report) -> Non
         raise Corrupt(f"{path} is empty.")
     sections = list(archive.sections.values())
     ready = {section.head.uid for section in sections if section.moved is not None}
-    if archive.is_cut or any(not (each.head.deleted or each.head.uid in ready) for each in sections):
-        raise Corrupt(f"{path} is incomplete. If its export was cut off, run that again to finish it.")
+    advice = "Make the backup again." if archive.header.is_backup else "If its export was cut off, run that again."
+    if archive.is_cut:
+        raise Corrupt(f"{path} is incomplete. {advice}")
+    # Restoring a run that was deleted is what a backup is for. A run that moved here must not come alive twice.
+    receipts = None if archive.header.is_backup else f"import-{archive.header.id}"
+    imported = set() if receipts is None else await destination.receipts(receipts)
     staged: list[tuple[_Section, str, bytes]] = []
     for done, section in enumerate(sections, 1):
         head, moved, contents = section.head, section.moved, partial(archive.contents, section)
         with report.about(head.id):
             if head.deleted:
                 await destination.stage(head, contents)
-            elif moved is not None:
-                ticket = await destination.delivered_as(head, moved) or await destination.stage(head, contents, moved)
+            elif moved is None:
+                if head.uid not in ready:
+                    raise Refused(f"the export did not finish with it, so it may be live elsewhere. {advice}")
+            elif (ticket := await destination.delivered_as(head, moved)) is None and section.ticket in imported:
+                report.earlier += 1
+            else:
+                ticket = ticket or await destination.stage(head, contents, moved)
                 await destination.recall(head.uid, ticket)
                 staged.append((section, ticket, moved))
         report.progress("copying", done, len(sections))
     for done, (section, ticket, moved) in enumerate(staged, 1):
         with report.about(section.head.id):
             report.count(await destination.deliver(section.head, ticket, moved, list(section.mail.values())))
+            if receipts is not None and section.ticket not in imported:
+                await destination.add_receipt(receipts, section.ticket)
         report.progress("delivering", done, len(staged))
     await destination.finish()

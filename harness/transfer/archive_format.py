@@ -1,6 +1,6 @@
 """The lines of an archive. Each is a JSON object with a `type`; payloads are in base64.
 
-archive                              once, first: the version
+archive                              once, first: the version, an id, and whether it is a backup
 run, then event | message | chunk | close ..., then end     a staged run, with the checksum of all its lines
 ready                                its source was retired, so it may be made live
 """
@@ -16,7 +16,13 @@ from harness.transfer.parcel import Head, Piece
 from world import Corrupt, Parent
 
 VERSION = 1
-FIRST_LINE = orjson.dumps({"type": "archive", "of": "durable-world", "version": VERSION}) + b"\n"
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    id: str
+    is_backup: bool
+    """Its runs stayed live where they came from."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +44,11 @@ _HEAD = {"uid": str, "id": str, "definition": str, "status": str, "labels": dict
 _HEAD_TOO: dict[str, Any] = {"acknowledged": int, "due_at": int | None, "deleted": bool}
 
 
-def check_first_line(line: bytes) -> None:
+def dump_header(header: Header) -> bytes:
+    return orjson.dumps({"type": "archive", "of": "durable-world", "version": VERSION, **asdict(header)}) + b"\n"
+
+
+def parse_header(line: bytes) -> Header:
     try:
         fields = orjson.loads(line.removeprefix(b"\xef\xbb\xbf"))
         version = fields["version"] if fields["of"] == "durable-world" else None
@@ -48,6 +58,7 @@ def check_first_line(line: bytes) -> None:
         raise Corrupt("It is not an archive of `durable-world export`. If it is compressed, unpack it first.")
     if version != VERSION:
         raise Corrupt(f"It has format {version!r}, and this release reads {VERSION}. Upgrade durable-world.")
+    return Header(str(fields.get("id")), bool(fields.get("is_backup")))
 
 
 def dump(line: Line) -> bytes:

@@ -10,7 +10,18 @@ from harness.client.listing import all_runs
 from harness.client.whereabouts import ORIGINAL_ID, RETIRED, STAGED
 from harness.log.holding import claim, holding
 from harness.log.patience import patiently
-from harness.transfer.parcel import PAGE, Checksum, Contents, Destination, Head, Piece, Refused, checksum, read_run
+from harness.transfer.parcel import (
+    PAGE,
+    Checksum,
+    Contents,
+    Destination,
+    Head,
+    Piece,
+    Refused,
+    checksum,
+    read_mail,
+    read_run,
+)
 from world import Batch, Lease, NewMessage, NewRun, NotFound, Parent, Release, Run, RunQuery, World
 
 _ORIGIN = "durable-world.origin"
@@ -76,6 +87,15 @@ class IntoWorld(Destination):
             changes = head.acknowledged, head.status, head.labels, head.definition, release
             await patiently(partial(self._world.events.append, Batch(lease, head.last_seq, [moved], *changes)))
         return True
+
+    async def receipts(self, id: str) -> set[str]:
+        """The tickets that were imported from one archive. They are the keys in the inbox of a run of their own."""
+        run = await self._find(id)
+        return set() if run is None else {piece.name for piece in await read_mail(self._world, run)}
+
+    async def add_receipt(self, id: str, ticket: str) -> None:
+        created = await patiently(partial(self._world.runs.create, NewRun(id, "receipts:import", "completed")))
+        await self._send(created.run.uid, Piece("message", 0, b"", ticket, "imported"))
 
     async def finish(self) -> None:
         async for run in all_runs(self._world, RunQuery(labels=_STAND_IN)):

@@ -7,15 +7,15 @@ from functools import partial
 
 from harness.client.listing import all_runs
 from harness.client.retention import is_open
-from harness.client.whereabouts import RETIRED, STAGED
+from harness.client.whereabouts import RETIRED, STAGED, home_definition
 from harness.kin.labels import OWNER, is_under
-from harness.log.events import Moved, decode, encode
+from harness.log.events import Moved, Note, decode, encode
 from harness.log.holding import claim, holding
 from harness.log.patience import patiently
 from harness.transfer.into_world import delay_until
 from harness.transfer.parcel import Destination, Head, Refused, read_mail, read_run
 from harness.transfer.report import Report
-from world import Batch, NotFound, Release, Run, RunQuery, World
+from world import Batch, Conflict, NotFound, Release, Run, RunQuery, World
 
 
 async def move_runs(
@@ -39,6 +39,19 @@ async def move_runs(
             report.count(await destination.deliver(head, moved.ticket, encode(moved), mail))
         report.progress("delivering", done, len(mover.staged))
     await destination.finish()
+
+
+async def revive(world: World, id: str) -> None:
+    """Make a retired run live again. Only its owner can know that the copy is lost."""
+    claimed = await claim(world, id, outwait=True)
+    if claimed is None:
+        raise Conflict(f"The run {id!r} is held.")
+    async with holding(world, claimed.lease, Release(0, 0)):
+        if not (run := claimed.run).definition.startswith(RETIRED):
+            raise Conflict(f"The run {id!r} was not moved away.")
+        note = encode(Note("revived", at=int(time.time() * 1000)))
+        batch = Batch(claimed.lease, run.last_seq, [note], definition=home_definition(run))
+        await patiently(partial(world.events.append, batch))
 
 
 class _Mover:
@@ -75,7 +88,8 @@ class _Mover:
                 if run.uid in self._chosen:
                     self.staged.append((Head.of(run, run.last_seq - 1, moved.due), moved))
                 return
-            self._report.earlier += run.uid in self._chosen
+            if run.uid in self._chosen:
+                self._report.elsewhere[moved.to] += 1
         if run.deleted:
             await self._destination.stage(Head.of(run, run.last_seq, None), partial(read_run, self._world, run, 0))
         elif run.definition.startswith(STAGED):

@@ -1,5 +1,6 @@
 """What became of each run in a transfer."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ class Report:
     delivered: int = 0
     earlier: int = 0
     """Runs that an earlier transfer moved."""
+    elsewhere: Counter[str] = field(default_factory=Counter)
+    """Retired runs whose copy is not in this destination, by where they went."""
     refused: dict[str, str] = field(default_factory=dict)
     """The reason, by id."""
 

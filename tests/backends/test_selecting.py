@@ -59,3 +59,7 @@ def test_wrong_choices(target, settings, message):
 )
 def test_a_secret_is_hidden_wherever_it_is(url):
     assert "hunter2" not in redact(url)
+
+
+def test_two_databases_of_one_redis_have_different_locations():
+    assert open_world("redis", url="redis://:secret@host?db=1&client_name=x").location == "redis://host?db=1"

@@ -47,6 +47,8 @@ def test_bad_moves_say_what_to_do(cli):
     assert "Both sides are" in cli("copy", status=1)[1]
     assert "would be lost" in cli("copy", "--to", "memory", status=1)[1]
     assert "no run 'x'" in cli("copy", "x", "--to-namespace", "b", status=1)[1]
+    (cli.folder / "to.env").write_text("WORKFLOW_TARGET_WORLD=local")
+    assert "has a namespace" in cli("copy", "--to-env-file", "to.env", status=1, WORKFLOW_NAMESPACE="q")[1]
     assert "No such file" in cli("import", "missing.jsonl", status=1)[1]
     assert "not an archive" in cli("export", "notes.txt", status=1)[1]
     assert (cli.folder / "notes.txt").read_text() == "mine"

@@ -9,11 +9,11 @@ from harness.log import holding
 from harness.testing import ScriptedModel
 from harness.transfer.archive import import_runs, writing
 from harness.transfer.into_world import IntoWorld
-from harness.transfer.out_of_world import move_runs
+from harness.transfer.out_of_world import move_runs, revive
 from harness.transfer.report import Report
 from tests.support.spies import intercept
 from tests.support.waiting import reaches
-from world import Batch, Corrupt, NewMessage, NewRun, NotFound, Parent, Release, RunQuery
+from world import Batch, Corrupt, Invalid, NewMessage, NewRun, NotFound, Parent, Release, RunQuery
 
 
 @pytest.fixture
@@ -151,7 +151,7 @@ async def test_a_move_that_is_cut_off_at_any_write_resumes_and_is_never_live_twi
             run = await target.runs.get("r")
             assert await live(source, target) == [[], ["r"]]
             assert (run.last_seq, run.inbox_length, run.streams) == (3, 2, {"open": 2, "shut": 0})
-            assert len((await target.runs.list(RunQuery())).runs) == 1
+            assert [each.id for each in (await target.runs.list(RunQuery(statuses=["waiting"]))).runs] == ["r"]
     assert 12 < cut < 99
 
 
@@ -201,7 +201,7 @@ async def test_a_damaged_or_cut_archive_imports_nothing(worlds, tmp_path):
     whole = path.read_bytes()
     lines = whole.splitlines(keepends=True)
     damaged = [whole[:-9], whole.replace(b"waiting", b"running"), whole.replace(b'"version":1', b'"version":2'), b""]
-    for data in damaged + [b"".join(lines[:index] + lines[index + 1 :]) for index in range(len(lines))]:
+    for data in damaged + [b"".join(lines[:index] + lines[index + 1 :]) for index in range(len(lines) - 1)]:
         path.write_bytes(data)
         with pytest.raises(Corrupt):
             await import_runs(path, IntoWorld(target), Report())
@@ -234,3 +234,40 @@ async def test_sessions_and_timers_go_on_and_old_handles_say_where(worlds, move)
         await run.signal("go", key="k")
         await run.result(30)
     assert ran == [1]
+
+
+async def test_a_run_that_an_export_left_unfinished_holds_up_no_other(worlds, tmp_path):
+    source, target, _ = worlds
+    for id in "ab":
+        await seed(source, id)
+    async with writing(path := tmp_path / "a", resume=True) as archive:
+        await move_runs(source, archive, [], Report())
+    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:-1]))
+    await import_runs(path, IntoWorld(target), report := Report())
+    assert (list(report.refused), await live(target)) == (["b"], [["a"]])
+
+
+async def test_a_run_that_was_deleted_after_its_move_stays_deleted(worlds, move):
+    source, target, _ = worlds
+    await seed(source, "r")
+    await move(source, target)
+    await target.runs.delete((await target.runs.get("r")).uid)
+    await move(source, target)
+    assert await live(source, target) == [[], []]
+
+
+async def test_runs_are_not_moved_into_a_backup(tmp_path):
+    async with writing(tmp_path / "a", resume=False):
+        pass
+    with pytest.raises(Invalid, match="is a backup"):
+        await writing(tmp_path / "a", resume=True).__aenter__()
+
+
+async def test_runs_that_went_elsewhere_are_reported_and_can_be_revived(worlds):
+    source, lost, other = worlds
+    await seed(source, "r")
+    await move_runs(source, IntoWorld(lost), [], Report())
+    await move_runs(source, IntoWorld(other), [], report := Report())
+    assert (report.earlier, report.elsewhere) == (0, {"memory (namespace b)": 1})
+    await revive(source, "r")
+    assert await live(source) == [["r"]]

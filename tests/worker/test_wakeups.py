@@ -83,7 +83,7 @@ async def test_waiting_runs_hold_no_task_slot_or_memory(runtime):
         for run in runs:
             await reaches(run, "waiting")
         await until(lambda: len(asyncio.all_tasks()) <= tasks)
-        assert programs_in_memory() <= before
+        await until(lambda: programs_in_memory() <= before)
 
 
 async def test_a_new_session_runs_at_once_beside_1000_parked_ones(postgres_url):

@@ -1,0 +1,80 @@
+"""The examples, and the operator's verbs on what they leave."""
+
+import json
+import subprocess
+import sys
+
+from tests.support.processes import ROOT, clean_environment
+
+
+def example(cli, name):
+    command = [sys.executable, "-W", "error", ROOT / "examples" / name]
+    done = subprocess.run(command, cwd=cli.folder, env=clean_environment(MODEL=""), capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+def test_the_research_agent_fans_out_and_its_tree_is_shown_forked_and_pruned(cli):
+    keys = {"WORKFLOW_ENCRYPTION_KEYS": cli("keygen")[0].strip(), "MODEL": ""}
+    out, _ = cli("run", ROOT / "examples/research.py", "Compare.", "--session", "study", **keys)
+    assert "Study west: durable and fast, but costly" in out
+    assert "key 'key1'" in cli("show", "study", status=1)[1]
+    assert "sub-tasks" in cli("show", "study", **keys)[0]
+    assert cli("fork", "study", "--at", 3, "--id", "early", **keys)[0] == "early\n"
+    assert len(cli("prune", "--older-than", "0s", "--dry-run")[0].splitlines()) == 5
+    cli("delete", "study", **keys)
+    assert cli("tree", "early")[0].splitlines()[0] == "study  (researcher, deleted)"
+    assert [line.count("sub-task, forked at") for line in cli("tree", "early")[0].splitlines()] == [0, 1, 1, 1, 0]
+    turn = cli("send", "early", "Later", "--delay", "1d", **keys)[0].strip()
+    cli("withdraw", "early", turn, **keys)
+    cli("compact", "early", **keys)
+    cli("cancel", "early", "--queued", **keys)
+    assert "Deleted 3 runs" in cli("prune", "--older-than", "0s", **keys)[1]
+
+
+def test_the_on_call_agent_waits_with_no_worker(cli):
+    first = example(cli, "approval.py")
+    [request] = json.loads(cli("approvals", "--json")[0])
+    assert first == f"Paging: durable-world approve incident-8 {request['call_id']}\nWaiting for a person.\n"
+    assert "{'deployment_id': 'd-42'}" in cli("approvals", "incident-8")[0]
+    cli("approve", "incident-8", request["call_id"], "--by", "ada")
+    assert "approved by ada first" in cli("deny", "incident-8", request["call_id"], status=1)[1]
+    assert example(cli, "approval.py") == "Rolling back d-42.\nrolled back\n"
+
+
+def test_the_migration_plans_tries_and_fans_out(cli):
+    out = example(cli, "migration.py")
+    assert (out.count("clean"), "'m5': 'fixed'" in out) == (7, True)
+
+
+APP = """
+import asyncio, os
+from harness import Runtime, step, wait_for_signal, workflow
+
+@workflow
+async def main():
+    await step(name=os.environ.get("STEP", "old"))(lambda: None)()
+    divisor = await wait_for_signal("go")
+    return await step(name="divide")(lambda: 1 / divisor)()
+
+async def work():
+    async with Runtime(main) as runtime:
+        await runtime.start(main, id="r")
+        await runtime.drain()
+
+if __name__ == "__main__":
+    asyncio.run(work())
+"""
+
+
+def test_check_signal_and_retry(cli):
+    (app := cli.folder / "app.py").write_text(APP)
+    example(cli, app)
+    assert "All 1 open runs fit" in cli("check", "app.py")[0]
+    assert "calls new()" in cli("check", "app.py", STEP="new", status=1)[0]
+    assert "must be JSON" in cli("signal", "r", "go", "zero", status=1)[1]
+    cli("signal", "r", "go", "0")
+    example(cli, app)
+    assert "at most once" in cli("retry", "r", status=1)[1]
+    cli("retry", "r", "--force")
+    assert "pending" in cli("list")[0]
