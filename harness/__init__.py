@@ -10,9 +10,26 @@ from harness.client.session import Session
 from harness.client.turn import Turn
 from harness.client.views import Ancestor, Event, RunInfo
 from harness.client.workflow_run import WorkflowRun
-from harness.errors import Busy, NotReplayable, PossiblyRan, RunFailed, StepFailed, TurnFailed, Unencodable
+from harness.entity.definition import Entity
+from harness.entity.event_types import event
+from harness.entity.handle import EntityHandle
+from harness.entity.outcomes import Executed
+from harness.entity.reading import EntityEvent
+from harness.errors import (
+    Busy,
+    CommandFailed,
+    NotReplayable,
+    PossiblyRan,
+    Refused,
+    RunFailed,
+    StepFailed,
+    TurnFailed,
+    Unencodable,
+    UnknownEvent,
+)
 from harness.kin.spawning import Child, spawn
 from harness.models import Image, Message, Model, Usage
+from harness.projection.definition import Change, Projection, projection
 from harness.replay.calls import CurrentCall, current_call
 from harness.replay.primitives import now, patched, race, random, sleep, uuid, wait_for_signal
 from harness.replay.steps import Step, step
@@ -27,17 +44,25 @@ __all__ = [
     "Ancestor",
     "ApprovalRequest",
     "Busy",
+    "Change",
     "Child",
     "Chunk",
+    "CommandFailed",
     "CurrentCall",
+    "Entity",
+    "EntityEvent",
+    "EntityHandle",
     "Event",
+    "Executed",
     "Image",
     "Message",
     "Model",
     "NotReplayable",
     "NotRun",
     "PossiblyRan",
+    "Projection",
     "Ran",
+    "Refused",
     "Reply",
     "RunFailed",
     "RunInfo",
@@ -52,13 +77,16 @@ __all__ = [
     "TurnFailed",
     "Unencodable",
     "Unknown",
+    "UnknownEvent",
     "Usage",
     "Workflow",
     "WorkflowRun",
     "ask_user",
     "current_call",
+    "event",
     "now",
     "patched",
+    "projection",
     "race",
     "random",
     "sleep",

@@ -1,6 +1,6 @@
 """What calls, runs and turns fail with. Storage and bad input raise the errors of `world`."""
 
-from world import Conflict, Invalid
+from world import Conflict, Corrupt, Invalid
 
 
 class PossiblyRan(Exception):
@@ -48,6 +48,21 @@ class TurnFailed(RunFailed):
 
     def __str__(self) -> str:
         return f"The turn failed in session {self.run_id!r}: {self.message}"
+
+
+class Refused(Exception):
+    """Raised by an entity's `decide`. The caller gets the same subclass, with its arguments and fields."""
+
+
+class CommandFailed(RunFailed):
+    """`decide` or `evolve` raised something other than `Refused`. No event was added."""
+
+    def __str__(self) -> str:
+        return f"A command to {self.run_id!r} failed: {self.type}: {self.message}"
+
+
+class UnknownEvent(Corrupt):
+    """The code cannot read or fold one of an entity's stored events. A worker blocks the entity until it can."""
 
 
 class Busy(Conflict):

@@ -33,6 +33,8 @@ class Host:
     poll: float
     definitions: Mapping[str, Any] = field(default_factory=dict)
     """By stored name."""
+    projections: Mapping[str, list[Any]] = field(default_factory=dict)
+    """By the stored name of their source."""
     deps: Any = None
     states: StateCache = field(default_factory=StateCache)
     models: ModelPool = field(default_factory=ModelPool)

@@ -23,12 +23,16 @@ from harness.client.views import RunInfo
 from harness.client.whereabouts import check_live
 from harness.client.workflow_run import WorkflowRun
 from harness.durations import Duration, instant, positive_seconds
+from harness.entity.definition import Entity
+from harness.entity.handle import EntityHandle, open_run
 from harness.host import CrashPoint, Host, logger, random_id
 from harness.kin.labels import checked_labels
 from harness.log.classes import NO_CLASSES
 from harness.log.encryption import with_keys
 from harness.log.events import Started
 from harness.log.patience import patiently
+from harness.projection.definition import Projection
+from harness.projection.rebuilding import rebuild
 from harness.replay.loop import refuse_workflow_code
 from harness.replay.program import Definition, stored_name
 from harness.replay.workflows import Workflow, pack_arguments
@@ -38,6 +42,9 @@ from world import Bell, Conflict, Invalid, NewRun, Run, RunQuery, World
 from world.limits import check_number
 
 T = TypeVar("T")
+S = TypeVar("S")
+E = TypeVar("E")
+C = TypeVar("C")
 Deps = AbstractAsyncContextManager[Any] | Callable[[], AbstractAsyncContextManager[Any]]
 
 
@@ -57,7 +64,7 @@ class Runtime:
 
     def __init__(
         self,
-        *definitions: Definition,
+        *definitions: Definition | Projection,
         world: World | None = None,
         worker: bool = True,
         concurrency: int = 100,
@@ -71,14 +78,25 @@ class Runtime:
         crash_point: CrashPoint | None = None,
     ) -> None:
         self._definitions: dict[str, Definition] = {}
+        self._projections = {each.name: each for each in definitions if isinstance(each, Projection)}
         for definition in definitions:
+            if isinstance(definition, Projection):
+                if self._projections[definition.name] is not definition:
+                    raise Invalid(f"Two projections are named {definition.name!r}; give one another name=.")
+                continue
             if not isinstance(definition, Definition):
                 raise Invalid(
-                    f"A Runtime takes agents, @workflow functions and schedules, one an argument; not {definition!r}."
+                    f"A Runtime takes agents, workflows, entities and the like, one an argument; not {definition!r}."
                 )
             name = stored_name(definition.kind, definition.name)
             if self._definitions.setdefault(name, definition) is not definition:
                 raise Invalid(f"Two {definition.kind}s are named {definition.name!r}; give one another name.")
+        by_source: dict[str, builtins.list[Projection]] = {}
+        for each in self._projections.values():
+            for source in each.sources:
+                if source not in self._definitions:
+                    raise Invalid(f"The projection {each.name!r} needs its source, {source}, in this Runtime.")
+                by_source.setdefault(source, []).append(each)
         if world is not None and not isinstance(world, World):
             raise Invalid(f"world= takes what open_world() returns, not a {type(world).__name__}.")
         if deps is not None and not (isinstance(deps, AbstractAsyncContextManager) or callable(deps)):
@@ -97,6 +115,7 @@ class Runtime:
             ids=ids,
             crash_point=crash_point,
             definitions=self._definitions,
+            projections=by_source,
             lease=positive_seconds("lease=", lease),
             poll=positive_seconds("poll=", poll),
         )
@@ -306,6 +325,27 @@ class Runtime:
             run = await patiently(partial(host.world.runs.get, id))
         await self._check_same(run, name, None if context is None else message.digest, "another context")
         return Session(host, run)
+
+    async def entity(
+        self, entity: Entity[S, E, C], id: str, *, create: bool = True, labels: Mapping[str, str] | None = None
+    ) -> EntityHandle[S, E, C]:
+        """Open the entity with this id, creating it unless `create` is False."""
+        if not isinstance(entity, Entity):
+            raise Invalid(f"runtime.entity() takes an Entity, whose code reads the events; not {entity!r}.")
+        self._name(Entity, entity)
+        run = await open_run(self._host, entity.name, id, checked_labels(labels), create=create)
+        return EntityHandle(self._host, run, entity)
+
+    async def rebuild(
+        self, projection: Projection | str, progress: Callable[[int, int], None] = lambda done, total: None
+    ) -> dict[str, str]:
+        """Give the projection every event of every run again, and wait. Returns the error for each run that fails."""
+        name = projection if isinstance(projection, str) else projection.name
+        if name not in self._projections:
+            raise Invalid(
+                f"There is no projection {name!r}. This Runtime has: {', '.join(self._projections) or 'none'}."
+            )
+        return await rebuild(self._host, self._projections[name], progress)
 
     async def list(
         self,

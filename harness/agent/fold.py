@@ -13,6 +13,7 @@ from harness.log import events
 from harness.log.classes import Classes
 from harness.log.codec import pack, unpack
 from harness.models import Message, Text, ToolCall, ToolResult, Usage
+from harness.projection.book import Book
 from harness.replay.folding import Fold
 from harness.status import Status
 
@@ -23,10 +24,18 @@ TOO_LONG = "ContextOverflow"
 KEPT_AFTER_REJECTION = 10_000
 RECENT_TURNS = 8
 SUMMARY_HEADING = "[A summary of the conversation so far]\n"
+_BOOKKEEPING = frozenset(
+    {"claimed", "parked", "handed_back", "blocked", "moved", "note", "snapshot", "delivered"}
+    | {"projected", "projection_failed", "reproject"}
+)
 
 
 def is_model_call(call_id: str) -> bool:
     return call_id.rpartition(":")[0] == "model"
+
+
+def is_projected(record: events.Record) -> bool:
+    return record.type not in _BOOKKEEPING
 
 
 def tool_call_ids(model_call: str, response: Message) -> dict[str, ToolCall]:
@@ -38,6 +47,7 @@ def tool_call_ids(model_call: str, response: Message) -> dict[str, ToolCall]:
 class SessionFold(Fold[SessionState]):
     version = f"session 1 {Classes(SessionState).shape()}"
     classes = Classes(SessionState)
+    is_exact = True
 
     def initial(self) -> SessionState:
         return SessionState()
@@ -46,6 +56,8 @@ class SessionFold(Fold[SessionState]):
         return 1000 + state.weight + sum(200 + len(str(each.text)) for each in state.queued.values())
 
     def apply(self, state: SessionState, record: events.Record) -> None:
+        state.book.count += is_projected(record)
+        state.book.apply(record)
         match record:
             case events.Started():
                 state.depth = record.depth
@@ -232,4 +244,4 @@ def _leave_parent(state: SessionState) -> None:
         for id, call in turn.open_calls.items():
             _close(state, turn, id, results.of_fork(call))
     state.turn, state.queued, state.refused, state.errands, state.recent = None, {}, {}, {}, {}
-    state.usage, state.subtask_usage = Usage(), Usage()
+    state.usage, state.subtask_usage, state.book = Usage(), Usage(), Book()

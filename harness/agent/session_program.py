@@ -6,22 +6,25 @@ from typing import TYPE_CHECKING
 from harness.agent import budget, compaction
 from harness.agent.chunks import ChunkWriter, stream_name
 from harness.agent.errands import run_errands
-from harness.agent.fold import SESSION, TOO_LONG
+from harness.agent.fold import SESSION, TOO_LONG, is_projected
 from harness.agent.model_call import respond
 from harness.agent.requests import send_answer
 from harness.agent.state import SessionState, TurnState
 from harness.agent.tool_calls import ToolCalls
+from harness.client.views import Event
 from harness.errors import describe, storable
 from harness.kin.labels import ASKING
 from harness.log.codec import pack, unpack
 from harness.log.events import Abandoned, Answered, Corrected, Failure, Steered, TurnEnded, TurnStarted
 from harness.log.patience import FOREVER
+from harness.log.reader import read_pages
 from harness.models import ModelRequest
 from harness.models.messages import stored_usage
+from harness.projection.book import Progress
+from harness.projection.feeding import ProjectingProgram, Source
 from harness.replay.calls import Call
-from harness.replay.folding import FoldedProgram
 from harness.replay.journal import Journal
-from harness.replay.program import Rest
+from harness.replay.program import Rest, earliest
 from harness.status import Status
 from world import Invalid
 
@@ -40,7 +43,7 @@ _REFUSALS = {
 }
 
 
-class SessionProgram(FoldedProgram[SessionState]):
+class SessionProgram(ProjectingProgram[SessionState]):
     def __init__(self, journal: Journal, agent: "Agent") -> None:
         super().__init__(journal, SESSION)
         self._agent = agent
@@ -54,13 +57,26 @@ class SessionProgram(FoldedProgram[SessionState]):
         while await self._move(state):
             self.tenure.check()
         self._tools.announce(state)
+        self.note_projections()
         self.journal.log.label(ASKING, "yes" if state.requests() else None)
         for request in state.requests():
             if request.expires_at is not None and request.expires_at <= self.tenure.host.now():
                 await send_answer(self.tenure.host, self.tenure.run, Answered(request.id, "expired", None, ""), FOREVER)
                 self.tenure.notice_mail()
 
+    async def unprojected(self, progress: Progress, until: int) -> Source:
+        count = progress.count
+        async for page in read_pages(self.tenure.host.world, self.tenure.run, progress.seq, until, FOREVER):
+            for entry in page:
+                if is_projected(entry.record):
+                    event = Event.of(entry)
+                    yield (count := count + 1), entry.seq, event.at, event
+
     def committed(self) -> None:
+        super().committed()
+        self._show()
+
+    def _show(self) -> None:
         turn, chunks = self.state.turn, self._chunks
         if turn is None or chunks is None:
             return
@@ -95,13 +111,14 @@ class SessionProgram(FoldedProgram[SessionState]):
         times = [request.expires_at for request in state.requests() if request.expires_at is not None]
         now = self.tenure.host.now()
         times += (each.not_before for each in state.queued.values() if state.turn is None or each.not_before > now)
-        return min(times, default=None)
+        return earliest(*times, super().due())
 
     def chore_due(self) -> int | None:
         ends = [at for name, at in self.state.recent.items() if name in self._streams]
-        return max(ends) + CHUNK_GRACE_MS if ends else None
+        return earliest(max(ends) + CHUNK_GRACE_MS if ends else None, super().chore_due())
 
     async def close(self) -> None:
+        await super().close()
         if self._chunks is not None:
             await self._chunks.close()
 
@@ -230,5 +247,5 @@ class SessionProgram(FoldedProgram[SessionState]):
             or any(not chunks.has_shown("steer", id) for id in turn.steered)
         ):
             await self.journal.log.commit()
-            self.committed()
+            self._show()
         await chunks.flush()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from harness.agent.content import characters, weight
 from harness.log.events import ApprovalRequested, CompactionStarted, Failure, Input, Replied
 from harness.models import Message, ToolCall, ToolResult, Usage
+from harness.projection.book import Book
 
 
 @dataclass(slots=True)
@@ -96,6 +97,8 @@ class SessionState:
     """How far the provider's count of the latest request was above the estimate from characters."""
     recent: dict[str, int] = field(default_factory=dict)
     """When each of the last few turns with a stream ended."""
+
+    book: Book = field(default_factory=Book)
 
     @property
     def next_model_call(self) -> str:

@@ -14,6 +14,7 @@ from dotenv.parser import parse_stream
 
 from backends import open_world
 from harness.errors import summarise
+from harness.projection.definition import Projection
 from harness.replay.program import Definition
 from harness.runtime import Runtime
 from world import Invalid, World
@@ -86,7 +87,7 @@ def load_app(app: str) -> Runtime:
         raise Invalid(f"{source} has several Runtimes. Pick one with {source}:NAME.")
     if runtimes:
         return runtimes[0]
-    if definitions := dict.fromkeys(each for each in objects if isinstance(each, Definition)):
+    if definitions := dict.fromkeys(each for each in objects if isinstance(each, Definition | Projection)):
         return Runtime(*definitions)
     raise Invalid(f"{app} holds no Runtime, Agent or @workflow. Define one at the top level of the module.")
 

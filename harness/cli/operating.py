@@ -6,10 +6,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import asdict
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from harness.cli.reports import find_run, parse_labels
-from harness.cli.terminal import one_line, print_json, say, table
+from harness.cli.terminal import one_line, print_json, progress_bars, say, table
 from harness.client import retention, retrying
 from harness.client.session import Session
 from harness.client.views import RunInfo
@@ -139,3 +140,14 @@ async def check(runtime: Runtime) -> None:
     if blocked:
         raise Invalid(f"{blocked} of {checked} open runs would block.")
     say(f"All {checked} open runs fit this code.", "green")
+
+
+async def rebuild(runtime: Runtime, name: str) -> None:
+    async with runtime:
+        with progress_bars() as progress:
+            errors = await runtime.rebuild(name, partial(progress, "runs"))
+    for id, error in errors.items():
+        say(one_line(f"{id}: {error}"), "red")
+    if errors:
+        raise Invalid(f"The projection fails on {len(errors)} runs. Workers go on trying them.")
+    say("Rebuilt.")

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from harness.cli import operating, reports
+from harness.cli.loading import load_app
 from harness.cli.options import App, AppOption, EnvFile, Id, Json, Labels, Name, cli, client, execute
 from harness.cli.terminal import say
 from harness.client.session import Session
@@ -132,6 +133,12 @@ def fork(
 def check(app: App, env_file: EnvFile = None) -> None:
     """Replay the open runs against APP, and list those that would block. Runs no step and writes nothing."""
     execute(lambda: operating.check(client(app)))
+
+
+@cli.command()
+def rebuild(app: App, name: Annotated[str, typer.Argument(help="The projection.")], env_file: EnvFile = None) -> None:
+    """Replay all runs into a projection. This process is a worker of APP meanwhile."""
+    execute(lambda: operating.rebuild(load_app(app), name))
 
 
 @cli.command()

@@ -101,13 +101,17 @@ async def find_run(world: World, id: str) -> Run:
         raise NotFound(f"There is no run {id!r} in {place(world)}. `durable-world list` shows the ids.") from None
 
 
+def _remark(run: RunInfo) -> str:
+    return " (asking)" * run.is_asking + (f" (failing: {run.failing_projections})" if run.failing_projections else "")
+
+
 def _row(run: RunInfo) -> list[str]:
     labels = " ".join(f"{name}={value}" for name, value in run.labels.items())
     return [
         run.id,
         run.kind,
         run.name,
-        run.status + " (asking)" * run.is_asking,
+        run.status + _remark(run),
         f"{run.updated_at.astimezone():%F %T}",
         labels,
     ]

@@ -64,6 +64,26 @@ class _Timeline:
                 return f"child {record.status}", _cut(record.message) or _value(record.value), ""
             case events.Verified():
                 return "verified", f"{self._names.get(record.call, '')}: {record.verdict.replace('_', ' ')}", "bold"
+            case events.Command():
+                name = record.value[1] if isinstance(record.value, list) and record.value[:1] == ["$object"] else ""
+                return "command", f"{name} {_value(record.value)}".strip(), "bold"
+            case events.Decided(error=""):
+                made = enumerate(record.events or (), record.seq - len(record.events or ()) + 1)
+                return (
+                    "events",
+                    "; ".join(f"#{seq} {name} {_value(fields)}" for seq, (name, _, fields) in made) or "none",
+                    "green",
+                )
+            case events.Decided():
+                return "refused", _cut(f"{record.error}: {record.message}"), "red"
+            case events.Projected():
+                return "projected", f"{record.name}, up to {record.seq}", "dim"
+            case events.ProjectionFailed():
+                return (
+                    "PROJECTION FAILS",
+                    f"{record.name}: {_cut(record.error)} (retry at {_date(record.retry_at)})",
+                    "red",
+                )
             case events.Ticked():
                 return "tick", _date(record.tick), ""
             case events.Note():

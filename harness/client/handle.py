@@ -23,7 +23,7 @@ from world import Conflict, NewRun, NotFound, Parent, Run
 from world.limits import check_number
 
 
-class Handle:
+class BaseHandle:
     """It stays with the run that it was made for, even if that is deleted and another takes its id."""
 
     def __init__(self, host: Host, run: Run) -> None:
@@ -36,20 +36,6 @@ class Handle:
 
     async def info(self) -> RunInfo:
         return RunInfo.of(await self._refresh())
-
-    async def events(self, *, after: int = 0, limit: int | None = None) -> list[Event]:
-        """The log past the seq `after`: all of it, or the next `limit` events."""
-        check_number("seq to read after", after)
-        if limit is not None:
-            check_number("limit", limit)
-        run = await self._refresh()
-        until = run.last_seq if limit is None else min(run.last_seq, after + limit)
-        return [Event.of(entry) for entry in await read_log(self._host.world, run, after, until)]
-
-    async def ancestry(self) -> list[Ancestor]:
-        """The runs that this one was forked from, parent first."""
-        line = ancestors(self._host.world, await self._refresh())
-        return [Ancestor(run.labels.get(ORIGINAL_ID, run.id), seq) async for run, seq in line]
 
     async def children(self) -> list[RunInfo]:
         """Its forks, sub-tasks and child runs, oldest first."""
@@ -74,13 +60,16 @@ class Handle:
         """
         await retrying.retry(self._host, await self._refresh(), force=force)
 
-    async def _fork(self, at: int | None, id: str | None, definition: str | None, status: Status) -> Run:
+    async def _fork(
+        self, at: int | None, id: str | None, definition: str | None, status: Status, *, given: int | None = None
+    ) -> Run:
+        """`given` is the point as the caller named it, by which a repeat is known."""
         host, parent = self._host, await self._refresh()
         if at is not None:
             check_number("seq to fork at", at, 0, parent.last_seq)
         first, name = await started_of(host.world, parent), definition or parent.definition
         started = Started(host.ids(), first.context, first.arguments)
-        message = new_message(host, Started.type, started, [address(parent), at, name])
+        message = new_message(host, Started.type, started, [address(parent), at if given is None else given, name])
         point = Parent(parent.uid, parent.last_seq if at is None else at)
         new = NewRun(host.ids() if id is None else id, name, status.value, own_labels(parent.labels), message, point)
         created = await patiently(lambda: host.world.runs.create(new))
@@ -117,3 +106,21 @@ class Handle:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id!r}>"
+
+
+class Handle(BaseHandle):
+    """Of a run whose seqs are those of its log."""
+
+    async def events(self, *, after: int = 0, limit: int | None = None) -> list[Event]:
+        """The log past the seq `after`: all of it, or the next `limit` events."""
+        check_number("seq to read after", after)
+        if limit is not None:
+            check_number("limit", limit)
+        run = await self._refresh()
+        until = run.last_seq if limit is None else min(run.last_seq, after + limit)
+        return [Event.of(entry) for entry in await read_log(self._host.world, run, after, until)]
+
+    async def ancestry(self) -> list[Ancestor]:
+        """The runs that this one was forked from, parent first."""
+        line = ancestors(self._host.world, await self._refresh())
+        return [Ancestor(run.labels.get(ORIGINAL_ID, run.id), seq) async for run, seq in line]

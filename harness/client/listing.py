@@ -12,7 +12,7 @@ from harness.status import Status
 from world import MAX_BATCH, Invalid, Run, RunQuery, World
 from world.limits import check_number
 
-KINDS = ("workflow", "agent", "schedule")
+KINDS = ("workflow", "agent", "entity", "schedule")
 
 
 async def list_runs(

@@ -6,7 +6,7 @@ from harness.host import Host
 from harness.log.codec import Packed, digest, pack
 from harness.log.encryption import check_readable
 from harness.log.events import Record, encode
-from harness.log.patience import patiently
+from harness.log.patience import CLIENT_PATIENCE, patiently
 from world import Conflict, NewMessage, NotFound, Run, check_name
 
 
@@ -41,10 +41,10 @@ async def send(host: Host, run: Run, key: str, record: Record, content: Packed) 
     return receipt.position
 
 
-async def first_digest(host: Host, run: Run) -> str:
+async def first_digest(host: Host, run: Run, patience: float = CLIENT_PATIENCE) -> str:
     """Of what the run was created with. Reading it also shows that this process has the run's encryption key."""
     try:
-        [first] = await patiently(lambda: host.world.queue.inbox(run.uid, 0, 1))
+        [first] = await patiently(lambda: host.world.queue.inbox(run.uid, 0, 1), patience)
     except NotFound:
         raise deleted(run) from None
     return check_readable(first.digest)

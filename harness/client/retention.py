@@ -8,8 +8,8 @@ from harness.client.listing import all_runs
 from harness.client.whereabouts import DOOMED, RETIRED, STAGED
 from harness.host import Host
 from harness.kin import effects
-from harness.kin.labels import OWNER, is_under, under
-from harness.log.events import CancelRequested, Input, Note, Replied, Started, encode
+from harness.kin.labels import LAGGING, OWNER, is_under, under
+from harness.log.events import CancelRequested, Command, Input, Note, Replied, Started, encode
 from harness.log.holding import claim, holding
 from harness.log.patience import patiently
 from harness.log.reader import read_current, read_log
@@ -20,7 +20,7 @@ from world import Batch, Conflict, LeaseLost, NotFound, Release, Run, RunQuery, 
 def is_open(run: Run) -> bool:
     if run.definition.startswith(RETIRED) or run.status in FINISHED:
         return False
-    return run.status != Status.IDLE or run.inbox_length > max(run.acknowledged, 1)
+    return run.status != Status.IDLE or LAGGING in run.labels or run.inbox_length > max(run.acknowledged, 1)
 
 
 async def delete(host: Host, run: Run, *, force: bool) -> None:
@@ -93,11 +93,11 @@ async def _tell_kin(host: Host, run: Run) -> None:
         if is_open(child):
             with suppress(NotFound):
                 await effects.post(host, child, "owner deleted", CancelRequested())
-    if OWNER in run.labels:
+    if OWNER in run.labels or run.definition.startswith("entity:"):
         run, mail = await read_current(host.world, run)
         own = await read_log(host.world, run, until=run.last_seq)
         # A reply that was sent has the same key, and stands.
         for record in (*(entry.record for entry in own), *mail):
-            if isinstance(record, Started | Input) and record.reply_to is not None:
+            if isinstance(record, Started | Input | Command) and record.reply_to is not None:
                 gone = Replied(record.reply_to[2], Status.FAILED, None, "Deleted", f"The run {run.id!r} was deleted.")
                 await effects.reply(host, record.reply_to, gone)

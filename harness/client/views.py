@@ -6,13 +6,13 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from harness.client.whereabouts import DOOMED
-from harness.kin.labels import ASKING, OWNER, own_labels
+from harness.kin.labels import ASKING, LAGGING, OWNER, own_labels
 from harness.log.codec import unpack
 from harness.log.reader import Entry
 from harness.status import Status
 from world import Run
 
-_VALUE_FIELDS = frozenset({"value", "context", "arguments", "text", "tasks", "partial"})
+_VALUE_FIELDS = frozenset({"value", "context", "arguments", "text", "tasks", "partial", "details"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +40,7 @@ class Event:
 class RunInfo:
     id: str
     kind: str
-    """`workflow` or `agent`."""
+    """`workflow`, `agent`, `entity` or `schedule`."""
     name: str
     status: Status
     labels: Mapping[str, str]
@@ -51,6 +51,7 @@ class RunInfo:
     """The id of the run that it is a sub-task or child of."""
     is_asking: bool = False
     """It has a request that waits for a person."""
+    failing_projections: str | None = None
 
     @classmethod
     def of(cls, run: Run) -> "RunInfo":
@@ -66,6 +67,7 @@ class RunInfo:
             run.last_seq,
             run.labels.get(OWNER),
             ASKING in run.labels,
+            run.labels.get(LAGGING),
         )
 
 

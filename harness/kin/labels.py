@@ -11,6 +11,8 @@ PREFIX = "durable-world."
 OWNER = f"{PREFIX}owner"
 ASKING = f"{PREFIX}asking"
 """Set while a request waits for a person."""
+LAGGING = f"{PREFIX}lagging"
+"""Names the projections that fail on the run."""
 _UNDER = f"{PREFIX}under."
 
 MAX_OWN_LABELS = 40

@@ -1,6 +1,6 @@
 """`spawn`: child workflows and sessions for workflow code. Each action on one is a journalled call."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Generic, TypeVar, overload
 
@@ -17,9 +17,7 @@ from harness.log.codec import Packed, digest, unpack
 from harness.log.events import Input, Record, Signal, Started
 from harness.log.patience import FOREVER, patiently
 from harness.models import Image, Usage
-from harness.replay.calls import Call
 from harness.replay.family import child_id
-from harness.replay.policy import Policy
 from harness.replay.primitives import current_program
 from harness.replay.program import stored_name
 from harness.replay.workflow_program import WorkflowProgram
@@ -28,8 +26,6 @@ from harness.status import Status
 from world import Invalid, Parent, check_name
 
 T = TypeVar("T")
-
-_POLICY = Policy("safe")
 
 
 class Child(Generic[T]):
@@ -63,8 +59,8 @@ class Child(Generic[T]):
 
     async def cancel(self) -> None:
         tenure = self._program.journal.tenure
-        await _call(
-            self._program, "cancel", {"to": self.id}, partial(effects.cancel_child, tenure.host, tenure.run, self.id)
+        await self._program.message(
+            "cancel", {"to": self.id}, partial(effects.cancel_child, tenure.host, tenure.run, self.id)
         )
 
     async def result(self) -> T:
@@ -92,7 +88,7 @@ class Child(Generic[T]):
                 tenure.host, await effects.find_child(tenure.host, tenure.run, self.id), call, make(call)
             )
 
-        return (await _call(self._program, name, {"to": self.id, **arguments}, body))[0]
+        return (await self._program.message(name, {"to": self.id, **arguments}, body))[0]
 
     def __repr__(self) -> str:
         return f"<Child {self.id!r}>"
@@ -132,7 +128,7 @@ async def spawn(
     source, seq = (fork_of.id, fork_of._seq) if isinstance(fork_of, Child) else (fork_of, None)
     # The message tells apart sessions that are spawned in parallel.
     known = {"definition": name, "id": id, "fork_of": source, "input": arguments or pack_input("The message", args)}
-    token, made = await _call(program, "spawn", known, partial(_create, program, name, id, arguments, source, seq))
+    token, made = await program.message("spawn", known, partial(_create, program, name, id, arguments, source, seq))
     child: Child[Any] = Child(program, definition, made)
     if arguments is not None:
         child._token = token
@@ -161,12 +157,3 @@ async def _create(
     seed, depth = digest([journal.seed, call, "seed"]), program.family.started.depth + 1
     started = Started(seed, journal.context, arguments, reply_to, depth)
     return (await effects.create_child(host, owner, id or child_id(journal.seed, call), name, started, parent)).id
-
-
-async def _call(
-    program: WorkflowProgram, name: str, arguments: dict[str, Packed], body: Callable[[str], Awaitable[object]]
-) -> tuple[str, Any]:
-    """The call's id, which its body is given, and its result."""
-    identity = f"{name}:{digest(arguments)}"
-    id = f"{identity}:{program.occurrence(identity)}"
-    return id, await program.call(Call(id, "message", name, _POLICY, partial(body, id), arguments), NO_CLASSES)

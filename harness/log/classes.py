@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from functools import cached_property
+from types import GenericAlias
 from typing import Any
 
 from harness.errors import Diverged, Unencodable
@@ -33,6 +34,18 @@ class Classes:
     def __init__(self, annotation: Any) -> None:
         self._annotation = annotation
         self._named = _reachable(annotation)
+        self._follows_renames = True
+
+    @classmethod
+    def of(cls, annotations: Sequence[Any]) -> "Classes":
+        return cls(GenericAlias(tuple, tuple(annotations)))
+
+    @classmethod
+    def exact(cls, annotations: Sequence[Any]) -> "Classes":
+        """Never takes one class for another of the same shape, as a deposit for a withdrawal."""
+        classes = cls.of(annotations)
+        classes._follows_renames = False
+        return classes
 
     def object(self, name: str, fields: dict[str, Any]) -> Any:
         unset = fields.pop(UNSET, ())
@@ -98,7 +111,7 @@ class Classes:
         if named:
             return named[0] if len(named) == 1 else next(filter(fits, named), named[0])
         alike = list(filter(fits, kinds))
-        return alike[0] if len(alike) == 1 else None
+        return alike[0] if len(alike) == 1 and self._follows_renames else None
 
 
 def is_model(cls: type) -> bool:

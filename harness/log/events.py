@@ -239,6 +239,56 @@ class Retried(Record):
     after: int
 
 
+# Entities and projections
+
+
+@dataclass
+class Command(Record):
+    type = "command"
+    is_sparse = True
+    key: str
+    value: Packed
+    expected_seq: int | None = None
+    reply_to: list[Any] | None = None
+
+
+@dataclass
+class Decided(Record):
+    type = "decided"
+    is_sparse = True
+    key: str
+    seq: int
+    """How many domain events the entity has, these included."""
+    events: list[Any] | None = None
+    """Each a name, a version and fields."""
+    error: str = ""
+    message: str = ""
+    details: Packed = None
+    """The arguments and fields of a refusal."""
+
+
+@dataclass
+class Projected(Record):
+    type = "projected"
+    name: str
+    count: int
+    seq: int
+
+
+@dataclass
+class ProjectionFailed(Record):
+    type = "projection_failed"
+    name: str
+    error: str
+    retry_at: int
+
+
+@dataclass
+class Reproject(Record):
+    type = "reproject"
+    name: str
+
+
 # Schedules
 
 

@@ -20,6 +20,8 @@ class Tenure:
         self.bell = Bell()
         """Wakes the task that drives the run."""
         self.lost = False
+        self.is_stopping = False
+        """The worker is shutting down, so nothing new is to start."""
         self.received = claim.run.acknowledged
         """The last inbox position that was read."""
         self.has_mail = claim.run.inbox_length > self.received

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from harness.host import Host
 from harness.log.codec import Packed, digest, unpack
 from harness.replay.policy import Policy
 from world import Invalid
@@ -45,13 +46,19 @@ class CurrentCall:
     run_id: str
     attempt: int
     """1 for the first start, counting both retries and restarts after a crash."""
-    deps: Any = field(repr=False)
-    """What the runtime's `deps=` yielded."""
+    _host: Host = field(repr=False)
     _context: Packed = field(repr=False)
     _seed: str = field(repr=False)
     _call: Call = field(repr=False)
     _threads: int = field(default=0, repr=False)
     """Threads of this attempt that were left running."""
+
+    _occurrences: dict[str, int] = field(default_factory=dict, repr=False)
+
+    @property
+    def deps(self) -> Any:
+        """What the runtime's `deps=` yielded."""
+        return self._host.deps
 
     @property
     def context(self) -> Any:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from harness.errors import Diverged, Unencodable
+from harness.host import logger
 from harness.log.classes import Classes
 from harness.log.codec import Packed, pack, unpack
 from harness.log.events import Record, Snapshot
@@ -29,6 +30,8 @@ class Fold(ABC, Generic[S]):
     version: str
     """Snapshots of another version are passed over."""
     classes: Classes
+    is_exact = False
+    """Its states are known to come back from a snapshot as they were."""
 
     @abstractmethod
     def initial(self) -> S: ...
@@ -114,8 +117,14 @@ class FoldedProgram(Program, Generic[S]):
             return
         before = journal.log.size
         try:
-            journal.record(Snapshot(self._fold.version, journal.seed, journal.context, pack(loaded.state)))
-        except Unencodable:
+            snapshot = Snapshot(self._fold.version, journal.seed, journal.context, pack(loaded.state))
+            if not self._fold.is_exact and self._fold.restore(snapshot) != loaded.state:
+                raise Unencodable("It does not come back equal. Annotate its classes.")
+            journal.record(snapshot)
+        except Unencodable as error:
+            logger.warning(
+                "The state of %r gets no snapshot, so loading it reads its whole log. %s", self.tenure.run.id, error
+            )
             loaded.events = 0
         loaded.snapshot_size = journal.log.size - before
 

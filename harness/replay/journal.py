@@ -223,7 +223,7 @@ class Journal:
     async def _fly(self, call: Call, attempts: Attempts, doubt: Outcome | None = None) -> None:
         """Run the body, unless there is already an outcome in `doubt`, and verify an outcome that is in doubt."""
         tenure, verdict = self.tenure, None
-        current = CurrentCall(tenure.run.id, attempts.intent.attempt, tenure.host.deps, self.context, self.seed, call)
+        current = CurrentCall(tenure.run.id, attempts.intent.attempt, tenure.host, self.context, self.seed, call)
         try:
             outcome: Outcome | None = doubt or await attempt(tenure, call, current, attempts.failures)
         except (Exception, asyncio.CancelledError) as error:

@@ -41,6 +41,11 @@ class Program(ABC):
     async def advance(self) -> None:
         """Act on the present state: request calls, and record what follows. Called only after the whole replay."""
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether it has work in flight, or about to be, outside the journal."""
+        return False
+
     async def before_rest(self) -> None:  # noqa: B027
         """Finish what needs the lease, which is about to be released."""
 
@@ -81,6 +86,8 @@ class Definition(ABC):
     name: str
     concurrency: int | None = None
     """How many of its runs one worker executes at once."""
+    has_own_slots: ClassVar[bool] = False
+    """Its runs do not compete with others for slots, because calls that hold slots wait for them."""
 
     @abstractmethod
     def program(self, journal: Journal) -> Program: ...
@@ -101,3 +108,7 @@ def stored_name(kind: str, name: str) -> str:
     if len(name) > MAX_NAME // 2:
         raise Invalid(f"The {kind}'s name has {len(name)} characters; it can have {MAX_NAME // 2}.")
     return f"{kind}:{name}"
+
+
+def earliest(*times: int | None) -> int | None:
+    return min((time for time in times if time is not None), default=None)

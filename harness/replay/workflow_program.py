@@ -7,10 +7,11 @@ from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextvars import copy_context
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from harness.errors import Diverged, NotReplayable, PossiblyRan, StepFailed, Unencodable, describe, storable, summarise
-from harness.log.classes import Classes
+from harness.log.classes import NO_CLASSES, Classes
 from harness.log.codec import Packed, digest, pack, unpack
 from harness.log.events import (
     Abandoned,
@@ -36,6 +37,7 @@ from harness.replay.family import Family
 from harness.replay.history import read_history
 from harness.replay.journal import Journal
 from harness.replay.loop import PrivateLoop
+from harness.replay.policy import Policy
 from harness.replay.program import Program, Rest
 from harness.status import Status
 
@@ -94,6 +96,14 @@ class WorkflowProgram(Program):
         future = self.loop.create_future()
         self._listeners.setdefault(name, deque()).append(future)
         return future
+
+    async def message(
+        self, name: str, arguments: dict[str, Packed], body: Callable[[str], Awaitable[object]]
+    ) -> tuple[str, Any]:
+        """An idempotent effect on another run. Gives the call's id, which its body is handed, and its result."""
+        identity = f"{name}:{digest(arguments)}"
+        id = f"{identity}:{self.occurrence(identity)}"
+        return id, await self.call(Call(id, "message", name, Policy("safe"), partial(body, id), arguments), NO_CLASSES)
 
     async def reply(self, token: str) -> Replied:
         if token not in self.family.replies:

@@ -13,7 +13,7 @@ from harness.log.reader import last_of
 from harness.log.tenure import Tenure
 from harness.log.writer import LogWriter
 from harness.replay.journal import Journal
-from harness.replay.program import Definition, Program
+from harness.replay.program import Definition, Program, earliest
 from harness.status import FINISHED, Status
 from world import MAX_BATCH, Corrupt, LeaseLost, NotFound, WorldError, inbox_topic
 
@@ -40,11 +40,10 @@ class Execution:
         self._first_message = first_message
         self._log = LogWriter(tenure)
         self._journal = Journal(tenure, self._log)
-        self._stopping = False
 
     def stop(self) -> None:
         """Start no more calls. Those in flight end and are stored, and then the run is handed back."""
-        self._stopping = True
+        self.tenure.is_stopping = True
         self.tenure.bell.ring()
 
     async def run(self) -> None:
@@ -105,12 +104,14 @@ class Execution:
                 self._fire_timers(program, now, now)
                 await self._advance(program)
             start = None
-            if not self._stopping:
+            if not self.tenure.is_stopping:
                 journal.begin()
-            if not (self._stopping and journal.is_busy):
+            if not (self.tenure.is_stopping and journal.is_busy):
                 start = journal.next_start()
-            due = min((time for time in (program.due(), start) if time is not None), default=None)
-            if not journal.is_busy and (self._stopping or due is None or due > self._host.now() + LINGER_MS):
+            due = earliest(program.due(), start)
+            if not (journal.is_busy or program.is_busy) and (
+                self.tenure.is_stopping or due is None or due > self._host.now() + LINGER_MS
+            ):
                 return await self._rest(program, due, has_work=start is not None and start <= self._host.now())
             await self._log.commit()
             program.committed()
@@ -158,7 +159,7 @@ class Execution:
                 self._log.add(HandedBack())
         elif (status == Status.WAITING) if self._log.is_dirty else changed:
             self._log.add(Note(status) if rest.finished else Parked(due, rest.signals))
-        due = min((time for time in (due, program.chore_due()) if time is not None), default=None)
+        due = earliest(due, program.chore_due())
         self.due = await self._log.release(status, due)
         self.finished = rest.finished
         program.released()

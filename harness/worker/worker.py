@@ -39,10 +39,13 @@ class Worker:
         self._context = copy_context()
         self._executions: dict[Execution, asyncio.Task[Finished | None]] = {}
         self._creations: set[asyncio.Task[Any]] = set()
-        self._reserved = 0
         self._load: Counter[str] = Counter()
         """Slots that are taken or reserved, by definition."""
-        capped = [name for name, definition in definitions.items() if definition.concurrency is not None]
+        capped = [
+            name
+            for name, definition in definitions.items()
+            if definition.concurrency is not None or definition.has_own_slots
+        ]
         groups = [*([name] for name in capped), [name for name in definitions if name not in capped]]
         self._groups = deque(filter(None, groups))
         """The definitions that are claimed together. They take turns at being first."""
@@ -61,7 +64,6 @@ class Worker:
     async def create(self, new: NewRun, started: Started) -> tuple[Created, asyncio.Task[Finished | None] | None]:
         """Create a run that is leased to this worker, which saves a claim. The task gives its end, if it ends here."""
         # In a task of the worker's, so that a caller who gives up does not leave the run leased to nobody.
-        self._reserved += 1
         self._load[new.definition] += 1
         task = self._spawn(self._create(new, started))
         self._creations.add(task)
@@ -83,7 +85,6 @@ class Worker:
     def _created(self, definition: str, task: asyncio.Task[Any]) -> None:
         self._load[definition] -= 1
         self._creations.remove(task)
-        self._reserved -= 1
         if self._wants_slot or self._watchers:
             self._bell.ring()
 
@@ -132,12 +133,10 @@ class Worker:
     @contextmanager
     def _reserving(self, definition: str, slots: int) -> Iterator[None]:
         """Keep slots for runs that a request in flight may lease."""
-        self._reserved += slots
         self._load[definition] += slots
         try:
             yield
         finally:
-            self._reserved -= slots
             self._load[definition] -= slots
 
     def _adopt(
@@ -238,12 +237,14 @@ class Worker:
                 self._trouble = None
                 logger.info("The worker reaches its World again.")
 
-    def _room_for(self, definition: str) -> int:
-        free, cap = (
-            self._concurrency - len(self._executions) - self._reserved,
-            self._definitions[definition].concurrency,
+    def _room_for(self, name: str) -> int:
+        definition = self._definitions[name]
+        if definition.has_own_slots:
+            return self._concurrency - self._load[name]
+        free = self._concurrency - sum(
+            load for each, load in self._load.items() if not self._definitions[each].has_own_slots
         )
-        return free if cap is None else min(free, cap - self._load[definition])
+        return free if definition.concurrency is None else min(free, definition.concurrency - self._load[name])
 
     def _spawn(self, duty: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         # Not the caller's context: a run must behave the same whichever process or request started it.

@@ -78,3 +78,15 @@ def test_check_signal_and_retry(cli):
     assert "at most once" in cli("retry", "r", status=1)[1]
     cli("retry", "r", "--force")
     assert "pending" in cli("list")[0]
+
+
+def test_the_ledger_is_shown_listed_and_rebuilt(cli):
+    for _ in range(2):
+        out = example(cli, "ledger.py").splitlines()
+        assert out == ["rent True", "holiday False", "I have refunded 5.00.", "[('ada', 3500), ('bob', 7000)]"]
+    shown = cli("show", "ada")[0]
+    assert ("#2 posted {'cents': -7000}" in shown, "Overdrawn: The balance is 3000" in shown) == (True, True)
+    assert cli("list", "--name", "account")[0].count("entity") == 2
+    (cli.folder / "balances.db").unlink()
+    assert "runs: 2 of 2" in cli("rebuild", ROOT / "examples/ledger.py", "balances", MODEL="")[1]
+    assert example(cli, "ledger.py").splitlines() == out
