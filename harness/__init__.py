@@ -2,6 +2,7 @@
 
 from harness.agent.agent import Agent
 from harness.agent.chunks import Chunk
+from harness.agent.mcp import MCPServer
 from harness.agent.ready_tools import ask_user, subtask
 from harness.agent.replies import Reply
 from harness.agent.requests import ApprovalRequest
@@ -38,6 +39,9 @@ from harness.replay.workflows import Workflow, workflow
 from harness.runtime import Runtime
 from harness.schedules import Schedule
 from harness.status import Status
+from harness.workspace.definition import Workspace, sandbox, virtual
+from harness.workspace.files import Files
+from harness.workspace.merging import Merged
 
 __all__ = [
     "Agent",
@@ -54,7 +58,10 @@ __all__ = [
     "EntityHandle",
     "Event",
     "Executed",
+    "Files",
     "Image",
+    "MCPServer",
+    "Merged",
     "Message",
     "Model",
     "NotReplayable",
@@ -81,6 +88,7 @@ __all__ = [
     "Usage",
     "Workflow",
     "WorkflowRun",
+    "Workspace",
     "ask_user",
     "current_call",
     "event",
@@ -89,12 +97,14 @@ __all__ = [
     "projection",
     "race",
     "random",
+    "sandbox",
     "sleep",
     "spawn",
     "step",
     "subtask",
     "tool",
     "uuid",
+    "virtual",
     "wait_for_signal",
     "workflow",
 ]

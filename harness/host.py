@@ -4,13 +4,15 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from harness.log.cache import StateCache
 from harness.models.pool import ModelPool
 from world import World
 
 logger = logging.getLogger("durable_world")
+
+T = TypeVar("T")
 
 Boundary: TypeAlias = Literal["before_intent", "after_intent", "after_effect", "after_result"]
 CrashPoint: TypeAlias = Callable[[Boundary, str], None]
@@ -38,6 +40,20 @@ class Host:
     deps: Any = None
     states: StateCache = field(default_factory=StateCache)
     models: ModelPool = field(default_factory=ModelPool)
+
+    resources: dict[type, Any] = field(default_factory=dict)
+
+    def shared(self, kind: type[T]) -> T:
+        """The worker's one instance of a class, whose `close` is awaited when the worker has stopped."""
+        if kind not in self.resources:
+            self.resources[kind] = kind()
+        resource: T = self.resources[kind]
+        return resource
+
+    async def close(self) -> None:
+        while self.resources:
+            await self.resources.popitem()[1].close()
+        await self.models.close()
 
     def now(self) -> int:
         return int(self.clock() * 1000)

@@ -147,7 +147,7 @@ class Runtime:
             self._entered = self._worker = self._stack = None
 
     async def _start_worker(self, stack: AsyncExitStack, host: Host) -> None:
-        stack.push_async_callback(host.models.close)
+        stack.push_async_callback(host.close)
         for definition in self._definitions.values():
             await definition.prepare(host)
         if (deps := self._deps) is not None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from harness.agent.mcp import MCPServer
 from harness.agent.replies import Output
 from harness.agent.requests import ApprovalRequest
 from harness.agent.session_program import SessionProgram
@@ -15,10 +16,11 @@ from harness.models.pool import check_model
 from harness.replay.journal import Journal
 from harness.replay.policy import Policy
 from harness.replay.program import Definition, Program, optional_count, stored_name
+from harness.workspace.definition import Workspace
 from world import Invalid
 from world.limits import check_number
 
-Tools = Iterable[Tool[..., Any]]
+Tools = Iterable[Tool[..., Any] | MCPServer]
 
 
 class Agent(Definition):
@@ -44,6 +46,7 @@ class Agent(Definition):
         model_retries: int = 8,
         model_backoff: Duration = 0.5,
         model_timeout: Duration = 900.0,
+        workspace: Workspace | None = None,
         output: Any = None,
         on_approval: Callable[[ApprovalRequest], object] | None = None,
         approval_timeout: Duration | None = None,
@@ -59,7 +62,7 @@ class Agent(Definition):
             check_model(model)
         if not isinstance(instructions, str) and not callable(instructions):
             raise Invalid(f"The instructions of the agent {name!r} must be a string or a function of the context.")
-        if isinstance(tools, Tool):
+        if isinstance(tools, Tool | MCPServer):
             raise Invalid(f"The agent {name!r} takes a list of tools: tools=[{tools.name}].")
         if type(max_model_calls) is not int or max_model_calls < 1:
             raise Invalid(f"max_model_calls= must be a whole number from 1 up, not {max_model_calls!r}.")
@@ -67,7 +70,10 @@ class Agent(Definition):
             raise Invalid(f"on_approval= takes a function of the request, not {on_approval!r}.")
         check_number("value of max_subtasks=", max_subtasks, 1)
         check_number("value of max_subtask_depth=", max_subtask_depth, 0, MAX_REACH - 1)
+        if workspace is not None and not isinstance(workspace, Workspace):
+            raise Invalid(f"workspace= takes virtual(...) or sandbox(...), not {workspace!r}.")
         self.name = name
+        self.workspace = workspace
         self.output = None if output is None else Output(output)
         self.on_approval = on_approval
         self.approval_timeout = optional_seconds("approval_timeout=", approval_timeout)
@@ -82,7 +88,9 @@ class Agent(Definition):
         self.model_policy = Policy.checked("safe", model_retries, model_backoff, model_timeout)
         self._model: Any = model
         self._instructions = instructions
-        self._tools = tools if callable(tools) else self._by_name(tools)
+        self._tools = tools if callable(tools) else list(tools)
+        if not callable(self._tools):
+            self._by_name(each for each in self._tools if not isinstance(each, MCPServer))
 
     def program(self, journal: Journal) -> Program:
         return SessionProgram(journal, self)
@@ -91,8 +99,13 @@ class Agent(Definition):
         if not _is_function(self._model):
             await host.models.load(self._model)
         if not callable(self._tools):
-            for tool in self._tools.values():
+            for server in self._tools:
+                if isinstance(server, MCPServer):
+                    await server.prepare(host)
+            for tool in self.tools_for(None).values():
                 _ = tool.spec
+        if self.workspace is not None:
+            await self.workspace.prepare()
         if self.output is not None:
             self.output.instructions  # noqa: B018
 
@@ -107,11 +120,11 @@ class Agent(Definition):
         return instructions if self.output is None else f"{instructions}\n\n{self.output.instructions}".lstrip()
 
     def tools_for(self, context: Any) -> dict[str, Tool[..., Any]]:
-        return self._by_name(self._tools(context)) if callable(self._tools) else self._tools
+        return self._by_name(self._tools(context) if callable(self._tools) else self._tools)
 
     def _by_name(self, tools: Tools) -> dict[str, Tool[..., Any]]:
-        named: dict[str, Tool[..., Any]] = {}
-        for tool in tools:
+        named: dict[str, Tool[..., Any]] = {} if self.workspace is None else dict(self.workspace.tools)
+        for tool in (tool for each in tools for tool in (each.tools if isinstance(each, MCPServer) else [each])):
             if not isinstance(tool, Tool):
                 raise Invalid(f"{getattr(tool, '__name__', tool)!r} is not a tool; put @tool on it.")
             if named.setdefault(tool.name, tool) is not tool:

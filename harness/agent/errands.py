@@ -33,7 +33,9 @@ async def run_errands(journal: Journal, state: SessionState) -> None:
 
 async def _spawn(journal: Journal, state: SessionState, spawn: Spawn) -> Replied | None:
     host, run = journal.tenure.host, journal.tenure.run
-    started = Started(digest([journal.seed, spawn.child]), journal.context, depth=state.depth + 1)
+    started = Started(
+        digest([journal.seed, spawn.child]), journal.context, depth=state.depth + 1, files_only=spawn.files_only
+    )
     parent = None if spawn.fork_at is None else Parent(run.uid, spawn.fork_at)
     task = Input(TASK, pack(spawn.text), reply_to=[*address(run), spawn.child], allowance=spawn.allowance)
     try:

@@ -53,7 +53,9 @@ class SessionFold(Fold[SessionState]):
         return SessionState()
 
     def weigh(self, state: SessionState) -> int:
-        return 1000 + state.weight + sum(200 + len(str(each.text)) for each in state.queued.values())
+        return (
+            1000 + state.weight + state.files.weight + sum(200 + len(str(each.text)) for each in state.queued.values())
+        )
 
     def apply(self, state: SessionState, record: events.Record) -> None:
         state.book.count += is_projected(record)
@@ -61,13 +63,19 @@ class SessionFold(Fold[SessionState]):
         match record:
             case events.Started():
                 state.depth = record.depth
+                if record.files_only:
+                    state.rewrite([])
+            case events.Seeded():
+                state.files.apply(unpack(record.files), is_seed=True)
             case events.Input():
                 if record.when_busy == "reject" and (state.turn or state.ready(record.at)):
                     state.refused[record.turn] = "Busy"
                 state.queued[record.turn] = record
             case events.TurnStarted():
                 sent = state.queued.pop(record.turn)
-                state.turn = TurnState(record.turn, sent.text is None, sent.reply_to, sent.allowance)
+                state.turn = TurnState(
+                    record.turn, sent.text is None and not sent.merge, sent.reply_to, sent.allowance, sent.merge
+                )
                 if sent.text is not None:
                     state.add(user_message(sent))
             case events.CancelRequested():
@@ -93,6 +101,7 @@ def _within_turn(state: SessionState, turn: TurnState, record: events.Record) ->
         case events.Failure(retry_at=int()):
             pass
         case events.Outcome() if record.call in turn.calls:
+            _take_files(state, turn, record)
             _close(state, turn, record.call, results.of_outcome(turn.calls[record.call].call, record))
         case events.Outcome() if is_model_call(record.call):
             _model_ended(state, turn, record)
@@ -100,6 +109,13 @@ def _within_turn(state: SessionState, turn: TurnState, record: events.Record) ->
             _summary_ended(state, turn, turn.compaction.cut, record)
         case events.Outcome() if (hooked := record.call.removeprefix("hook:")) in turn.calls:
             turn.calls[hooked].is_announced = True
+        case events.Result(call="merge"):
+            _take_files(state, turn, record)
+            turn.answer = unpack(record.value)["text"]
+        case events.Outcome(call="merge"):
+            turn.failure = _failure(record)
+        case events.Told():
+            _tell(state, record.text)
         case events.Steered():
             state.add(user_message(state.queued.pop(record.turn)))
             turn.steered.append(record.turn)
@@ -117,14 +133,32 @@ def _within_turn(state: SessionState, turn: TurnState, record: events.Record) ->
                 elif request.id == record.id:
                     _close(state, turn, request.call, results.of_answer(turn.calls[request.call].call, record))
         case events.Delegated():
-            tasks = unpack(record.tasks)
+            tasks, turn.calls[record.call].merges = unpack(record.tasks), record.merge
             turn.calls[record.call].subtasks = {id: SubTask(text) for id, text in tasks.items()}
             for id, text in tasks.items():
-                state.errands[f"spawn:{id}"] = Spawn(id, text, record.fork_at, record.allowance)
+                state.errands[f"spawn:{id}"] = Spawn(id, text, record.fork_at, record.allowance, record.files_only)
         case events.CompactionStarted():
             turn.compaction, turn.failure = record, None
             turn.compactions += 1
             state.summaries += 1
+
+
+def _take_files(state: SessionState, turn: TurnState, outcome: events.Outcome) -> None:
+    if isinstance(outcome, events.Result) and isinstance(outcome.value, dict):
+        turn.has_scratch |= "scratch" in outcome.value
+        if "files" in outcome.value:
+            state.files.apply(unpack(outcome.value["files"]))
+
+
+def _tell(state: SessionState, text: str) -> None:
+    """With the latest tool result, if the model has yet to see that."""
+    if not (results := state.messages[-1].tool_results):
+        state.add(Message("user", (Text(text),)))
+    elif not results[-1].content.endswith(text):
+        state.messages[-1] = Message(
+            "tool", (*results[:-1], replace(results[-1], content=f"{results[-1].content}\n{text}"))
+        )
+        state.rewrite(state.messages)
 
 
 def _model_ended(state: SessionState, turn: TurnState, outcome: events.Outcome) -> None:
@@ -190,7 +224,7 @@ def _replied(state: SessionState, replied: events.Replied) -> None:
         if turn and call.subtasks and replied.token in call.subtasks:
             call.subtasks[replied.token].reply = replied
             turn.usage += usage
-            if all(subtask.reply for subtask in call.subtasks.values()):
+            if not call.merges and all(subtask.reply for subtask in call.subtasks.values()):
                 _close(state, turn, id, results.of_subtasks(call.call, call.subtasks.values()))
 
 
@@ -244,4 +278,5 @@ def _leave_parent(state: SessionState) -> None:
         for id, call in turn.open_calls.items():
             _close(state, turn, id, results.of_fork(call))
     state.turn, state.queued, state.refused, state.errands, state.recent = None, {}, {}, {}, {}
+    state.files.generation += 1
     state.usage, state.subtask_usage, state.book = Usage(), Usage(), Book()

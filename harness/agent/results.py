@@ -32,14 +32,16 @@ def of_answer(call: ToolCall, answer: Answered) -> ToolResult:
     )
 
 
+def entry_of(subtask: SubTask) -> dict[str, object]:
+    reply = subtask.reply
+    assert reply is not None
+    is_done = reply.status == Status.COMPLETED
+    outcome = {"answer": unpack(reply.value)["text"]} if is_done else {"error": f"{reply.error}: {reply.message}"}
+    return {"task": subtask.text[:200], **outcome}
+
+
 def of_subtasks(call: ToolCall, subtasks: Iterable[SubTask]) -> ToolResult:
-    entries = []
-    for subtask in subtasks:
-        reply = subtask.reply
-        assert reply is not None
-        is_done = reply.status == Status.COMPLETED
-        outcome = {"answer": unpack(reply.value)["text"]} if is_done else {"error": f"{reply.error}: {reply.message}"}
-        entries.append({"task": subtask.text[:200], **outcome})
+    entries = list(map(entry_of, subtasks))
     return ToolResult(call.id, json.dumps(entries, ensure_ascii=False), all("error" in entry for entry in entries))
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from harness.agent import budget, compaction
 from harness.agent.chunks import ChunkWriter, stream_name
 from harness.agent.errands import run_errands
+from harness.agent.file_work import merge_fork
 from harness.agent.fold import SESSION, TOO_LONG, is_projected
 from harness.agent.model_call import respond
 from harness.agent.requests import send_answer
@@ -15,7 +16,7 @@ from harness.client.views import Event
 from harness.errors import describe, storable
 from harness.kin.labels import ASKING
 from harness.log.codec import pack, unpack
-from harness.log.events import Abandoned, Answered, Corrected, Failure, Steered, TurnEnded, TurnStarted
+from harness.log.events import Abandoned, Answered, Corrected, Failure, Seeded, Steered, Told, TurnEnded, TurnStarted
 from harness.log.patience import FOREVER
 from harness.log.reader import read_pages
 from harness.models import ModelRequest
@@ -26,7 +27,8 @@ from harness.replay.calls import Call
 from harness.replay.journal import Journal
 from harness.replay.program import Rest, earliest
 from harness.status import Status
-from world import Invalid
+from harness.workspace.desk import Desk
+from world import Invalid, LeaseLost
 
 if TYPE_CHECKING:
     from harness.agent.agent import Agent
@@ -36,6 +38,7 @@ CHUNK_GRACE_MS = 300_000
 
 MAX_CORRECTIONS = 2
 
+_SCRATCH_LOST = "[The scratch files from earlier in this turn were lost, as the session was paused or restarted.]"
 _REFUSALS = {
     "Busy": (Status.FAILED, "Another turn was open."),
     "Withdrawn": (Status.CANCELLED, "It was withdrawn before it started."),
@@ -47,10 +50,16 @@ class SessionProgram(ProjectingProgram[SessionState]):
     def __init__(self, journal: Journal, agent: "Agent") -> None:
         super().__init__(journal, SESSION)
         self._agent = agent
-        self._tools = ToolCalls(journal, agent)
+        self._desk = None if agent.workspace is None else Desk(journal, agent.workspace)
+        self._tools = ToolCalls(journal, agent, self._desk)
+        self._has_lost_scratch = False
         self._chunks: ChunkWriter | None = None
         self._streams = {name for name in self.tenure.run.streams if name.startswith("turn:")}
         self._just_ended: set[str] = set()
+
+    async def load(self) -> None:
+        await super().load()
+        self._has_lost_scratch = self.state.turn is not None and self.state.turn.has_scratch
 
     async def advance(self) -> None:
         state = self.state
@@ -119,6 +128,8 @@ class SessionProgram(ProjectingProgram[SessionState]):
 
     async def close(self) -> None:
         await super().close()
+        if self._desk is not None:
+            await self._desk.close()
         if self._chunks is not None:
             await self._chunks.close()
 
@@ -144,14 +155,37 @@ class SessionProgram(ProjectingProgram[SessionState]):
             else:
                 self._tools.advance(state, turn)
             return bool(state.errands) or not turn.open_calls
-        call_id = turn.compaction.call if turn.compaction else state.next_model_call
+        call_id = "merge" if turn.merge else turn.compaction.call if turn.compaction else state.next_model_call
         if turn.is_cancelled and turn.answer is None:
             return await self._cancel(turn, chunks, call_id)
         if journal.is_awaited(call_id):
             return False
+        if (desk := self._desk) is not None and desk.workspace.is_durable and not state.files.is_seeded:
+            return await self._seed(desk, turn, chunks)
+        if turn.merge is not None:
+            return await self._merge(turn, turn.merge, chunks)
         if turn.compaction is not None or journal.has_started(call_id):
             return not await self._request(call_id, chunks)
         return await self._between_calls(state, turn, chunks)
+
+    async def _seed(self, desk: Desk, turn: TurnState, chunks: ChunkWriter) -> bool:
+        try:
+            self.journal.record(Seeded(pack(await desk.seed(self.state.files))))
+        except LeaseLost:
+            raise
+        except Exception as error:
+            await self._end(turn, chunks, Status.FAILED, "SeedFailed", f"Cannot seed the workspace. {describe(error)}")
+        return True
+
+    async def _merge(self, turn: TurnState, source: list[object], chunks: ChunkWriter) -> bool:
+        if turn.answer is not None:
+            await self._end(turn, chunks, Status.COMPLETED)
+        elif turn.failure is not None:
+            await self._end(turn, chunks, Status.FAILED, turn.failure.error, turn.failure.message)
+        else:
+            self.journal.request(merge_fork(self.tenure.host.world, self._desk, self.state, "merge", source))
+            return False
+        return True
 
     async def _between_calls(self, state: SessionState, turn: TurnState, chunks: ChunkWriter) -> bool:
         agent, journal, failure = self._agent, self.journal, turn.failure
@@ -204,6 +238,9 @@ class SessionProgram(ProjectingProgram[SessionState]):
             if state.turn is not None and (started := state.turn.compaction) is not None:
                 body = partial(respond, model, compaction.request(state, started, agent.model_settings), None, call_id)
             else:
+                if self._has_lost_scratch:
+                    self._has_lost_scratch = False
+                    self.journal.record(Told(_SCRATCH_LOST))
                 specs = [tool.spec for tool in agent.tools_for(context).values()]
                 request = ModelRequest(agent.instructions_for(context), state.transcript(), specs, agent.model_settings)
                 body = partial(respond, model, request, chunks, call_id)
@@ -236,7 +273,9 @@ class SessionProgram(ProjectingProgram[SessionState]):
         if chunks.length:
             self._streams.add(chunks.name)
             self._just_ended.add(chunks.name)
-        self._chunks = None
+        self._chunks, self._has_lost_scratch = None, False
+        if self._desk is not None:
+            await self._desk.end_turn()
         self.snapshot_if_due()
 
     async def _show_all(self, chunks: ChunkWriter) -> None:

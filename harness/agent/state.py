@@ -6,6 +6,7 @@ from harness.agent.content import characters, weight
 from harness.log.events import ApprovalRequested, CompactionStarted, Failure, Input, Replied
 from harness.models import Message, ToolCall, ToolResult, Usage
 from harness.projection.book import Book
+from harness.workspace.manifest import Manifest
 
 
 @dataclass(slots=True)
@@ -23,6 +24,7 @@ class CallState:
     is_announced: bool = False
     """The `on_approval` hook has ended."""
     subtasks: dict[str, SubTask] | None = None
+    merges: bool = False
 
     @property
     def is_asking(self) -> bool:
@@ -35,6 +37,9 @@ class TurnState:
     is_compaction: bool = False
     reply_to: list[object] | None = None
     allowance: int | None = None
+    merge: list[object] | None = None
+    has_scratch: bool = False
+    """It has changed files that live in one worker's memory."""
     model_calls: int = 0
     usage: Usage = field(default_factory=Usage)
     calls: dict[str, CallState] = field(default_factory=dict)
@@ -62,6 +67,7 @@ class Spawn:
     text: str
     fork_at: int | None
     allowance: int | None
+    files_only: bool
 
 
 @dataclass(slots=True)
@@ -98,6 +104,7 @@ class SessionState:
     recent: dict[str, int] = field(default_factory=dict)
     """When each of the last few turns with a stream ended."""
 
+    files: Manifest = field(default_factory=Manifest)
     book: Book = field(default_factory=Book)
 
     @property

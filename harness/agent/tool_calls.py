@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from harness.agent import budget
+from harness.agent.file_work import merge_subtasks
 from harness.agent.ready_tools import ask_user, subtask
 from harness.agent.requests import ApprovalRequest
 from harness.agent.state import CallState, SessionState, TurnState
@@ -18,6 +19,7 @@ from harness.replay.calls import Call, invoke
 from harness.replay.family import child_id
 from harness.replay.journal import Journal
 from harness.replay.policy import Policy
+from harness.workspace.desk import Desk
 from world import Invalid
 
 if TYPE_CHECKING:
@@ -27,14 +29,26 @@ _HOOK_POLICY = Policy("safe", retries=8, timeout=60.0)
 
 
 class ToolCalls:
-    def __init__(self, journal: Journal, agent: "Agent") -> None:
+    def __init__(self, journal: Journal, agent: "Agent", desk: Desk | None) -> None:
+        self._desk = desk
         self._journal = journal
         self._agent = agent
 
     def advance(self, state: SessionState, turn: TurnState) -> None:
         journal, delegations = self._journal, dict[str, Mapping[str, Any]]()
+        desk, is_desk_busy = self._desk, False
         for id, call in turn.open_calls.items():
-            if journal.is_awaited(id) or call.subtasks is not None or call.is_asking:
+            # Calls that use the files take their turns in the order of the response.
+            uses_files = desk is not None and (call.call.name in desk.workspace.tools or call.call.name == subtask.name)
+            is_delegating = call.call.name == subtask.name and call.subtasks is None
+            if uses_files and is_desk_busy and not (is_delegating and delegations):
+                continue
+            was_busy, is_desk_busy = is_desk_busy, is_desk_busy or uses_files
+            if journal.is_awaited(id) or call.is_asking:
+                continue
+            if call.subtasks is not None:
+                self._merge(state, id, call)
+                is_desk_busy = was_busy or (is_desk_busy and id in turn.open_calls)
                 continue
             try:
                 tool = self._tool(call)
@@ -44,13 +58,17 @@ class ToolCalls:
                 elif tool is ask_user or not (call.is_approved or journal.has_started(id) or tool.is_free(arguments)):
                     self._ask(id, call, tool)
                 else:
-                    journal.request(tool.call(id, arguments))
+                    made = tool.call(id, arguments)
+                    journal.request(desk.wrap(made, state.files) if desk is not None and uses_files else made)
             except Exception as error:
                 self._fail(id, error)
+                is_desk_busy = was_busy
         share = budget.share(self._agent, state, turn, sum(len(each["tasks"]) for each in delegations.values()))
         for id, given in delegations.items():
             tasks = {child_id(journal.seed, f"{id}:{n}"): text for n, text in enumerate(given["tasks"])}
-            journal.record(Delegated(id, pack(tasks), journal.log.next_seq if given.get("fork", True) else None, share))
+            has_files, forks = desk is not None and desk.workspace.is_durable, given.get("fork", True)
+            at, merges = journal.log.next_seq if forks or has_files else None, has_files and given.get("merge", True)
+            journal.record(Delegated(id, pack(tasks), at, share, has_files and not forks, merges))
 
     def announce(self, state: SessionState) -> None:
         """Run the hook for each request that waits, and for no other."""
@@ -85,6 +103,13 @@ class ToolCalls:
                     journal.withdraw(id)
                 except Exception:
                     journal.record(Abandoned(id))
+
+    def _merge(self, state: SessionState, id: str, call: CallState) -> None:
+        if call.merges and all(each.reply for each in (call.subtasks or {}).values()):
+            if self._desk is None:
+                self._fail(id, Invalid("The sub-tasks have ended, but the agent no longer has a workspace."))
+            else:
+                self._journal.request(merge_subtasks(self._journal.tenure.host.world, self._desk, state, id, call))
 
     def _tool(self, call: CallState) -> Tool[..., Any]:
         tools = self._agent.tools_for(unpack(self._journal.context))

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, suppress
 
 from harness.agent.agent import Agent
 from harness.cli.terminal import inert, one_line, say
+from harness.client.session import Session
 from harness.client.turn import Turn
 from harness.client.views import RunInfo
 from harness.runtime import Runtime
@@ -24,23 +25,28 @@ async def chat(runtime: Runtime, app: str, prompt: str | None, session_id: str |
         session = await runtime.session(agent, id=session_id, create=prompt is not None)
         if session_id is None:
             say(f"session {session.id}", "dim", aside=True)
-        turns = await session.open_turns()
-        if turns and await session.status() == "running":
-            say("Resuming. If the last worker died, its lease has to run out first.", "dim", aside=True)
-        if prompt is not None:
-            turns.append(await session.send(prompt))
-        if not turns:
-            say(f"The session {session.id!r} has nothing to resume.", aside=True)
-        try:
-            for turn in turns:
-                await _follow(turn, session.id)
-        except asyncio.CancelledError:
-            resume = shlex.join(["durable-world", "run", app, "--session", session.id])
-            say(f"\nStopping once calls in flight end; Ctrl-C again cuts them off. Resume with: {resume}", aside=True)
-            raise
-        for turn in turns[-1:]:
-            if (stop := (await turn.result()).stop) != "end":
-                say(f"The model stopped early: {stop}.", "yellow", aside=True)
+        await converse(session, prompt, ["durable-world", "run", app, "--session", session.id])
+
+
+async def converse(session: Session, prompt: str | None, resume: list[str]) -> None:
+    """Finish the open turns, and then the prompt's."""
+    turns = await session.open_turns()
+    if turns and await session.status() == "running":
+        say("Resuming. If the last worker died, its lease has to run out first.", "dim", aside=True)
+    if prompt is not None:
+        turns.append(await session.send(prompt))
+    if not turns:
+        say(f"The session {session.id!r} has nothing to resume.", aside=True)
+    try:
+        for turn in turns:
+            await _follow(turn, session.id)
+    except asyncio.CancelledError:
+        again = shlex.join(resume)
+        say(f"\nStopping once calls in flight end; Ctrl-C again cuts them off. Resume with: {again}", aside=True)
+        raise
+    for turn in turns[-1:]:
+        if (stop := (await turn.result()).stop) != "end":
+            say(f"The model stopped early: {stop}.", "yellow", aside=True)
 
 
 async def _choose(runtime: Runtime, app: str, session_id: str | None, name: str | None) -> Agent:

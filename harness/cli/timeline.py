@@ -50,7 +50,9 @@ class _Timeline:
                 return "signal", f"{record.name} {_value(record.value)}", "bold"
             case events.Input():
                 if record.text is None:
-                    return "compaction asked", "", "bold"
+                    return (
+                        ("merge asked", record.merge[0], "bold") if record.merge else ("compaction asked", "", "bold")
+                    )
                 notes = [f" [{len(record.images)} images]"] if record.images else []
                 notes += [f" [not before {_date(record.not_before)}]"] if record.not_before else []
                 return "user", _cut(unpack(record.text)) + "".join(notes), "bold"
@@ -84,6 +86,8 @@ class _Timeline:
                     f"{record.name}: {_cut(record.error)} (retry at {_date(record.retry_at)})",
                     "red",
                 )
+            case events.Seeded():
+                return "seeded", f"{len(unpack(record.files)['entries'])} files and folders", ""
             case events.Ticked():
                 return "tick", _date(record.tick), ""
             case events.Note():
@@ -119,6 +123,9 @@ class _Timeline:
         match outcome:
             case events.Result() if is_model_call(outcome.call):
                 return "result", self._response(outcome), ""
+            case events.Result(value={"text": text}) if outcome.call.startswith(("tool:", "merge")):
+                changed = unpack(outcome.value).get("files", {}).get("entries", ())
+                return "result", f"{name}: {_value(text)}" + (f" [{_cut(', '.join(changed))}]" if changed else ""), ""
             case events.Result():
                 return "result", f"{name}: {_value(outcome.value)}", ""
             case events.Abandoned() if outcome.call.startswith(("model:", "summary:")):

@@ -1,5 +1,6 @@
 """The handle of a session."""
 
+import json
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
@@ -25,7 +26,10 @@ from harness.log.reader import last_entry, read_current
 from harness.models import Image, Message, Usage
 from harness.replay.program import stored_name
 from harness.status import Status
+from harness.workspace.files import Files
+from harness.workspace.merging import Merged
 from world import MAX_BATCH, MAX_NUMBER, Invalid, NotFound
+from world.limits import check_number
 
 
 class Session(Handle):
@@ -103,6 +107,20 @@ class Session(Handle):
             raise Invalid(f"agent= takes an Agent or its name, not {agent!r}.")
         name = None if agent is None else stored_name(Agent.kind, agent if isinstance(agent, str) else agent.name)
         return Session(self._host, await self._fork(at, id, name, Status.IDLE))
+
+    async def files(self, *, at: int | None = None) -> Files:
+        """Its workspace's files as of the seq `at`, or now. It needs no worker."""
+        run = await self._refresh()
+        if at is not None:
+            check_number("seq", at, 0, run.last_seq)
+        return Files(self._host.world, run, (await SESSION.read(self._host.world, run, at)).files)
+
+    async def merge(self, fork: "Session", *, timeout: Duration | None = None) -> Merged:
+        """Bring in what a fork has done to its files so far, as a turn behind any that are open."""
+        if not isinstance(fork, Session):
+            raise Invalid(f"merge() takes the handle of a fork, not {fork!r}.")
+        turn = await self._begin(Input(self._host.ids(), None, merge=[fork.id, (await fork._refresh()).last_seq]))
+        return Merged(**json.loads((await turn.result(timeout)).text))
 
     async def approvals(self) -> list[ApprovalRequest]:
         """The requests that wait for a person, here and in sub-tasks."""

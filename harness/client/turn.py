@@ -15,7 +15,7 @@ from harness.log.codec import digest, unpack
 from harness.log.events import CancelRequested, Record, Result, Steered, TurnEnded, TurnStarted
 from harness.log.patience import patiently
 from harness.log.reader import read_pages
-from harness.models import Message, ModelResponse, Usage
+from harness.models import Message, ModelResponse, Text, Usage
 from harness.status import Status
 from world import Bell, Invalid, NotFound, run_topic
 
@@ -51,6 +51,8 @@ class _Progress:
             self.id, self.is_running = record.into, True
         elif isinstance(record, TurnEnded) and record.turn == self.id:
             self.ended = record
+        elif isinstance(record, Result) and self.is_running and record.call == "merge":
+            self.response = ModelResponse((Text(unpack(record.value)["text"]),))
         elif isinstance(record, Result) and self.is_running and is_model_call(record.call):
             self.response = responses.from_log(record.value)
 

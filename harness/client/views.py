@@ -12,7 +12,7 @@ from harness.log.reader import Entry
 from harness.status import Status
 from world import Run
 
-_VALUE_FIELDS = frozenset({"value", "context", "arguments", "text", "tasks", "partial", "details"})
+_VALUE_FIELDS = frozenset({"value", "context", "arguments", "text", "tasks", "partial", "details", "files"})
 
 
 @dataclass(frozen=True, slots=True)

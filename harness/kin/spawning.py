@@ -1,5 +1,6 @@
 """`spawn`: child workflows and sessions for workflow code. Each action on one is a journalled call."""
 
+import json
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Generic, TypeVar, overload
@@ -23,6 +24,7 @@ from harness.replay.program import stored_name
 from harness.replay.workflow_program import WorkflowProgram
 from harness.replay.workflows import Workflow, pack_arguments
 from harness.status import Status
+from harness.workspace.merging import Merged
 from world import Invalid, Parent, check_name
 
 T = TypeVar("T")
@@ -37,6 +39,7 @@ class Child(Generic[T]):
         self._definition = definition
         self._token: str | None = None
         self._seq: int | None = None
+        self._source: str | None = None
 
     async def send(self, text: str, *, images: Iterable[Image] = ()) -> "Child[T]":
         """Give a session a turn. `result()` then waits for that turn, here and on the handle that is returned."""
@@ -49,6 +52,7 @@ class Child(Generic[T]):
             return Input(digest([self._program.journal.seed, call]), packed, pictures, reply_to=[*reply_to, call])
 
         turn: Child[T] = Child(self._program, self._definition, self.id)
+        turn._source = self._source
         turn._token = self._token = await self._post("send", {"text": packed, "images": digest(pictures)}, message)
         return turn
 
@@ -56,6 +60,25 @@ class Child(Generic[T]):
         check_name("signal's name", name)
         packed = pack_input(f"The value of the signal {name!r}", value)
         await self._post("signal", {"name": name, "value": packed}, lambda call: Signal(name, packed))
+
+    async def merge(self, into: "Child[Any] | None" = None) -> Merged:
+        """Bring this session's changes to its files, as of its latest result, into the session that it forked."""
+        program, target = self._program, self._source if into is None else into.id
+        if target is None:
+            raise Invalid(f"{self.id!r} was not spawned with fork_of=, so it has nothing to merge into.")
+        host, run, source = program.journal.tenure.host, program.journal.tenure.run, [self.id, self._seq]
+
+        async def body(call: str) -> None:
+            found, key = (
+                await patiently(partial(host.world.runs.get, target), FOREVER),
+                digest([program.journal.seed, call]),
+            )
+            await effects.post(host, found, key, Input(key, None, reply_to=[*address(run), call], merge=source))
+
+        replied = await program.reply((await program.message("merge", {"from": self.id, "into": target}, body))[0])
+        if replied.status != Status.COMPLETED:
+            raise TurnFailed(target, replied.error, replied.message)
+        return Merged(**json.loads(unpack(replied.value)["text"]))
 
     async def cancel(self) -> None:
         tenure = self._program.journal.tenure
@@ -130,6 +153,7 @@ async def spawn(
     known = {"definition": name, "id": id, "fork_of": source, "input": arguments or pack_input("The message", args)}
     token, made = await program.message("spawn", known, partial(_create, program, name, id, arguments, source, seq))
     child: Child[Any] = Child(program, definition, made)
+    child._source = source
     if arguments is not None:
         child._token = token
     elif args:

@@ -1,6 +1,7 @@
 """The wrapping of every stored payload: a version byte, a flags byte, and JSON.
 
-A reader refuses a flag that it does not know. The one flag so far is encryption, which `encryption` adds and removes.
+A reader refuses a flag that it does not know. Flag 1 is encryption, which `encryption` adds and removes. With flag 2,
+plain bytes stand in place of the JSON.
 """
 
 from typing import Any
@@ -11,6 +12,7 @@ from world import Corrupt
 
 VERSION = 1
 _PLAIN = bytes([VERSION, 0])
+_BYTES = bytes([VERSION, 2])
 ENCRYPTED = bytes([VERSION, 1])
 KEYS_VARIABLE = "WORKFLOW_ENCRYPTION_KEYS"
 
@@ -43,3 +45,14 @@ def unseal(payload: bytes) -> Any:
         return orjson.loads(memoryview(payload)[2:])
     except orjson.JSONDecodeError as error:
         raise Corrupt(f"A payload is damaged: {error}") from None
+
+
+def seal_bytes(data: bytes) -> bytes:
+    return _BYTES + data
+
+
+def unseal_bytes(payload: bytes) -> bytes:
+    if payload[:2] != _BYTES:
+        unseal(payload)
+        raise Corrupt("A payload that should be a file's content is not.")
+    return payload[2:]

@@ -37,6 +37,8 @@ class Started(Record):
     """For a child workflow: its owner's id and creation time, and the token that the owner waits on."""
     depth: int = 0
     """How many owners are above it."""
+    files_only: bool = False
+    """For a fork of a session: it inherits the files, and not the conversation."""
 
 
 @dataclass
@@ -314,7 +316,7 @@ class Input(Record):
     is_sparse = True
     turn: str
     text: Packed
-    """None asks for a compaction."""
+    """None asks for a compaction, or for the `merge`."""
     images: list[list[str]] | None = None
     """Each a media type and base64."""
     when_busy: str = "queue"
@@ -322,6 +324,24 @@ class Input(Record):
     reply_to: list[Any] | None = None
     allowance: int | None = None
     """This turn's share of its tree's token budget."""
+    merge: list[Any] | None = None
+    """The id of a fork, and the seq as of which its files are taken."""
+
+
+@dataclass
+class Seeded(Record):
+    """The workspace's first files. Later changes are in the results of the calls that made them."""
+
+    type = "seeded"
+    files: Packed
+
+
+@dataclass
+class Told(Record):
+    """Something that the model must know before its next call."""
+
+    type = "told"
+    text: str
 
 
 @dataclass
@@ -373,6 +393,9 @@ class Delegated(Record):
     """The text of each, by the id of its session."""
     fork_at: int | None
     allowance: int | None
+    files_only: bool = False
+    merge: bool = False
+    """Their files are merged back before the call ends."""
 
 
 @dataclass

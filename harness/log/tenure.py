@@ -47,6 +47,10 @@ class Tenure:
         """Whether the lease has ended, or nearly, for all that this worker knows."""
         return asyncio.get_running_loop().time() > self._sure_since + 0.8 * self.host.lease
 
+    def alive_until(self) -> float:
+        """The monotonic time up to which nobody else can have the run."""
+        return 0 if self.lost else self._sure_since + self.host.lease
+
     def check(self) -> None:
         if self.lost:
             raise LeaseLost(f"The run {self.run.id!r} was taken over or deleted.")

@@ -1,0 +1,176 @@
+"""`durable-world code` and `files`."""
+
+import asyncio
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from harness.agent.agent import Agent
+from harness.agent.ready_tools import subtask
+from harness.cli import chat
+from harness.cli.operating import session_of
+from harness.cli.options import AppOption, EnvFile, Id, cli, client, execute
+from harness.cli.terminal import inert, one_line, say, table
+from harness.client.session import Session
+from harness.host import random_id
+from harness.log.codec import digest, unpack
+from harness.log.events import Seeded
+from harness.log.reader import read_pages, started_of
+from harness.runtime import Runtime
+from harness.workspace import applying
+from harness.workspace.definition import sandbox, virtual
+from harness.workspace.files import Files
+from world import Invalid, NotFound
+
+INSTRUCTIONS = (
+    "You are a careful software engineer, working on a copy of the user's project in /workspace. Read before you "
+    "change, keep changes to what the task needs, and run the tests if you can. Do not commit: the user reviews your "
+    "changes as a diff. End with a short account of what you did and what you could not check."
+)
+
+
+@cli.command()
+def code(
+    task: Annotated[str | None, typer.Argument(help="Leave it out to resume the session.")] = None,
+    folder: Annotated[Path | None, typer.Option("--dir", help="The project. The current folder by default.")] = None,
+    model: Annotated[str | None, typer.Option(help="Such as anthropic/NAME.")] = None,
+    session: Annotated[
+        str | None, typer.Option(help="Go on with this session, with the options that it began with.")
+    ] = None,
+    is_virtual: Annotated[bool, typer.Option("--virtual", help="A shell with no real programs.")] = False,
+    network: Annotated[bool, typer.Option("--network", help="Let commands use the host's network.")] = False,
+    expose: Annotated[list[Path] | None, typer.Option(help="A path that commands may read. Can be repeated.")] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Apply the diff without asking.")] = False,
+    env_file: EnvFile = None,
+) -> None:
+    """Have an agent work on a copy of a folder, and review its diff before the folder changes."""
+    given = {
+        "dir": folder and str(folder.resolve()),
+        "model": model,
+        "virtual": is_virtual,
+        "network": network,
+        "expose": [str(path.resolve()) for path in expose or ()],
+    }
+    execute(lambda: _code(task, session, {name: value for name, value in given.items() if value}, yes))
+
+
+@cli.command()
+def files(
+    id: Id,
+    path: Annotated[str | None, typer.Argument(help="Print this file.")] = None,
+    at: Annotated[int | None, typer.Option(min=0, help="As of this seq.")] = None,
+    diff: Annotated[bool, typer.Option("--diff", help="Show what changed since the seed or the fork.")] = False,
+    since: Annotated[int | None, typer.Option(min=0, help="Show what changed since this seq.")] = None,
+    export: Annotated[Path | None, typer.Option(help="Write the files into this new folder.")] = None,
+    git: Annotated[bool, typer.Option("--git", help="Export .git too. Its hooks are the model's.")] = False,
+    app: AppOption = None,
+    env_file: EnvFile = None,
+) -> None:
+    """List, print, diff or export a session's files."""
+
+    async def show() -> None:
+        async with session_of(client(app), id) as session:
+            found = await session.files(at=at)
+            if path is not None:
+                data = await found.read(path)
+                sys.stdout.buffer.write(inert(data.decode(errors="replace")).encode() if sys.stdout.isatty() else data)
+            elif export is not None:
+                await _export(found, export, git)
+            elif diff or since is not None:
+                _print_diff(
+                    await found.diff(await session.files(at=await _seeded_at(session) if since is None else since))
+                )
+            else:
+                table([((str(found.size(each)), each), "") for each in found])
+
+    execute(show)
+
+
+async def _code(task: str | None, id: str | None, given: dict[str, Any], yes: bool) -> None:
+    if task is None and id is None:
+        raise Invalid("Give a task, or --session ID to resume. `durable-world list` shows the ids.")
+    options = await _options(id, given, must_exist=task is None)
+    id = id or f"code-{random_id()[:8]}"
+    agent = _agent(id, options | given, root := Path(options["dir"]))
+    async with Runtime(agent) as runtime:
+        session = await runtime.session(agent, id=id, context=options)
+        say(f"session {id}", "dim", aside=True)
+        await chat.converse(session, task, ["durable-world", "code", "--session", id])
+        plan = await applying.plan(await session.files(), root)
+    _print_diff(plan.diff)
+    if not plan.diff:
+        say(f"There is nothing to change in {root}.", aside=True)
+    elif yes or (sys.stdin.isatty() and typer.confirm(f"Apply this to {root}?", err=True)):
+        await asyncio.to_thread(plan.apply)
+        say(f"Applied to {root}.", "green", aside=True)
+    else:
+        say(f"{root} is unchanged. To apply: durable-world code --session {shlex.quote(id)} --yes", aside=True)
+    for path, reason in plan.skipped.items():
+        say(one_line(f"Left alone: {path}, as {reason}."), "yellow", aside=True)
+    say(f"To follow up: durable-world code TASK --session {shlex.quote(id)}", "dim", aside=True)
+
+
+async def _options(id: str | None, given: dict[str, Any], *, must_exist: bool) -> dict[str, Any]:
+    async with Runtime(worker=False) as runtime:
+        try:
+            started = await started_of(runtime._host.world, await runtime.world.runs.get(id or random_id()))
+        except NotFound:
+            if must_exist:
+                raise
+            if "model" not in given:
+                raise Invalid("Name the model, as with --model anthropic/NAME.") from None
+            return {"dir": str(Path.cwd()), **given}
+    if not isinstance(stored := unpack(started.context), dict) or "dir" not in stored:
+        raise Invalid(f"{id!r} is not a session of `durable-world code`.")
+    for name in ("dir", "virtual"):
+        if given.get(name, stored.get(name)) != stored.get(name):
+            raise Invalid(f"The session {id!r} began with another --{name}. Leave the option out.")
+    return stored
+
+
+def _agent(id: str, options: dict[str, Any], root: Path) -> Agent:
+    patterns = root / ".gitignore"
+    ignore = patterns.read_text("utf-8-sig", "replace").splitlines() if patterns.is_file() else []
+    if options.get("virtual"):
+        workspace = virtual(seed=root, ignore=[*ignore, ".git"])
+    else:
+        workspace = sandbox(
+            seed=root, ignore=ignore, network=options.get("network", False), expose=options.get("expose", ())
+        )
+    # A name of its own keeps this command from taking up another's session, with other options.
+    return Agent(
+        f"code-{digest(id)[:12]}",
+        model=options["model"],
+        instructions=INSTRUCTIONS,
+        tools=[subtask],
+        workspace=workspace,
+        max_model_calls=200,
+    )
+
+
+async def _seeded_at(session: Session) -> int:
+    if session._run.parent is None:
+        async for page in read_pages(session._host.world, session._run):
+            for entry in page:
+                if isinstance(entry.record, Seeded):
+                    return entry.seq
+    return 0
+
+
+async def _export(found: Files, folder: Path, git: bool) -> None:
+    try:
+        for path in await found.export(folder, git=git):
+            say(one_line(f"Left out: {path}, a link that leads outside the folder."), "yellow", aside=True)
+    except OSError as error:
+        raise Invalid(f"Cannot export to {folder}: {error.strerror}.") from None
+
+
+def _print_diff(diff: str) -> None:
+    if not sys.stdout.isatty():
+        sys.stdout.write(inert(diff))
+        return
+    for line in diff.removesuffix("\n").split("\n") if diff else ():
+        say(line, {"+": "green", "-": "red", "@": "cyan", "d": "bold"}.get(line[:1], ""))

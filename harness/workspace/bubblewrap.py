@@ -1,0 +1,174 @@
+"""Real programs under bubblewrap, on a temporary folder of the host."""
+
+import asyncio
+import fcntl
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.errors import PossiblyRan
+from harness.workspace import watchdog
+from harness.workspace.folder import Folder
+from harness.workspace.output import Clipped
+from harness.workspace.protocol import ROOT, File, Finished, Stat
+from world import Invalid
+
+_PREFIX = "durable-world-sandbox-"
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
+_FOR_NETWORK = ("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", "/etc/ssl/certs", "/etc/pki/tls/certs")
+_ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8"}
+
+
+@dataclass(frozen=True, slots=True)
+class Confinement:
+    network: bool
+    expose: Sequence[str]
+    env: Mapping[str, str]
+
+    def command(self, workspace: Path, more: Sequence[str], argv: Sequence[str]) -> list[str]:
+        if (program := shutil.which("bwrap")) is None:
+            raise Invalid(
+                "sandbox() needs bubblewrap, on Linux, and never runs commands without it. Install it, as with "
+                "`apt install bubblewrap`, or use virtual()."
+            )
+        options = ["--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL", "--hostname", "sandbox"]
+        options += ["--share-net"] * self.network + ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
+        for path in (*_SYSTEM, *(_FOR_NETWORK if self.network else ())):
+            options += "--ro-bind-try", path, path
+        for path in self.expose:
+            options += "--ro-bind", path, path
+        for name, value in {**_ENVIRONMENT, **self.env}.items():
+            options += "--setenv", name, value
+        return [
+            program,
+            *options,
+            "--bind",
+            str(workspace),
+            ROOT,
+            *more,
+            "--remount-ro",
+            "/",
+            "--chdir",
+            ROOT,
+            "--",
+            *argv,
+        ]
+
+
+class Bubblewrap:
+    def __init__(self, confinement: Confinement) -> None:
+        self._confinement = confinement
+        self.home = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        # Held for as long as the folder is in use. That is how a later worker knows one that a killed worker left.
+        self._lock = os.open(self.home, os.O_RDONLY)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        (self.home / "workspace").mkdir()
+        self._folder = Folder(self.home / "workspace", is_ours=True)
+
+    async def run(self, command: str, *, timeout: float, max_output: int, alive_until: Callable[[], float]) -> Finished:
+        output = Clipped(max_output)
+        async with self.process(["/bin/bash", "-c", command], alive_until) as process:
+            assert process.stdin is not None and process.stdout is not None
+            process.stdin.close()
+            try:
+                async with asyncio.timeout(timeout):
+                    while data := await process.stdout.read(2**16):
+                        output.add(data)
+                        await asyncio.sleep(0)
+                    await process.wait()
+            except TimeoutError:
+                return Finished(None, str(output))
+        if process.returncode == watchdog.LEASE_ENDED:
+            raise PossiblyRan("it was stopped, as its worker could not renew its lease")
+        return Finished(process.returncode, str(output))
+
+    @asynccontextmanager
+    async def process(
+        self,
+        argv: Sequence[str],
+        alive_until: Callable[[], float],
+        options: Sequence[str] = (),
+        errors: int = asyncio.subprocess.STDOUT,
+    ) -> AsyncIterator[asyncio.subprocess.Process]:
+        """A confined program. It and all that it starts are gone when the block ends, or the lease does."""
+        command, pipe = self._confinement.command(self._folder.root, options, argv), asyncio.subprocess.PIPE
+        theirs, ours = os.pipe()
+        try:
+            watched = sys.executable, "-I", "-S", watchdog.__file__, str(theirs), str(alive_until()), *command
+            process = await asyncio.create_subprocess_exec(
+                *watched, stdin=pipe, stdout=pipe, stderr=errors, pass_fds=[theirs], start_new_session=True, limit=2**26
+            )
+        except BaseException:
+            os.close(ours)
+            raise
+        finally:
+            os.close(theirs)
+        extending = asyncio.create_task(_extend(ours, alive_until))
+        try:
+            yield process
+        finally:
+            extending.cancel()
+            os.close(ours)
+            # The pipes close when the last process inside has gone.
+            await process.communicate()
+
+    async def scan(self, skip: Callable[[str, bool], bool]) -> Mapping[str, Stat]:
+        return await asyncio.to_thread(self._folder.scan, skip)
+
+    async def read(self, path: str, limit: int) -> File | None:
+        return await asyncio.to_thread(self._folder.read, path, limit)
+
+    async def write(self, changes: Mapping[str, File | None]) -> None:
+        await asyncio.to_thread(self._folder.write, changes)
+
+    async def close(self) -> None:
+        try:
+            await asyncio.to_thread(_remove, self.home)
+        finally:
+            os.close(self._lock)
+
+
+async def check(confinement: Confinement) -> None:
+    """Fail now if programs cannot be confined here. Also clear away the folders of workers that were killed."""
+    await asyncio.to_thread(_remove_abandoned)
+    box = Bubblewrap(confinement)
+    try:
+        finished = await box.run("true", timeout=60, max_output=1000, alive_until=lambda: 1e18)
+    finally:
+        await box.close()
+    if finished.exit_code != 0:
+        raise Invalid(
+            f"bubblewrap cannot confine a command here: {finished.output.strip()} It needs user namespaces, which a "
+            "container or AppArmor may forbid, and each path in expose=. Allow them, or use virtual()."
+        )
+
+
+async def _extend(pipe: int, alive_until: Callable[[], float]) -> None:
+    os.set_blocking(pipe, False)
+    while True:
+        with suppress(OSError):
+            os.write(pipe, f"{alive_until()}\n".encode())
+        await asyncio.sleep(0.05)
+
+
+def _remove(home: Path) -> None:
+    with suppress(OSError):
+        Folder(home, is_ours=True).scan(lambda path, is_folder: False)
+    shutil.rmtree(home, ignore_errors=True)
+
+
+def _remove_abandoned() -> None:
+    for workspace in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/workspace"):
+        with suppress(OSError):
+            lock = os.open(workspace.parent, os.O_RDONLY | os.O_NOFOLLOW)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if os.fstat(lock).st_uid == os.geteuid():
+                    _remove(workspace.parent)
+            finally:
+                os.close(lock)

@@ -1,0 +1,144 @@
+"""`virtual()` and `sandbox()`: what `Agent(workspace=...)` takes."""
+
+import importlib.util
+import os
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from harness.agent.tools import Tool
+from harness.durations import Duration, positive_seconds
+from harness.workspace.protocol import Sandbox
+from harness.workspace.tools import make_tools
+from world import Invalid
+from world.limits import check_number
+
+Seed: TypeAlias = str | os.PathLike[str] | Callable[[Any], str | os.PathLike[str] | None] | None
+
+IGNORED = (
+    *(".workflow-data/", ".env", ".venv/", "node_modules/"),
+    *("__pycache__/", ".pytest_cache/", ".mypy_cache/", ".ruff_cache/"),
+)
+
+
+@dataclass(frozen=True)
+class Workspace:
+    make: Callable[[], Sandbox]
+    check: Callable[[], Awaitable[None]]
+    is_virtual: bool
+    is_durable: bool
+    seed: Seed
+    ignore: tuple[str, ...]
+    approval: tuple[str, ...]
+    timeout: float
+    max_output: int
+    max_file_size: int
+    max_total_size: int
+    drive: Path | None = None
+
+    def __post_init__(self) -> None:
+        check_number("value of max_output=", self.max_output, 100, 2**24)
+        check_number("value of max_file_size=", self.max_file_size, 1, 2**26 if self.drive is None else 2**31)
+        check_number("value of max_total_size=", self.max_total_size, 1)
+        if unknown := set(self.approval) - self.tools.keys():
+            raise Invalid(f"approval= names {min(unknown)!r}. The workspace's tools are: {', '.join(self.tools)}.")
+
+    @cached_property
+    def tools(self) -> dict[str, Tool[..., Any]]:
+        return make_tools(self)
+
+    def is_ignored(self, path: str, is_folder: bool) -> bool:
+        return bool(self._patterns.match_file(f"{path}/" if is_folder else path))
+
+    def seed_for(self, context: Any) -> Path | None:
+        seed = self.seed(context) if callable(self.seed) else self.seed
+        if seed is not None and not Path(seed).is_dir():
+            raise Invalid(f"The workspace's seed, {os.fspath(seed)}, is not a folder on this worker.")
+        return None if seed is None else Path(seed)
+
+    async def prepare(self) -> None:
+        for package in ("pathspec", "bashkit") if self.is_virtual else ("pathspec",):
+            if importlib.util.find_spec(package) is None:
+                raise Invalid(f"A workspace needs {package}. Install it: pip install 'durable-world[workspace]'")
+        if not callable(self.seed):
+            self.seed_for(None)
+        if self.drive is not None and not self.drive.is_dir():
+            raise Invalid(f"The drive {self.drive} is not a folder on this worker. Mount or make it.")
+        await self.check()
+
+    @cached_property
+    def _patterns(self) -> Any:
+        from pathspec import GitIgnoreSpec
+
+        return GitIgnoreSpec.from_lines(self.ignore)
+
+
+def virtual(
+    *,
+    durable: bool = True,
+    seed: Seed = None,
+    ignore: Iterable[str] = (),
+    approval: Iterable[str] = (),
+    timeout: Duration = 30.0,
+    max_output: int = 30_000,
+    max_file_size: int = 10_000_000,
+    max_total_size: int = 100_000_000,
+) -> Workspace:
+    """A bash-compatible shell over files that live in the session's log. It has no host files and no network.
+
+    A tool's changes are stored with its result, so every tool is safe to rerun. With `durable=False` the files are in
+    memory only, and gone after each turn.
+    """
+
+    def make() -> Sandbox:
+        from harness.workspace.virtual_shell import VirtualShell
+
+        return VirtualShell()
+
+    limits = positive_seconds("timeout=", timeout), max_output, max_file_size, max_total_size
+    return Workspace(make, _no_check, True, durable, seed, IGNORED + _names(ignore), _names(approval), *limits)
+
+
+def sandbox(
+    *,
+    seed: Seed = None,
+    ignore: Iterable[str] = (),
+    approval: Iterable[str] = (),
+    network: bool = False,
+    expose: Iterable[str | os.PathLike[str]] = (),
+    env: Mapping[str, str] | None = None,
+    drive: str | os.PathLike[str] | None = None,
+    provider: Callable[[], Sandbox] | None = None,
+    timeout: Duration = 300.0,
+    max_output: int = 30_000,
+    max_file_size: int = 64_000_000,
+    max_total_size: int = 1_000_000_000,
+) -> Workspace:
+    """Real programs under bubblewrap, or in the `Sandbox` that `provider` makes. `bash` is a `never` tool here.
+
+    Only /workspace lasts: it is checkpointed after each call, but for what `ignore` names, into the World or onto the
+    shared folder `drive`. Commands see the system's programs and the paths in `expose`, read-only, and only `env`.
+    """
+    from harness.workspace import bubblewrap
+
+    exposed = [str(Path(path).absolute()) for path in _names(expose)]
+    if provider is not None and (network or exposed or env):
+        raise Invalid("network=, expose= and env= set up bubblewrap. Give them to your provider instead.")
+    confinement = bubblewrap.Confinement(bool(network), exposed, dict(env or {}))
+    make = provider or partial(bubblewrap.Bubblewrap, confinement)
+    check = _no_check if provider else partial(bubblewrap.check, confinement)
+    limits = positive_seconds("timeout=", timeout), max_output, max_file_size, max_total_size
+    shared = None if drive is None else Path(drive).absolute()
+    return Workspace(make, check, False, True, seed, IGNORED + _names(ignore), _names(approval), *limits, shared)
+
+
+async def _no_check() -> None:
+    """There is nothing on the host that it depends on."""
+
+
+def _names(names: Iterable[Any]) -> tuple[str, ...]:
+    if isinstance(names, str | os.PathLike) or not isinstance(names, Iterable):
+        raise Invalid(f"ignore=, approval= and expose= take lists, not {names!r}.")
+    return tuple(map(os.fspath, names))

@@ -1,0 +1,96 @@
+"""A session's files as of one seq, for callers."""
+
+import asyncio
+import os
+import re
+from collections.abc import Iterator
+from difflib import unified_diff
+from pathlib import Path
+
+from harness.workspace.content import ContentReader
+from harness.workspace.folder import Folder
+from harness.workspace.manifest import FOLDER, Manifest, differences
+from harness.workspace.paths import is_git, resolve
+from harness.workspace.protocol import File, WorkspaceError
+from world import Invalid, NotFound, Run, World
+
+
+class Files:
+    """Iterating gives the paths of files and links. Content is fetched when it is asked for."""
+
+    def __init__(self, world: World, run: Run, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._content = ContentReader(world, run, manifest.places)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(path for path, entry in self._manifest.entries.items() if entry != FOLDER))
+
+    def size(self, path: str) -> int:
+        if path not in self._manifest.entries:
+            raise NotFound(f"The session has no file {path!r}.")
+        return self._manifest.entries[path].size
+
+    async def read(self, path: str) -> bytes:
+        """Links are followed inside the workspace."""
+        try:
+            file = await self._content.one(self._manifest.entries.get(await resolve(path, self._link_at)))
+        except WorkspaceError as error:
+            raise NotFound(str(error)) from None
+        if file is None or file.kind == "folder":
+            raise NotFound(f"The session has no file {path!r}.")
+        return file.data
+
+    async def diff(self, since: "Files") -> str:
+        """A unified diff from those files to these, but for `.git`."""
+        old, diffs = since._manifest.entries, []
+        for path, entry in differences(old, self._manifest.entries).items():
+            if not is_git(path):
+                pair = await since._content.one(old.get(path)), await self._content.one(entry)
+                diffs.append(await asyncio.to_thread(unified, path, *pair))
+        return "".join(diffs)
+
+    async def export(self, folder: str | os.PathLike[str], *, git: bool = False) -> list[str]:
+        """Write them into a new or empty folder. Returns the links that were left out, as they lead outside it.
+
+        `.git` is left out unless asked for, as its hooks and settings would run the model's commands on this host.
+        """
+        (root := Path(folder)).mkdir(parents=True, exist_ok=True)
+        if any(root.iterdir()):
+            raise Invalid(f"{root} is not empty. Export into a new folder.")
+        entries = {path: entry for path, entry in sorted(self._manifest.entries.items()) if git or not is_git(path)}
+        unsafe = [path for path in entries if await self._leads_outside(path)]
+        async for batch in self._content.batches({path: entries[path] for path in entries if path not in unsafe}):
+            await asyncio.to_thread(Folder(root).write, batch)
+        return unsafe
+
+    async def _leads_outside(self, path: str) -> bool:
+        async def relative_link_at(place: str) -> bytes | None:
+            # On the host, /workspace is somewhere else.
+            if (target := await self._link_at(place)) is not None and target.startswith(b"/"):
+                raise WorkspaceError
+            return target
+
+        try:
+            return self._manifest.entries[path].kind == "link" and is_git(await resolve(path, relative_link_at))
+        except WorkspaceError:
+            return True
+
+    async def _link_at(self, path: str) -> bytes | None:
+        entry = self._manifest.entries.get(path)
+        file = await self._content.one(entry) if entry is not None and entry.kind == "link" else None
+        return None if file is None else file.data
+
+
+def unified(path: str, old: File | None, new: File | None) -> str:
+    old, new = (None if file is None or file.kind == "folder" else file for file in (old, new))
+    if old == new:
+        return ""
+    path = path if path.isprintable() else ascii(path)
+    kinds = ["nothing" if file is None else file.kind for file in (old, new)]
+    head = f"diff a/{path} b/{path}" + (f" ({kinds[0]} to {kinds[1]})\n" if kinds[0] != kinds[1] else "\n")
+    contents = [b"" if file is None else file.data for file in (old, new)]
+    if any(b"\0" in data for data in contents):
+        return f"{head}Binary files differ\n"
+    before, after = (re.findall(r"[^\n]*\n|[^\n]+", data.decode(errors="backslashreplace")) for data in contents)
+    lines = unified_diff(before, after, f"a/{path}" if old else "/dev/null", f"b/{path}" if new else "/dev/null")
+    return head + "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)

@@ -1,0 +1,51 @@
+"""A session's files as its fold holds them: for each path, where its content is stored."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from harness.workspace.protocol import Kind
+
+
+class Entry(NamedTuple):
+    kind: Kind
+    sha: str = ""
+    size: int = 0
+
+
+FOLDER = Entry("folder")
+
+Place = list[int] | str
+"""A generation and a position in that run's stream, or the folder of a drive."""
+
+
+@dataclass(slots=True)
+class Manifest:
+    entries: dict[str, Entry] = field(default_factory=dict)
+    places: dict[str, Place] = field(default_factory=dict)
+    """Of all the content that it has ever had, by hash."""
+    touched: set[str] = field(default_factory=set)
+    """The paths that were changed since it was seeded."""
+    generation: int = 0
+    """How many forks lie between this run and the root of its ancestry. Unlike a uid, it survives a move."""
+    is_seeded: bool = False
+
+    def apply(self, delta: dict[str, Any], *, is_seed: bool = False) -> None:
+        """A delta has `entries`, where None removes a path, and the `places` of new content."""
+        self.places.update(delta["places"])
+        self.is_seeded = True
+        for path, entry in delta["entries"].items():
+            if entry is None:
+                self.entries.pop(path, None)
+            else:
+                self.entries[path] = Entry(*entry)
+        if not is_seed:
+            self.touched.update(delta["entries"])
+
+    @property
+    def weight(self) -> int:
+        return 130 * len(self.entries) + 80 * len(self.places) + 40 * len(self.touched)
+
+
+def differences(old: dict[str, Entry], new: dict[str, Entry]) -> dict[str, Entry | None]:
+    """In the order of their paths, which puts a folder ahead of what is in it."""
+    return {path: new.get(path) for path in sorted(old.keys() | new.keys()) if old.get(path) != new.get(path)}
