@@ -30,6 +30,8 @@ class StepFailed(Exception):
 class RunFailed(Exception):
     """A workflow raised, or was cancelled (`type` is then `Cancelled`)."""
 
+    _call: str | None = None
+
     def __init__(self, run_id: str, type: str, message: str) -> None:
         super().__init__(run_id, type, message)
         self.run_id = run_id

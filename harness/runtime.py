@@ -22,7 +22,7 @@ from harness.client.session import Session
 from harness.client.views import RunInfo
 from harness.client.whereabouts import check_live
 from harness.client.workflow_run import WorkflowRun
-from harness.durations import Duration, instant, positive_seconds
+from harness.durations import Duration, instant, positive_seconds, seconds
 from harness.entity.definition import Entity
 from harness.entity.handle import EntityHandle, open_run
 from harness.host import CrashPoint, Host, logger, random_id
@@ -121,6 +121,7 @@ class Runtime:
         )
         self._entered: Host | None = None
         self._worker: Worker | None = None
+        self._draining = asyncio.Lock()
         self._stack: AsyncExitStack | None = None
 
     async def __aenter__(self) -> Self:
@@ -169,7 +170,16 @@ class Runtime:
         """
         loop = asyncio.get_running_loop()
         total = 1e9 if deadline is None else max(0, instant("deadline=", deadline, time.time()) - time.time())
-        return await self._drain(loop.time() + total, total)
+        end = loop.time() + total
+        try:
+            async with asyncio.timeout_at(end):
+                await self._draining.acquire()
+        except TimeoutError:
+            return False
+        try:
+            return await self._drain(end, end - loop.time())
+        finally:
+            self._draining.release()
 
     async def _drain(self, end: float, total: float) -> bool:
         if self._stack is None:
@@ -317,14 +327,14 @@ class Runtime:
             new = NewRun(host.ids() if id is None else id, name, Status.IDLE.value, checked_labels(labels), message)
             created = await patiently(partial(host.world.runs.create, new))
             if created.new:
-                return Session(host, created.run)
+                return Session(host, created.run, agent)
             run = created.run
         elif id is None:
             raise Invalid("create=False needs the id= of a session.")
         else:
             run = await patiently(partial(host.world.runs.get, id))
         await self._check_same(run, name, None if context is None else message.digest, "another context")
-        return Session(host, run)
+        return Session(host, run, agent)
 
     async def entity(
         self, entity: Entity[S, E, C], id: str, *, create: bool = True, labels: Mapping[str, str] | None = None
@@ -374,7 +384,7 @@ class Runtime:
         dry_run: bool = False,
     ) -> builtins.list[RunInfo]:
         """Delete, and return, the finished runs and idle sessions that nothing has happened to for this long."""
-        age = instant("older_than=", older_than, 0)
+        age = instant("older_than=", seconds("older_than=", older_than), 0)
         query = RunQuery(definitions_named(name), labels=checked_labels(labels))
         runs = retention.prune(self._host, self._host.now() - round(age * 1000), query, dry_run=dry_run)
         return [RunInfo.of(run) async for run in runs]

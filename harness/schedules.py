@@ -6,21 +6,20 @@ workers run and wherever they die.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 from functools import partial
 from typing import Any
 from zoneinfo import ZoneInfo
 
 from harness.agent.agent import Agent
 from harness.agent.content import pack_message
-from harness.client.messages import new_message, pack_input
+from harness.client.messages import new_message, pack_input, send
 from harness.client.views import moment
 from harness.host import Host, logger
 from harness.kin import effects
 from harness.kin.labels import checked_labels
 from harness.log.classes import Classes
 from harness.log.events import Input, Record, Scheduled, Started, Ticked
-from harness.log.holding import wake
 from harness.log.patience import FOREVER, patiently
 from harness.replay.folding import Fold, FoldedProgram
 from harness.replay.journal import Journal
@@ -58,7 +57,7 @@ class Schedule(Definition):
         self.name, self.cron, self.timezone, self.catch_up = name, cron, timezone, catch_up
         self._id = stored_name(self.kind, name)
         try:
-            self._zone = UTC if timezone == "UTC" else ZoneInfo(timezone)
+            _zone(timezone)
         except (KeyError, ValueError, TypeError, OSError):
             raise Invalid(f"There is no time zone {timezone!r}. Use a name such as Europe/Oslo.") from None
         try:
@@ -82,16 +81,9 @@ class Schedule(Definition):
     async def prepare(self, host: Host) -> None:
         message = new_message(host, Started.type, Started(host.ids(), None), None)
         new = NewRun(self._id, self._id, Status.PENDING.value, {}, message)
-        if not (await patiently(partial(host.world.runs.create, new))).new:
-            # It may sleep by an older expression.
-            await wake(host.world, self._id)
-
-    def ticks(self, start: int, *, backwards: bool = False) -> Iterator[int]:
-        """Those after `start`, or those up to it, nearest first."""
-        from cronsim import CronSim
-
-        origin = moment(start // 1000 * 1000 + 1000 * backwards).astimezone(self._zone)
-        return (round(tick.timestamp() * 1000) for tick in CronSim(self.cron, origin, reverse=backwards))
+        run = (await patiently(partial(host.world.runs.create, new))).run
+        # As a message, so that workers with older code tick by this expression too.
+        await send(host, run, host.ids(), Scheduled(self.cron, self.timezone), None)
 
     async def fire(self, host: Host, tick: int) -> None:
         key = f"{self.name}@{moment(tick):%Y-%m-%dT%H:%M:%SZ}"
@@ -110,6 +102,18 @@ class Schedule(Definition):
                 await self.fire(host, tick)
 
 
+def ticks(cron: str, timezone: str, start: int, *, backwards: bool = False) -> Iterator[int]:
+    """Those after `start`, or those up to it, nearest first."""
+    from cronsim import CronSim
+
+    origin = moment(start // 1000 * 1000 + 1000 * backwards).astimezone(_zone(timezone))
+    return (round(tick.timestamp() * 1000) for tick in CronSim(cron, origin, reverse=backwards))
+
+
+def _zone(name: str) -> tzinfo:
+    return UTC if name == "UTC" else ZoneInfo(name)
+
+
 @dataclass(slots=True)
 class _State:
     cron: str = ""
@@ -126,7 +130,7 @@ class _Fold(Fold[_State]):
         return _State()
 
     def apply(self, state: _State, record: Record) -> None:
-        if isinstance(record, Scheduled):
+        if isinstance(record, Scheduled) and (record.cron, record.timezone) != (state.cron, state.timezone):
             state.cron, state.timezone, state.since = record.cron, record.timezone, record.at
         elif isinstance(record, Ticked):
             state.since = record.tick
@@ -139,13 +143,11 @@ class _ScheduleProgram(FoldedProgram[_State]):
 
     async def advance(self) -> None:
         schedule, host = self._schedule, self.tenure.host
-        if (self.state.cron, self.state.timezone) != (schedule.cron, schedule.timezone):
-            self.journal.record(Scheduled(schedule.cron, schedule.timezone))
         for _ in range(_TICKS_AT_ONCE):
             if (tick := self.due()) is None or tick > host.now():
                 break
             if not schedule.catch_up:
-                tick = max(tick, next(schedule.ticks(host.now(), backwards=True)))
+                tick = max(tick, next(ticks(self.state.cron, self.state.timezone, host.now(), backwards=True)))
             await schedule.fire(host, tick)
             self.journal.record(Ticked(tick))
         self.snapshot_if_due()
@@ -154,4 +156,4 @@ class _ScheduleProgram(FoldedProgram[_State]):
         return Rest(Status.WAITING)
 
     def due(self) -> int | None:
-        return next(self._schedule.ticks(self.state.since), None)
+        return next(ticks(self.state.cron, self.state.timezone, self.state.since), None) if self.state.cron else None

@@ -1,8 +1,10 @@
+import os
 import re
+import shutil
 
 import pytest
 
-from conformance.servers import MongoDB, Postgres, Redis, Turso, running
+from conformance.servers import MongoDB, Postgres, Redis, Turso, conda, running
 
 pytest_plugins = ["tests.support.worlds"]
 
@@ -49,3 +51,9 @@ def redis_url():
 def turso_url():
     with running(Turso()) as server:
         yield server.url
+
+
+@pytest.fixture
+def bubblewrap(monkeypatch):
+    if shutil.which("bwrap") is None:
+        monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{conda.install('bubblewrap', '0.11')}")

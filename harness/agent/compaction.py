@@ -55,7 +55,7 @@ def _cut(messages: Sequence[Message], keep: int) -> int:
     cut = len(messages)
     while cut and messages[cut - 1].role == "user" and messages[cut - 1].summarises is None:
         cut -= 1
-    if cut and messages[cut - 1].role == "tool" and cut == len(messages):
+    if cut and messages[cut - 1].role == "tool" and (cut == len(messages) or not messages[cut - 1].interrupted):
         cut -= 2
     size = sum(map(characters, messages[cut:]))
     for index in range(cut - 1, 0, -1):

@@ -68,7 +68,9 @@ class SessionFold(Fold[SessionState]):
             case events.Seeded():
                 state.files.apply(unpack(record.files), is_seed=True)
             case events.Input():
-                if record.when_busy == "reject" and (state.turn or state.ready(record.at)):
+                if record.when_busy == "reject" and (
+                    (state.turn and not state.turn.is_cancelled) or state.ready(record.at)
+                ):
                     state.refused[record.turn] = "Busy"
                 state.queued[record.turn] = record
             case events.TurnStarted():
@@ -247,6 +249,9 @@ def _end(state: SessionState, ended: events.TurnEnded) -> None:
             value = pack({"text": turn.answer, "seq": ended.seq, "stop": turn.stop})
         if ended.partial is not None:
             state.add(Message("assistant", (Text(unpack(ended.partial)),), interrupted=True))
+        elif ended.status == Status.CANCELLED and turn.merge is None and not turn.is_compaction and state.messages:
+            # Unmarked, what was cancelled would read as part of the next request.
+            state.messages[-1] = replace(state.messages[-1], interrupted=True)
         if ended.error in (REJECTED, TOO_LONG) and not turn.is_compaction:
             _take_back_input(state)
     if ended.chunks:

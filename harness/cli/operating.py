@@ -12,13 +12,14 @@ from typing import Any
 from harness.cli.reports import find_run, parse_labels
 from harness.cli.terminal import one_line, print_json, progress_bars, say, table
 from harness.client import retention, retrying
+from harness.client.handle import Handle
 from harness.client.session import Session
 from harness.client.views import RunInfo
 from harness.client.whereabouts import check_live
 from harness.client.workflow_run import WorkflowRun
 from harness.log.codec import pack
 from harness.runtime import Runtime
-from harness.worker.checking import check_runs
+from harness.worker.checking import check_runs, unknown_definitions
 from world import Invalid
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -50,7 +51,7 @@ async def approvals(runtime: Runtime, id: str | None, labels: list[str], as_json
         async with runtime:
             requests = await runtime.approvals(labels=parse_labels(labels))
     else:
-        async with session_of(runtime, id) as session:
+        async with handle_of(runtime, id) as session:
             requests = await session.approvals()
     if as_json:
         print_json([{**asdict(request), "arguments": pack(request.arguments)} for request in requests])
@@ -65,6 +66,12 @@ async def approvals(runtime: Runtime, id: str | None, labels: list[str], as_json
 async def act(runtime: Runtime, id: str, action: Callable[[Session], Awaitable[object]], done: str) -> None:
     async with session_of(runtime, id) as session:
         await action(session)
+    say(done)
+
+
+async def settle(runtime: Runtime, id: str, action: Callable[[Handle], Awaitable[object]], done: str) -> None:
+    async with handle_of(runtime, id) as handle:
+        await action(handle)
     say(done)
 
 
@@ -137,6 +144,11 @@ async def check(runtime: Runtime) -> None:
             if reason is not None:
                 blocked += 1
                 say(one_line(f"{run.id} ({RunInfo.of(run).name}): {reason}"), "red")
+        for definition, count in (await unknown_definitions(runtime._host)).items():
+            say(
+                one_line(f"{count} open runs of {definition} are not in APP, and wait for a worker that has it."),
+                "yellow",
+            )
     if blocked:
         raise Invalid(f"{blocked} of {checked} open runs would block.")
     say(f"All {checked} open runs fit this code.", "green")

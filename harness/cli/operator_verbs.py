@@ -39,7 +39,7 @@ def approvals(
 @cli.command()
 def approve(id: Id, call: Call, by: By = None, app: AppOption = None, env_file: EnvFile = None) -> None:
     """Let a call run."""
-    execute(lambda: operating.act(client(app), id, lambda session: session.approve(call, by=_who(by)), "Approved."))
+    execute(lambda: operating.settle(client(app), id, lambda session: session.approve(call, by=_who(by)), "Approved."))
 
 
 @cli.command()
@@ -52,13 +52,15 @@ def deny(
     env_file: EnvFile = None,
 ) -> None:
     """Refuse a call."""
-    execute(lambda: operating.act(client(app), id, lambda session: session.deny(call, reason, by=_who(by)), "Denied."))
+    execute(
+        lambda: operating.settle(client(app), id, lambda session: session.deny(call, reason, by=_who(by)), "Denied.")
+    )
 
 
 @cli.command()
 def answer(id: Id, call: Call, text: str, by: By = None, app: AppOption = None, env_file: EnvFile = None) -> None:
     """Answer an agent's question."""
-    execute(lambda: operating.act(client(app), id, lambda session: session.answer(call, text, by=_who(by)), "Sent."))
+    execute(lambda: operating.settle(client(app), id, lambda session: session.answer(call, text, by=_who(by)), "Sent."))
 
 
 @cli.command()

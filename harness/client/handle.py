@@ -4,22 +4,24 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from harness.client import retention, retrying
+from harness.agent.requests import ApprovalRequest
+from harness.client import approvals, retention, retrying
 from harness.client.listing import children_of
-from harness.client.messages import first_digest, new_message, send
+from harness.client.messages import first_digest, new_message, pack_input, send
 from harness.client.views import Ancestor, Event, RunInfo, status_of
-from harness.client.whereabouts import ORIGINAL_ID, check_live, deleted
+from harness.client.whereabouts import DOOMED, ORIGINAL_ID, check_live, deleted
 from harness.durations import Duration, seconds
 from harness.host import Host
-from harness.kin.labels import address, own_labels
+from harness.kin.labels import address, own_labels, under
 from harness.log.codec import Packed
 from harness.log.events import Record, Started
+from harness.log.holding import LEASE_MS
 from harness.log.lineage import ancestors
 from harness.log.patience import patiently
 from harness.log.reader import read_log, started_of
 from harness.replay.loop import refuse_workflow_code
 from harness.status import Status
-from world import Conflict, NewRun, NotFound, Parent, Run
+from world import Conflict, Invalid, NewRun, NotFound, Parent, Run
 from world.limits import check_number
 
 
@@ -88,7 +90,16 @@ class BaseHandle:
     async def _send(self, key: str, record: Record, content: Packed) -> int:
         position = await send(self._host, self._run, key, record, content)
         # A lease does not fence senders. If the run is still here now, a move will take the message along.
-        await self._refresh()
+        # One that is being deleted is kept after all, if the deleter sees this message.
+        for _ in range(LEASE_MS // 20):
+            try:
+                run = await patiently(lambda: self._host.world.runs.get_by_uid(self._run.uid))
+            except NotFound:
+                raise deleted(self._run) from None
+            if run.deleted or not run.definition.startswith(DOOMED):
+                break
+            await asyncio.sleep(0.02)
+        self._run = check_live(run)
         return position
 
     @asynccontextmanager
@@ -124,3 +135,26 @@ class Handle(BaseHandle):
         """The runs that this one was forked from, parent first."""
         line = ancestors(self._host.world, await self._refresh())
         return [Ancestor(run.labels.get(ORIGINAL_ID, run.id), seq) async for run, seq in line]
+
+    async def approvals(self) -> list[ApprovalRequest]:
+        """The requests that wait for a person, here and in sub-tasks."""
+        run = await self._refresh()
+        return await approvals.waiting_in(self._host, run) + await approvals.waiting(self._host, under(run))
+
+    async def approve(self, call_id: str, *, by: str | None = None) -> None:
+        """Let the call run. The first answer wins: a repeat is quiet, and the opposite raises `Conflict`."""
+        await approvals.answer(self._host, await self._refresh(), call_id, "approved", by, "")
+
+    async def deny(self, call_id: str, reason: str = "", *, by: str | None = None) -> None:
+        """The call does not run, and the model is told the reason."""
+        await approvals.answer(self._host, await self._refresh(), call_id, "denied", by, _text("reason", reason))
+
+    async def answer(self, call_id: str, text: str, *, by: str | None = None) -> None:
+        """Answer a question of `ask_user`."""
+        await approvals.answer(self._host, await self._refresh(), call_id, "answered", by, _text("answer", text))
+
+
+def _text(what: str, text: str) -> object:
+    if not isinstance(text, str):
+        raise Invalid(f"The {what} must be a string, not a {type(text).__name__}.")
+    return pack_input(f"The {what}", text)

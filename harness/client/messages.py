@@ -45,6 +45,10 @@ async def first_digest(host: Host, run: Run, patience: float = CLIENT_PATIENCE) 
     """Of what the run was created with. Reading it also shows that this process has the run's encryption key."""
     try:
         [first] = await patiently(lambda: host.world.queue.inbox(run.uid, 0, 1), patience)
+        # A run from before encryption shows the key only in its later messages.
+        if run.inbox_length > 1:
+            [last] = await patiently(lambda: host.world.queue.inbox(run.uid, run.inbox_length - 1, 1), patience)
+            check_readable(last.digest)
     except NotFound:
         raise deleted(run) from None
     return check_readable(first.digest)

@@ -3,7 +3,18 @@
 from functools import partial
 
 from harness.host import Host
-from harness.log.events import Abandoned, Claimed, Failure, Finished, Intent, Retried, Uncertain, encode
+from harness.log.events import (
+    Abandoned,
+    Claimed,
+    Failure,
+    Finished,
+    Intent,
+    Record,
+    Replied,
+    Retried,
+    Uncertain,
+    encode,
+)
 from harness.log.holding import claim, holding, wake
 from harness.log.patience import patiently
 from harness.log.reader import Entry, read_log
@@ -34,18 +45,14 @@ async def retry(host: Host, run: Run, *, force: bool) -> None:
 
 def _plan(entries: list[Entry], force: bool) -> Retried:
     end, finished = next((n, each.record) for n, each in enumerate(entries) if isinstance(each.record, Finished))
-    failures = [
-        each
-        for each in entries[:end]
-        if isinstance(each.record, Failure | Uncertain) and each.record.call == finished.call
-    ]
+    failures = [each for each in entries[:end] if finished.call is not None and _call_of(each.record) == finished.call]
     if not failures:
         # The code itself raised. It is replayed to that point, and may have been mended since.
         while end and isinstance(entries[end - 1].record, Abandoned | Claimed):
             end -= 1
         return Retried(None, entries[end].seq - 1)
     intents = [(each.seq, each.record) for each in entries if isinstance(each.record, Intent)]
-    failed_at = failures[-1].seq
+    failed_at = failures[0 if isinstance(failures[0].record, Replied) else -1].seq
     for seq, intent in [] if force else intents:
         if intent.call == finished.call and intent.replay == "never":
             raise Conflict(
@@ -56,3 +63,13 @@ def _plan(entries: list[Entry], force: bool) -> Retried:
                 f"The run called {intent.name!r} after the failure, which may have undone steps. Force a retry if not."
             )
     return Retried(finished.call, failed_at - 1)
+
+
+def _call_of(record: Record) -> str | None:
+    return (
+        record.token
+        if isinstance(record, Replied)
+        else record.call
+        if isinstance(record, Failure | Uncertain)
+        else None
+    )

@@ -10,15 +10,13 @@ from typing import Literal
 from harness.agent.agent import Agent
 from harness.agent.content import pack_message
 from harness.agent.fold import SESSION
-from harness.agent.requests import ApprovalRequest
 from harness.agent.state import SessionState
-from harness.client import approvals
 from harness.client.handle import Handle
-from harness.client.messages import inbox_key, pack_input
+from harness.client.messages import inbox_key
 from harness.client.turn import Turn
 from harness.durations import Duration, instant
 from harness.errors import Busy
-from harness.kin.labels import under
+from harness.host import Host
 from harness.log.events import CancelRequested, Input
 from harness.log.lineage import read_tail
 from harness.log.patience import patiently
@@ -28,11 +26,15 @@ from harness.replay.program import stored_name
 from harness.status import Status
 from harness.workspace.files import Files
 from harness.workspace.merging import Merged
-from world import MAX_BATCH, MAX_NUMBER, Invalid, NotFound
+from world import MAX_BATCH, MAX_NUMBER, Invalid, NotFound, Run
 from world.limits import check_number
 
 
 class Session(Handle):
+    def __init__(self, host: Host, run: Run, agent: object = None) -> None:
+        super().__init__(host, run)
+        self._agent: Agent | None = agent if isinstance(agent, Agent) else host.definitions.get(run.definition)
+
     async def send(
         self,
         text: str,
@@ -73,7 +75,7 @@ class Session(Handle):
         return [await self.turn(id) for id in await self._open_ids(due_only=False)]
 
     async def cancel(self, *, queued: bool = False) -> None:
-        """Stop the running turn, or else the next one, with its sub-tasks. `queued` cancels all that wait too."""
+        """Stop the running turn, or else the next that is due, with its sub-tasks. `queued` stops all that wait."""
         if queued:
             await self._send(self._host.ids(), CancelRequested(), None)
         elif ids := await self._open_ids(due_only=True):
@@ -106,7 +108,7 @@ class Session(Handle):
         if not isinstance(agent, Agent | str | None):
             raise Invalid(f"agent= takes an Agent or its name, not {agent!r}.")
         name = None if agent is None else stored_name(Agent.kind, agent if isinstance(agent, str) else agent.name)
-        return Session(self._host, await self._fork(at, id, name, Status.IDLE))
+        return Session(self._host, await self._fork(at, id, name, Status.IDLE), agent or self._agent)
 
     async def files(self, *, at: int | None = None) -> Files:
         """Its workspace's files as of the seq `at`, or now. It needs no worker."""
@@ -121,23 +123,6 @@ class Session(Handle):
             raise Invalid(f"merge() takes the handle of a fork, not {fork!r}.")
         turn = await self._begin(Input(self._host.ids(), None, merge=[fork.id, (await fork._refresh()).last_seq]))
         return Merged(**json.loads((await turn.result(timeout)).text))
-
-    async def approvals(self) -> list[ApprovalRequest]:
-        """The requests that wait for a person, here and in sub-tasks."""
-        run = await self._refresh()
-        return await approvals.waiting_in(self._host, run) + await approvals.waiting(self._host, under(run))
-
-    async def approve(self, call_id: str, *, by: str | None = None) -> None:
-        """Let the call run. The first answer wins: a repeat is quiet, and the opposite raises `Conflict`."""
-        await approvals.answer(self._host, await self._refresh(), call_id, "approved", by, "")
-
-    async def deny(self, call_id: str, reason: str = "", *, by: str | None = None) -> None:
-        """The call does not run, and the model is told the reason."""
-        await approvals.answer(self._host, await self._refresh(), call_id, "denied", by, _text("reason", reason))
-
-    async def answer(self, call_id: str, text: str, *, by: str | None = None) -> None:
-        """Answer a question of `ask_user`."""
-        await approvals.answer(self._host, await self._refresh(), call_id, "answered", by, _text("answer", text))
 
     async def _begin(self, sent: Input) -> Turn:
         before = self._run
@@ -165,9 +150,3 @@ class Session(Handle):
 
     async def _state(self) -> SessionState:
         return await SESSION.read(self._host.world, await self._refresh())
-
-
-def _text(what: str, text: str) -> object:
-    if not isinstance(text, str):
-        raise Invalid(f"The {what} must be a string, not a {type(text).__name__}.")
-    return pack_input(f"The {what}", text)

@@ -78,7 +78,7 @@ class Turn:
             failure = TurnFailed(self._session.id, ended.error, ended.message)
             failure.partial = progress.text
             raise failure
-        agent = self._host.definitions.get(self._session._run.definition)
+        agent = self._session._agent
         return reply_from(agent, progress.text, Usage(**ended.usage or {}), progress.seq, progress.response.stop)
 
     async def cancel(self) -> None:

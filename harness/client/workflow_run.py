@@ -46,14 +46,16 @@ class WorkflowRun(Handle, Generic[T]):
             entries = await read_log(self._host.world, await self._refresh())
             seqs = [seq for seq, _, record in entries if isinstance(record, Intent) and record.name == at]
             if not seqs:
-                raise NotFound(f"The log of the run {self.id!r} has no call of {at!r}.")
+                raise NotFound(
+                    f"The log of the run {self.id!r} has no call of {at!r}. If it inherited that, fork its parent."
+                )
             at = seqs[0] - 1
         return WorkflowRun(self._host, await self._fork(at, id, None, Status.PENDING), self._returns)
 
     async def usage(self) -> Usage:
         """The tokens of the children that have replied, and of theirs."""
         entries = await read_log(self._host.world, await self._refresh())
-        replies = (entry.record for entry in entries if isinstance(entry.record, Replied))
+        replies = {each.record.token: each.record for each in entries if isinstance(each.record, Replied)}.values()
         return sum((Usage(**reply.usage or {}) for reply in replies), Usage())
 
     async def result(self, timeout: Duration | None = None) -> T:

@@ -7,6 +7,7 @@ from typing import Any
 from harness.client.messages import inbox_key, new_message
 from harness.host import Host
 from harness.kin.labels import address, child_labels, is_under
+from harness.log.codec import digest
 from harness.log.events import CancelRequested, Record, Replied, Started
 from harness.log.patience import FOREVER, patiently
 from harness.status import Status
@@ -44,9 +45,9 @@ async def cancel_child(host: Host, owner: Run, id: str, key: str) -> None:
         await post(host, await find_child(host, owner, id), key, CancelRequested())
 
 
-async def reply(host: Host, reply_to: list[Any], replied: Replied) -> None:
+async def reply(host: Host, reply_to: list[Any], replied: Replied, retries: int = 0) -> None:
     """An owner that is gone needs no reply."""
     with suppress(NotFound):
         owner = await patiently(partial(host.world.runs.get, reply_to[0]), FOREVER)
         if address(owner) == reply_to[:2]:
-            await post(host, owner, replied.token, replied)
+            await post(host, owner, digest([replied.token, retries]), replied)

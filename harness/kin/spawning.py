@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar, overload
 
@@ -30,6 +31,15 @@ from world import Invalid, Parent, check_name
 T = TypeVar("T")
 
 
+@dataclass(slots=True)
+class _Known:
+    """What all the handles of one child share."""
+
+    source: str | None = None
+    seq: int | None = None
+    """Of the latest reply that the code has seen."""
+
+
 class Child(Generic[T]):
     """A run that this workflow owns. Waiting for it is free, and cancelling the workflow cancels it."""
 
@@ -38,8 +48,7 @@ class Child(Generic[T]):
         self._program = program
         self._definition = definition
         self._token: str | None = None
-        self._seq: int | None = None
-        self._source: str | None = None
+        self._known = _Known()
 
     async def send(self, text: str, *, images: Iterable[Image] = ()) -> "Child[T]":
         """Give a session a turn. `result()` then waits for that turn, here and on the handle that is returned."""
@@ -52,7 +61,7 @@ class Child(Generic[T]):
             return Input(digest([self._program.journal.seed, call]), packed, pictures, reply_to=[*reply_to, call])
 
         turn: Child[T] = Child(self._program, self._definition, self.id)
-        turn._source = self._source
+        turn._known = self._known
         turn._token = self._token = await self._post("send", {"text": packed, "images": digest(pictures)}, message)
         return turn
 
@@ -63,10 +72,10 @@ class Child(Generic[T]):
 
     async def merge(self, into: "Child[Any] | None" = None) -> Merged:
         """Bring this session's changes to its files, as of its latest result, into the session that it forked."""
-        program, target = self._program, self._source if into is None else into.id
+        program, target = self._program, self._known.source if into is None else into.id
         if target is None:
             raise Invalid(f"{self.id!r} was not spawned with fork_of=, so it has nothing to merge into.")
-        host, run, source = program.journal.tenure.host, program.journal.tenure.run, [self.id, self._seq]
+        host, run, source = program.journal.tenure.host, program.journal.tenure.run, [self.id, self._known.seq]
 
         async def body(call: str) -> None:
             found, key = (
@@ -92,11 +101,15 @@ class Child(Generic[T]):
             raise Invalid(f"The session {self.id!r} was sent nothing yet. Call send() first.")
         replied, definition = await self._program.reply(self._token), self._definition
         if replied.status != Status.COMPLETED:
-            raise (TurnFailed if isinstance(definition, Agent) else RunFailed)(self.id, replied.error, replied.message)
+            if isinstance(definition, Agent):
+                raise TurnFailed(self.id, replied.error, replied.message)
+            failure = RunFailed(self.id, replied.error, replied.message)
+            failure._call = self._token if replied.status == Status.FAILED and replied.usage is not None else None
+            raise failure
         value: Any
         if isinstance(definition, Agent):
             fields = unpack(replied.value)
-            self._seq = fields["seq"]
+            self._known.seq = max(self._known.seq or 0, fields["seq"])
             value = reply_from(definition, fields["text"], Usage(**replied.usage or {}), fields["seq"], fields["stop"])
         else:
             value = unpack(replied.value, NO_CLASSES if isinstance(definition, str) else definition.returns)
@@ -148,12 +161,12 @@ async def spawn(
         name, arguments = stored_name(Workflow.kind, definition), pack_arguments(args, kwargs)
     else:
         name, arguments = stored_name(Workflow.kind, definition.name), definition.pack_arguments(args, kwargs)
-    source, seq = (fork_of.id, fork_of._seq) if isinstance(fork_of, Child) else (fork_of, None)
+    source, seq = (fork_of.id, fork_of._known.seq) if isinstance(fork_of, Child) else (fork_of, None)
     # The message tells apart sessions that are spawned in parallel.
     known = {"definition": name, "id": id, "fork_of": source, "input": arguments or pack_input("The message", args)}
     token, made = await program.message("spawn", known, partial(_create, program, name, id, arguments, source, seq))
     child: Child[Any] = Child(program, definition, made)
-    child._source = source
+    child._known.source = source
     if arguments is not None:
         child._token = token
     elif args:

@@ -73,7 +73,7 @@ class Message:
     role: Literal["user", "assistant", "tool"]
     parts: tuple[Part, ...]
     interrupted: bool = False
-    """The turn was cancelled while the model said this."""
+    """The turn was cancelled at this message. An assistant's is then partial."""
     summarises: int | None = None
     """Set on the summary that a compaction made: how many assistant messages it stands for."""
 

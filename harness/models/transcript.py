@@ -22,7 +22,7 @@ Json: TypeAlias = dict[str, Any]
 _FIELDS = "fields_of_next_part"
 _FRESH_START = "earlier_blocks_refused"
 
-_INTERRUPTED = Text("[Your last reply was interrupted before it was complete.]")
+_INTERRUPTED = Text("[The last turn was interrupted by a cancellation before it was complete.]")
 """On the user's side: a model imitates what it finds in its own messages."""
 
 _PORTABLE_ID = re.compile("[A-Za-z0-9_-]{1,40}")

@@ -4,7 +4,7 @@ import asyncio
 
 from harness.kin import effects
 from harness.log.codec import digest
-from harness.log.events import CancelRequested, Finished, ForkPoint, Intent, Record, Replied, Result, Started
+from harness.log.events import CancelRequested, Finished, ForkPoint, Intent, Record, Replied, Result, Retried, Started
 from harness.models import Usage
 from harness.models.messages import stored_usage
 from harness.replay.journal import Journal
@@ -20,7 +20,8 @@ class Family:
         self.started = Started("", None)
         self.replies: dict[str, Replied] = {}
         """By the id of the call that asked for each."""
-        self.usage = Usage()
+        self._usage: dict[str, Usage] = {}
+        self._retries = 0
         self._children: dict[str, str | None] = {}
         self._asked: dict[str, bool] = {}
         """Whether each call to a child has its result."""
@@ -37,7 +38,9 @@ class Family:
                 self._asked[record.call] = True
         elif isinstance(record, Replied):
             self.replies.setdefault(record.token, record)
-            self.usage += Usage(**record.usage or {})
+            self._usage[record.token] = Usage(**record.usage or {})
+        elif isinstance(record, Retried):
+            self._retries += 1
         elif isinstance(record, Started):
             self.started = record
         elif isinstance(record, CancelRequested):
@@ -50,7 +53,7 @@ class Family:
         lost = "It belongs to the run that this one was forked from. Fork before it was started, or after it ended."
         done = [token for token, has_result in self._asked.items() if has_result]
         self.replies = {id: self.replies.get(id) or Replied(id, Status.FAILED, None, "Forked", lost) for id in done}
-        self._asked, self._children, self.usage = dict.fromkeys(done, True), {}, Usage()
+        self._asked, self._children, self._usage = dict.fromkeys(done, True), {}, {}
 
     async def wind_up(self, journal: Journal, finished: Finished) -> None:
         """Tell the owner, and pass a cancellation on. The run keeps its lease until then, so a crash repeats this."""
@@ -63,4 +66,5 @@ class Family:
         await asyncio.gather(*(effects.cancel_child(host, run, id, "owner") for id in ids))
         if reply_to is not None:
             outcome = finished.status, finished.value, finished.error, finished.message
-            await effects.reply(host, reply_to, Replied(reply_to[2], *outcome, stored_usage(self.usage)))
+            usage = stored_usage(sum(self._usage.values(), Usage()))
+            await effects.reply(host, reply_to, Replied(reply_to[2], *outcome, usage), self._retries)

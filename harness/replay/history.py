@@ -40,17 +40,21 @@ def standing(entries: Sequence[Entry], salvaged: dict[str, Outcome]) -> list[Ent
             kept.append(entry)
             continue
         void = [each for each in kept if each.seq > retry.after]
-        _salvage([each.record for each in void], salvaged)
+        never = {each.record.call for each in kept if isinstance(each.record, Intent) and each.record.replay == "never"}
+        _salvage([each.record for each in void], never, salvaged)
         salvaged.pop(retry.call or "", None)
         messages = [each for each in void if isinstance(each.record, Signal | Replied)]
+        if messages and isinstance(first := messages[0].record, Replied) and first.token == retry.call:
+            # The run died of this child's failure, and now waits for the child's own retry.
+            del messages[0]
         kept = [*(each for each in kept if each.seq <= retry.after), entry, *messages]
     return kept
 
 
-def _salvage(records: Sequence[Record], salvaged: dict[str, Outcome]) -> None:
+def _salvage(records: Sequence[Record], never: set[str], salvaged: dict[str, Outcome]) -> None:
     """No result is computed twice, and no `never` call starts twice."""
     for record in records:
         if isinstance(record, Intent) and record.replay == "never":
             salvaged[record.call] = Uncertain(record.call, "it was interrupted when the run failed")
-        elif isinstance(record, Result) or (isinstance(record, Failure) and record.retry_at is None):
+        elif isinstance(record, Result) or (isinstance(record, Failure) and record.call in never):
             salvaged[record.call] = record

@@ -10,7 +10,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from harness.errors import Diverged, NotReplayable, PossiblyRan, StepFailed, Unencodable, describe, storable, summarise
+from harness.errors import (
+    Diverged,
+    NotReplayable,
+    PossiblyRan,
+    RunFailed,
+    StepFailed,
+    Unencodable,
+    describe,
+    storable,
+    summarise,
+)
 from harness.log.classes import NO_CLASSES, Classes
 from harness.log.codec import Packed, digest, pack, unpack
 from harness.log.events import (
@@ -332,7 +342,7 @@ def _error_of(call: Call, outcome: Outcome) -> Exception:
 def _call_behind(error: BaseException) -> str | None:
     causes = [error]
     for cause in itertools.islice(causes, 100):
-        if isinstance(cause, StepFailed | PossiblyRan) and cause._call is not None:
+        if isinstance(cause, StepFailed | PossiblyRan | RunFailed) and cause._call is not None:
             return cause._call
         causes += filter(
             None,

@@ -1,5 +1,6 @@
 """Replaying open runs against new code, with no lease, no write and no effect."""
 
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import replace
@@ -24,6 +25,13 @@ async def check_runs(host: Host) -> AsyncIterator[tuple[Run, str | None]]:
         if is_open(run) or run.definition.startswith("entity:"):
             with suppress(NotFound):
                 yield run, await _replay(replace(host, states=StateCache()), run)
+
+
+async def unknown_definitions(host: Host) -> Counter[str]:
+    """How many open runs each definition has that the host lacks. It may have been renamed, or be another app's."""
+    query = RunQuery(statuses=[status.value for status in Status if status not in FINISHED])
+    runs = all_runs(host.world, query)
+    return Counter([run.definition async for run in runs if is_open(run) and run.definition not in host.definitions])
 
 
 async def _replay(host: Host, run: Run) -> str | None:

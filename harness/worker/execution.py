@@ -56,8 +56,10 @@ class Execution:
             logger.info("The run %r was taken over or deleted; this worker leaves it.", run.id)
         except Exception as error:
             logger.error("Cannot work on the run %r. %s", run.id, summarise(error))
+            # Another worker may have the key.
+            retry_at = self._retry_at(self._host.now() if isinstance(error, WrongKey) else run.updated_at)
             with suppress(WorldError):
-                await LogWriter(self.tenure).release(run.status, self._retry_at(run.updated_at), run.inbox_length)
+                await LogWriter(self.tenure).release(run.status, retry_at, run.inbox_length)
 
     async def _execute(self) -> None:
         program = self._definition.program(self._journal)

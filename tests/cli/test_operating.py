@@ -72,6 +72,7 @@ def test_check_signal_and_retry(cli):
     example(cli, app)
     assert "All 1 open runs fit" in cli("check", "app.py")[0]
     assert "calls new()" in cli("check", "app.py", STEP="new", status=1)[0]
+    assert "1 open runs of workflow:main are not in APP" in cli("check", ROOT / "examples/on_call.py")[0]
     assert "must be JSON" in cli("signal", "r", "go", "zero", status=1)[1]
     cli("signal", "r", "go", "0")
     example(cli, app)

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import signal
 
 import pytest
@@ -45,7 +46,16 @@ async def test_a_paused_worker_writes_nothing_once_it_is_replaced(client, worker
     session = await client.session("talker")
     turn = await session.send("Hi")
     await said_hel(turn)
-    paused.send_signal(signal.SIGSTOP)
+    while True:
+        paused.send_signal(signal.SIGSTOP)
+        os.waitpid(paused.pid, os.WUNTRACED)
+        try:
+            await asyncio.wait_for(client.world.runs.get(session.id), 1)
+            break
+        except TimeoutError:
+            # tursodb serves one request at a time, so one that is frozen halfway stalls every client.
+            paused.send_signal(signal.SIGCONT)
+            await client.world.runs.get(session.id)
     workers.start()
     assert (await turn.result(60)).text == "Goodbye"
     before = await session.events(), [chunk async for chunk in turn.stream()], await client.world.runs.get(session.id)

@@ -3,7 +3,7 @@ from contextlib import suppress
 
 import pytest
 
-from harness import StepFailed, step, wait_for_signal, workflow
+from harness import StepFailed, spawn, step, wait_for_signal, workflow
 from harness.worker.checking import check_runs
 from tests.support.agents import failure
 from tests.support.waiting import forever, logged, reaches, until
@@ -132,3 +132,37 @@ async def test_checking_finds_what_would_block_and_touches_nothing(runtime, worl
     await run.retry()
     woken = await world.runs.get("breaks")
     assert (woken.token > token, woken.due_at <= woken.updated_at + 60_000) == (True, True)
+
+
+async def test_one_retry_covers_all_the_safe_calls_that_an_outage_failed(runtime):
+    ran = []
+
+    @workflow
+    async def main():
+        return await asyncio.gather(*(flaky(ran, name, 1, replay="safe")() for name in "abc"))
+
+    async with runtime(main) as running:
+        await failure(run := await running.start(main))
+        await run.retry()
+        assert await run.result(30) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("order", [("parent", "child"), ("child", "parent")])
+async def test_a_parent_and_the_child_that_it_died_of_are_retried_in_either_order(runtime, order):
+    ran = []
+
+    @workflow
+    async def child():
+        return await flaky(ran, "a", 1, replay="safe")()
+
+    @workflow
+    async def parent():
+        return await (await spawn(child, id="child")).result()
+
+    async with runtime(parent, child) as running:
+        await failure(run := await running.start(parent, id="parent"))
+        await reaches(await running.run("child"), "failed")
+        for id in order:
+            await (handle := await running.run(id)).retry()
+            await reaches(handle, "waiting" if (id, order[0]) == ("parent", "parent") else "completed")
+        assert await run.result(30) == "a"

@@ -169,3 +169,22 @@ async def test_a_typed_reply_is_corrected_a_few_times(runtime):
         assert ("score" in model.requests[0].instructions, "score: Input" in (await texts(session))[2]) == (True, True)
         assert (await failure(await session.send("again"))).type == "InvalidOutput"
     assert len(model.requests) == 5
+
+
+async def test_a_cancelled_message_is_marked_and_does_not_make_the_session_busy(runtime):
+    agent = Agent("a", model=ScriptedModel(then=lambda request: "ok" if len(request.messages) > 1 else forever()))
+    async with runtime(agent) as running:
+        session = await running.session(agent)
+        await session.send("drop the database")
+        await logged(session, "intent")
+    await session.cancel()
+    turn = await session.send("hello", when_busy="reject")
+    async with runtime(agent):
+        await turn.result(30)
+    assert [message.interrupted for message in await session.messages()] == [True, False, False]
+
+
+async def test_a_client_gets_typed_replies_of_the_agent_that_it_names(runtime):
+    agent = Agent("a", model=ScriptedModel('{"score": 3}'), output=Verdict)
+    async with runtime(agent), runtime(worker=False) as client:
+        assert (await (await (await client.session(agent)).send("rate")).result(30)).output == Verdict(score=3)

@@ -140,3 +140,17 @@ async def test_a_snapshot_and_its_tail_equal_the_whole_fold_and_bound_the_reads(
     expected = await texts(session)
     monkeypatch.setattr(type(SESSION), "version", "another")
     assert await texts(session) == expected
+
+
+async def test_a_steer_does_not_get_an_unanswered_result_summarised(runtime):
+    @tool
+    async def read():
+        await session.send("by the way", when_busy="steer")
+        await logged(session, "input", 3)
+        return "x" * 200
+
+    model = ScriptedModel("y" * 300, call("read"), "done")
+    async with runtime(agent := Agent("a", model=model, tools=[read], compact_after=120)) as running:
+        await said(session := await running.session(agent), "first")
+        await said(session, "second")
+    assert [message.role for message in model.requests[-1].messages] == ["user", "assistant", "tool", "user"]

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from harness import Agent, spawn, wait_for_signal, workflow
@@ -6,7 +8,7 @@ from harness.testing import ScriptedModel
 from tests.support.agents import echo, said, texts
 from tests.support.spies import intercept, record_calls
 from tests.support.waiting import logged, reaches, until
-from world import Corrupt, Invalid, NotFound, Unavailable
+from world import Conflict, Corrupt, Invalid, NotFound, Unavailable
 
 DAY = 86400
 talker = Agent("talker", model=ScriptedModel(then=echo))
@@ -114,3 +116,30 @@ async def test_a_malformed_key_is_not_shown(runtime):
     with pytest.raises(Invalid, match="32 bytes") as raised:
         await runtime(encryption_keys="name:hunter2").__aenter__()
     assert "hunter2" not in str(raised.value)
+
+
+async def test_a_sender_that_finds_its_session_being_deleted_learns_that_it_was_kept(runtime, world):
+    async with runtime(talker) as running:
+        await said(session := await running.session(talker), "hello")
+    sending, sent = [], record_calls(world.queue, "send")
+
+    async def sending_after(append, batch):
+        await append(batch)
+        if not sending:
+            sending.append(asyncio.create_task(session.send("late")))
+            await until(lambda: sent)
+
+    intercept(world.events, "append", sending_after)
+    with pytest.raises(Conflict, match="just been sent"):
+        await session.delete()
+    async with runtime(talker):
+        assert (await (await sending[0]).result(30)).text == "re: late"
+
+
+async def test_a_session_from_before_encryption_refuses_a_wrong_key_too(runtime):
+    for keys in ("", new_key("right")):
+        async with runtime(talker, encryption_keys=keys) as running:
+            await said(await running.session(talker, id="s"), "hello")
+    async with runtime(encryption_keys=new_key("wrong")) as client:
+        with pytest.raises(Corrupt, match="'right'"):
+            await client.session("talker", id="s")

@@ -204,3 +204,19 @@ async def test_a_definition_caps_its_own_concurrency(runtime):
         assert len(inside) == 2
         gate.set()
         await asyncio.gather(*(run.result(30) for run in runs))
+
+
+async def test_a_workflow_forks_its_childs_latest_turn_and_its_handle_answers_requests(runtime):
+    agent = delegating()
+
+    @workflow
+    async def main():
+        child = await spawn(agent, "one")
+        await child.result()
+        await (await child.send("pay")).result()
+        return (await (await spawn(agent, "count", fork_of=child)).result()).text
+
+    async with runtime(main, agent) as running:
+        run = await running.start(main)
+        await run.approve((await pending(run))[0].call_id)
+        assert await run.result(30) == "7"

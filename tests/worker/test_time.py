@@ -6,7 +6,7 @@ from itertools import islice
 
 import pytest
 
-from harness import Agent, Schedule, sleep, spawn, step, workflow
+from harness import Agent, Schedule, schedules, sleep, spawn, step, workflow
 from harness.testing import ScriptedModel
 from tests.support.agents import echo, failure, texts
 from tests.support.spies import intercept
@@ -24,7 +24,7 @@ async def job(name: str) -> str:
 async def armed(world, name="hourly"):
     async def check():
         run = await world.runs.get(f"schedule:{name}")
-        return run.status == "waiting" and not run.held
+        return run.status == "waiting" and not run.held and run.acknowledged == run.inbox_length
 
     await until(check)
 
@@ -82,10 +82,10 @@ async def test_missed_ticks_and_a_crash_inside_one(runtime, world, clock, catch_
         await count_reaches(running, count)
 
 
-async def test_a_changed_expression_takes_effect_at_once(runtime, world, clock):
-    async with runtime(job, Schedule("hourly", "0 0 29 2 *", job, "x")):
+async def test_a_changed_expression_takes_effect_on_old_workers_too(runtime, world, clock):
+    async with runtime(job, Schedule("hourly", "0 0 29 2 *", job, "x")) as running:
         await armed(world)
-    async with runtime(job, Schedule("hourly", "0 * * * *", job, "x")) as running:
+        await runtime(job, Schedule("hourly", "0 * * * *", job, "x")).drain()
 
         async def rescheduled():
             return (await world.runs.get("schedule:hourly")).last_seq > 4
@@ -97,7 +97,7 @@ async def test_a_changed_expression_takes_effect_at_once(runtime, world, clock):
 
 def test_ticks_follow_the_zone_through_a_change_of_the_clocks():
     start = round(datetime(2027, 10, 30, tzinfo=UTC).timestamp() * 1000)
-    ticks = islice(Schedule("s", "30 2 * * *", job, "x", timezone="Europe/Oslo").ticks(start), 3)
+    ticks = islice(schedules.ticks("30 2 * * *", "Europe/Oslo", start), 3)
     assert [f"{datetime.fromtimestamp(tick / 1000, UTC):%d %H:%M}" for tick in ticks] == [
         "30 00:30",
         "31 00:30",
@@ -146,3 +146,8 @@ async def test_drain_hands_back_its_leases_at_the_deadline(runtime, world):
     async with runtime(main):
         assert (await failure(run)).type == "PossiblyRan"
         await reaches(run, "failed")
+
+
+async def test_drains_that_overlap_take_turns(runtime):
+    worker = runtime(job)
+    assert await asyncio.gather(worker.drain(), worker.drain(deadline=60)) == [True, True]

@@ -1,0 +1,47 @@
+import pytest
+
+from tests.support.model_server import KEY, Call, ModelServer, Pause, Reply
+
+
+@pytest.fixture
+def server():
+    with ModelServer() as server:
+        yield server
+
+
+@pytest.mark.parametrize("options", [[], ["--virtual"]], ids=["sandbox", "virtual"])
+def test_a_task_is_shown_applied_and_followed_up(cli, server, bubblewrap, options):
+    (project := cli.folder / "project").mkdir()
+    for name in ("a", "b", "secret.key"):
+        (project / name).write_text("old\n")
+    (project / ".gitignore").write_text("*.key\n")
+    variables = {"HOME": str(cli.folder), "ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_API_KEY": KEY}
+    server.script(Reply(Call("bash", {"command": "echo new | tee a b; ln -s /etc out"})), "Done.")
+    out, err = cli(
+        "code", "Change it", "--dir", project, "--model", "anthropic/m", "--session", "s", *options, **variables
+    )
+    assert ("-old\n+new\n" in out, "is unchanged" in err, (project / "a").read_text()) == (True, True, "old\n")
+    assert cli("files", "s")[0].split()[1::2] == [".gitignore", "a", "b", "out"]
+    assert (cli("files", "s", "a")[0], cli("files", "s", "--diff")[0].count("+new")) == ("new\n", 2)
+    assert "Left out: out" in cli("files", "s", "--export", "copy")[1]
+
+    (project / "b").write_text("mine\n")
+    server.script(Reply(Call("write", {"path": "src/c", "content": "c"})), "Done again.")
+    err = cli("code", "And c", "--session", "s", "--yes", **variables)[1]
+    assert [(project / name).read_text() for name in ("a", "b", "src/c")] == ["new\n", "mine\n", "c"]
+    assert ("Left alone: b" in err, (project / "out").is_symlink(), server.refusals) == (True, False, [])
+
+
+def test_a_killed_task_resumes(cli, server):
+    variables = {"HOME": str(cli.folder), "ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_API_KEY": KEY}
+    server.script(Reply(Call("bash", {"command": "echo once >> a"})), Reply("Hal", pause := Pause(), "f"), "Done.")
+    process = cli.start("code", "Do it", "--virtual", "--model", "anthropic/m", "--session", "s", **variables)
+    assert pause.reached.wait(60)
+    process.kill()
+    cli("code", "--session", "s", "--yes", **variables)
+    assert ((cli.folder / "a").read_text(), len(server.requests)) == ("once\n", 3)
+
+
+def test_bad_options_say_what_to_do(cli):
+    assert "--model" in cli("code", "Do it", status=1)[1]
+    assert "no run 'x'" in cli("code", "--session", "x", status=1)[1]
