@@ -122,8 +122,11 @@ class Agent(Definition):
     def tools_for(self, context: Any) -> dict[str, Tool[..., Any]]:
         return self._by_name(self._tools(context) if callable(self._tools) else self._tools)
 
+    def _ready_tools(self) -> dict[str, Tool[..., Any]]:
+        return {} if self.workspace is None else dict(self.workspace.tools)
+
     def _by_name(self, tools: Tools) -> dict[str, Tool[..., Any]]:
-        named: dict[str, Tool[..., Any]] = {} if self.workspace is None else dict(self.workspace.tools)
+        named: dict[str, Tool[..., Any]] = self._ready_tools()
         for tool in (tool for each in tools for tool in (each.tools if isinstance(each, MCPServer) else [each])):
             if not isinstance(tool, Tool):
                 raise Invalid(f"{getattr(tool, '__name__', tool)!r} is not a tool; put @tool on it.")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from harness.agent import responses, results
 from harness.agent.chunks import stream_name
 from harness.agent.content import user_message
-from harness.agent.state import CallState, Cancel, Report, SessionState, Spawn, SubTask, TurnState
+from harness.agent.state import CallState, Cancel, Mirror, Report, SessionState, Spawn, SubTask, TurnState, Unmirrored
 from harness.log import events
 from harness.log.classes import Classes
 from harness.log.codec import pack, unpack
@@ -65,6 +65,7 @@ class SessionFold(Fold[SessionState]):
                 state.depth = record.depth
                 if record.files_only:
                     state.rewrite([])
+                    state.mirror = Mirror()
             case events.Seeded():
                 state.files.apply(unpack(record.files), is_seed=True)
             case events.Input():
@@ -116,6 +117,18 @@ def _within_turn(state: SessionState, turn: TurnState, record: events.Record) ->
             turn.answer = unpack(record.value)["text"]
         case events.Outcome(call="merge"):
             turn.failure = _failure(record)
+        case events.Outcome() if record.call.startswith("aside:"):
+            _aside_ended(state, turn, record)
+        case events.Prompted():
+            turn.is_prompted = True
+            state.mirror.turns.append(Unmirrored(state.messages[-1]))
+        case events.Continued():
+            turn.answer = None
+        case events.Mirrored():
+            state.files.places.update(unpack(record.places))
+            state.mirror.saved.append(record.sha)
+            state.mirror.skipped.update(unpack(record.skipped))
+            state.mirror.turns = []
         case events.Told():
             _tell(state, record.text)
         case events.Steered():
@@ -170,12 +183,24 @@ def _model_ended(state: SessionState, turn: TurnState, outcome: events.Outcome) 
         turn.failure = _failure(outcome)
         return
     response = responses.from_log(outcome.value)
+    if turn.is_prompted and "wire" in outcome.value:
+        state.mirror.turns[-1].responses.append(outcome.value["wire"])
     state.add(message := Message("assistant", response.parts))
     _spend(state, turn, response.usage)
     state.uncounted_tokens = max(0, response.usage.total_tokens - state.characters // 4)
     turn.calls = {id: CallState(call) for id, call in tool_call_ids(outcome.call, message).items()}
     turn.answer, turn.stop = None if turn.calls else message.text, response.stop
     turn.compactions, turn.compaction_failure = 0, None
+
+
+def _aside_ended(state: SessionState, turn: TurnState, outcome: events.Outcome) -> None:
+    state.mirror.asides += 1
+    turn.model_calls += 1
+    if isinstance(outcome, events.Result):
+        _spend(state, turn, responses.from_log(outcome.value).usage)
+        state.mirror.turns[-1].asides.append(outcome.value["wire"])
+    else:
+        turn.failure = _failure(outcome)
 
 
 def _summary_ended(state: SessionState, turn: TurnState, cut: int, outcome: events.Outcome) -> None:
@@ -247,6 +272,8 @@ def _end(state: SessionState, ended: events.TurnEnded) -> None:
         state.turn, reply_to = None, turn.reply_to
         if ended.status == Status.COMPLETED and reply_to is not None:
             value = pack({"text": turn.answer, "seq": ended.seq, "stop": turn.stop})
+        if turn.is_prompted and state.mirror.turns and not state.mirror.turns[-1].responses and ended.error:
+            del state.mirror.turns[-1]
         if ended.partial is not None:
             state.add(Message("assistant", (Text(unpack(ended.partial)),), interrupted=True))
         elif ended.status == Status.CANCELLED and turn.merge is None and not turn.is_compaction and state.messages:

@@ -1,5 +1,7 @@
 """The body of a model call."""
 
+from typing import Any
+
 from harness.agent import responses
 from harness.agent.chunks import ChunkWriter
 from harness.agent.fold import REJECTED, TOO_LONG
@@ -8,7 +10,7 @@ from harness.models import Message, Model, ModelError, ModelRequest
 from harness.replay.calls import CallError, current_call
 
 
-async def respond(model: Model, request: ModelRequest, chunks: ChunkWriter | None, call_id: str) -> object:
+async def respond(model: Model, request: ModelRequest, chunks: ChunkWriter | None, call_id: str) -> dict[str, Any]:
     """With no `chunks`, its text is shown to nobody."""
     attempt, streamed, is_live = current_call().attempt, [], True
 

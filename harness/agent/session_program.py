@@ -149,6 +149,10 @@ class SessionProgram(ProjectingProgram[SessionState]):
         if (chunks := self._chunks) is None:
             chunks = self._chunks = ChunkWriter(self.tenure, turn.id)
             await chunks.resume()
+        return await self._play(state, turn, chunks)
+
+    async def _play(self, state: SessionState, turn: TurnState, chunks: ChunkWriter) -> bool:
+        journal = self.journal
         if turn.open_calls:
             if turn.is_cancelled:
                 self._tools.cancel(turn)

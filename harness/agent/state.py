@@ -38,6 +38,7 @@ class TurnState:
     reply_to: list[object] | None = None
     allowance: int | None = None
     merge: list[object] | None = None
+    is_prompted: bool = False
     has_scratch: bool = False
     """It has changed files that live in one worker's memory."""
     model_calls: int = 0
@@ -82,6 +83,24 @@ class Report:
 
 
 @dataclass(slots=True)
+class Unmirrored:
+    prompt: Message
+    responses: list[str] = field(default_factory=list)
+    """As they came from the provider, like the `asides`."""
+    asides: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Mirror:
+    """What it takes to bring another harness's program to where the session is."""
+
+    saved: list[str] = field(default_factory=list)
+    turns: list[Unmirrored] = field(default_factory=list)
+    skipped: set[str] = field(default_factory=set)
+    asides: int = 0
+
+
+@dataclass(slots=True)
 class SessionState:
     messages: list[Message] = field(default_factory=list)
     queued: dict[str, Input] = field(default_factory=dict)
@@ -104,6 +123,7 @@ class SessionState:
     recent: dict[str, int] = field(default_factory=dict)
     """When each of the last few turns with a stream ended."""
 
+    mirror: Mirror = field(default_factory=Mirror)
     files: Manifest = field(default_factory=Manifest)
     book: Book = field(default_factory=Book)
 

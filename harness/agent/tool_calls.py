@@ -39,7 +39,7 @@ class ToolCalls:
         desk, is_desk_busy = self._desk, False
         for id, call in turn.open_calls.items():
             # Calls that use the files take their turns in the order of the response.
-            uses_files = desk is not None and (call.call.name in desk.workspace.tools or call.call.name == subtask.name)
+            uses_files = desk is not None and (self._is_workspace_tool(call) or call.call.name == subtask.name)
             is_delegating = call.call.name == subtask.name and call.subtasks is None
             if uses_files and is_desk_busy and not (is_delegating and delegations):
                 continue
@@ -57,7 +57,7 @@ class ToolCalls:
                     delegations[id] = self._within_limits(state, arguments, delegations)
                 elif tool is ask_user or not (call.is_approved or journal.has_started(id) or tool.is_free(arguments)):
                     self._ask(id, call, tool)
-                else:
+                elif self._may_start(id, call, tool):
                     made = tool.call(id, arguments)
                     journal.request(desk.wrap(made, state.files) if desk is not None and uses_files else made)
             except Exception as error:
@@ -103,6 +103,12 @@ class ToolCalls:
                     journal.withdraw(id)
                 except Exception:
                     journal.record(Abandoned(id))
+
+    def _is_workspace_tool(self, call: CallState) -> bool:
+        return self._desk is not None and call.call.name in self._desk.workspace.tools
+
+    def _may_start(self, id: str, call: CallState, tool: Tool[..., Any]) -> bool:
+        return True
 
     def _merge(self, state: SessionState, id: str, call: CallState) -> None:
         if call.merges and all(each.reply for each in (call.subtasks or {}).values()):

@@ -415,6 +415,31 @@ class TurnStarted(Record):
 
 
 @dataclass
+class Prompted(Record):
+    """The turn is given to another harness's program."""
+
+    type = "prompted"
+
+
+@dataclass
+class Continued(Record):
+    """The program asks the model again, after what looked like its final reply."""
+
+    type = "continued"
+
+
+@dataclass
+class Mirrored(Record):
+    """What the program's own session has gained is stored, as the content with this hash."""
+
+    type = "mirrored"
+    sha: str
+    places: Packed
+    skipped: Packed
+    """The calls for which that holds a stand-in, and the log the outcome."""
+
+
+@dataclass
 class TurnEnded(Record):
     type = "turn_ended"
     is_sparse = True

@@ -1,5 +1,6 @@
 """What the three providers share: one streamed request through an SDK, and what becomes of it."""
 
+import copy
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -110,14 +111,25 @@ class Provider(ABC):
         return for_summary(settings)
 
     async def _attempt(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelResponse:
-        body, options = self._request(request)
+        return await self._send(*self._request(request), on_text, None)
+
+    async def relay(
+        self, body: Json, headers: Json, on_text: Callable[[str], None], events: list[Json]
+    ) -> ModelResponse:
+        """Send another program's request, for this model and with this key. `events` gets the stream as it came."""
+        options = {**self._options, "max_retries": 0, "headers": headers}
+        return await self._send(valid_unicode({**body, "model": self._model}), options, on_text, events)
+
+    async def _send(
+        self, body: Json, options: Json, on_text: Callable[[str], None], events: list[Json] | None
+    ) -> ModelResponse:
         reader = self._reader(self.name)
         try:
             stream = await self._client.post(
                 self._path, body=body, options=options, cast_to=object, stream=True, stream_cls=self._stream_class
             )
             async with stream:
-                while (text := await _read(stream, reader)) is not None:
+                while (text := await _read(stream, reader, events)) is not None:
                     if text:
                         on_text(text)
         except (self._api_error, StreamFailed, httpx2.RequestError, OSError) as error:
@@ -178,10 +190,13 @@ def check_environment(key_variable: str, key: str | None, url_variable: str, url
         raise Invalid(f"{url_variable} must start with http:// or https://. Correct it, or unset it.")
 
 
-async def _read(stream: Any, reader: Reader) -> str | None:
+async def _read(stream: Any, reader: Reader, events: list[Json] | None) -> str | None:
     """The text in the next event, or None at the end."""
     try:
-        return reader.add(await anext(stream))
+        event = await anext(stream)
+        if events is not None:
+            events.append(copy.deepcopy(event))
+        return reader.add(event)
     except StopAsyncIteration:
         return None
     except (ValueError, LookupError, TypeError, AttributeError) as error:
