@@ -1,0 +1,130 @@
+"""The workers, and what befalls them: crashes, pauses, restarts and outages."""
+
+import asyncio
+from contextlib import nullcontext
+
+from harness import Runtime
+from tests.simulation import app
+from tests.simulation.loop import PROCESS, Process
+from tests.simulation.storage import LEASE, POLL
+
+
+class WorkerProcess(Process):
+    runtime = None
+    """Set while it serves."""
+    stop = None
+
+
+class Cluster:
+    def __init__(self, network, outside):
+        self.workers = []
+        self._network = network
+        self._outside = outside
+        self._loop = network.loop
+        self._rng = rng = network.rng
+        self._started = 0
+        self._is_calm = False
+        self._trip_rate = rng.choice([0, 0.01, 0.03, 0.08])
+        # Crash points change how the engine groups its commits, so most seeds go without.
+        self._crash_point = (lambda boundary, name: self._trip(PROCESS.get())) if rng.random() < 0.25 else None
+        network.on_write = outside.on_effect = self._trip
+
+    def runtime(self, process, definitions=app.DEFINITIONS, **options):
+        return Runtime(
+            *definitions,
+            world=self._network.connect(process),
+            lease=LEASE,
+            poll=POLL,
+            encryption_keys="",
+            clock=self._loop.clock,
+            ids=lambda: f"{self._rng.getrandbits(128):032x}",
+            **options,
+        )
+
+    def start(self, concurrency=None, definitions=app.DEFINITIONS):
+        self._started += 1
+        worker = WorkerProcess(self._loop, f"worker-{self._started}")
+        worker.stop = asyncio.Event()
+        runtime = self.runtime(
+            worker,
+            definitions,
+            concurrency=concurrency or self._rng.choice([1, 2, 8]),
+            grace=self._rng.choice([0, 0.05, 1]),
+            deps=nullcontext(self._outside),
+            crash_point=self._crash_point,
+        )
+        self.workers.append(worker)
+        self._network.trace.note("boots", who=worker)
+        worker.spawn(self._serve(worker, runtime))
+
+    def kill(self, worker):
+        self._network.trace.note("dies", who=worker)
+        worker.is_dead = True
+        self.workers.remove(worker)
+        del self._network.worlds[worker]
+
+    def kill_all(self):
+        for worker in list(self.workers):
+            self.kill(worker)
+
+    async def storm(self, seconds):
+        """Strike at random for this long. It ends with a crash, so that there are leases to wait out."""
+        rng, network, end = self._rng, self._network, self._loop.now + seconds
+        while self._loop.now < end:
+            await asyncio.sleep(rng.expovariate(0.8))
+            if self.workers and rng.random() < 0.75:
+                self._strike(rng.choice(self.workers))
+            elif rng.random() < 0.1:
+                network.count("long outage")
+                network.down_until[None] = self._loop.now + 25
+                await asyncio.sleep(25)
+                end += 25
+            else:
+                self._cut_off(None)
+        self._is_calm, network.fault_rate = True, 0
+        network.down_until.clear()
+        if self.workers:
+            self.kill(rng.choice(self.workers))
+
+    async def _serve(self, worker, runtime):
+        async with runtime:
+            worker.runtime = runtime
+            await worker.stop.wait()
+            worker.runtime = None
+        if not worker.is_dead:
+            self.kill(worker)
+
+    def _trip(self, process, operation=None):
+        """Next to a write or an effect is where a fault hurts most."""
+        # Writes to other runs are few, and each opens a gap between two logs.
+        rate = self._trip_rate * (4 if operation in ("send", "create") else 1)
+        if not self._is_calm and process in self.workers and self._rng.random() < rate:
+            self._strike(process)
+
+    def _strike(self, worker):
+        rng, network = self._rng, self._network
+        fault = rng.choice(["crash", "crash", "pause", "pause", "restart", "outage"])
+        if worker.is_paused:
+            return
+        if fault == "outage":
+            self._cut_off(worker)
+            return
+        network.count(fault, who=worker)
+        if fault == "pause":
+            worker.is_paused = True
+            network.later(LEASE * rng.uniform(0.7, 2.5), worker.resume)
+            return
+        if not worker.stop.is_set():
+            network.later(rng.random(), self._replace)
+        if fault == "crash":
+            self.kill(worker)
+        else:
+            worker.stop.set()
+
+    def _replace(self):
+        if not self._is_calm:
+            self.start()
+
+    def _cut_off(self, worker):
+        self._network.count("outage", who=worker)
+        self._network.down_until[worker] = self._loop.now + LEASE * self._rng.uniform(0.1, 1.5)
