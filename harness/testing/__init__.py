@@ -1,5 +1,8 @@
-"""Tools for testing agents and workflows."""
+"""Tools for testing agents and workflows. `harness.testing.plugin` has the fixture for pytest."""
 
+from harness.testing.drill import crash_drill
+from harness.testing.drill_report import Crash, DrillReport
+from harness.testing.lab import Lab
 from harness.testing.scripted import ScriptedModel, call
 
-__all__ = ["ScriptedModel", "call"]
+__all__ = ["Crash", "DrillReport", "Lab", "ScriptedModel", "call", "crash_drill"]

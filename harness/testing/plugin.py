@@ -1,0 +1,11 @@
+"""A pytest plugin. Put `pytest_plugins = ["harness.testing.plugin"]` in your top conftest.py."""
+
+import pytest
+
+from harness.testing.lab import Lab
+
+
+@pytest.fixture
+def durable_lab() -> Lab:
+    """An empty memory World, with a clock that skips ahead."""
+    return Lab()
