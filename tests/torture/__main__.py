@@ -1,0 +1,41 @@
+"""Torture one backend with real processes. The seed fixes the order of the faults, not the timing of processes."""
+
+import argparse
+import asyncio
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.torture.storage import BACKENDS, SERVERS
+from tests.torture.torture import torture
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.torture", description=__doc__)
+    parser.add_argument("backend", choices=BACKENDS, help="turso is a tursodb server; sqlite is the same on a file")
+    parser.add_argument("--sessions", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
+    if options.sessions < 4:
+        parser.error("--sessions must be 4 or more, one for each kind of fault")
+    folder = Path(tempfile.mkdtemp(prefix="torture-"))
+    print(f"{options.backend}, seed {options.seed}. A failure leaves effects and logs in {folder}.", flush=True)
+    if options.backend not in SERVERS:
+        print("It has no server, so there is no database to kill and no connection to cut.")
+    try:
+        report = asyncio.run(torture(options.backend, folder, options.sessions, options.seed))
+    except TimeoutError:
+        sys.exit("FAILED: it did not end in time.")
+    for heading, counts in (("Faults injected", report.faults), ("Work", report.figures)):
+        print(f"{heading}:", *(f"{count:7}  {name}" for name, count in counts.items()), sep="\n")
+    print("Verdict:")
+    for name, found in report.offenders.items():
+        print(f"{len(found):7}  {name}", *found[:5])
+    if report.violations:
+        sys.exit("FAILED")
+    shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()

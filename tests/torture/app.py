@@ -1,0 +1,72 @@
+"""The worker that is tortured. Each turn is a model call, a `safe` and a `never` tool, and another model call."""
+
+import asyncio
+import logging
+import os
+import random
+
+from harness import Agent, Runtime, current_call, tool
+from harness.agent import responses
+from harness.agent.fold import is_model_call
+from harness.log.events import Result, decode
+from harness.testing import ScriptedModel, call
+from tests.support.processes import note
+from tests.support.spies import intercept
+
+LEASE = 2.0
+
+
+async def effect(name, **details):
+    note(name, run=current_call().run_id, key=current_call().idempotency_key, **details)
+    await asyncio.sleep(random.uniform(0, 0.15))
+
+
+@tool(replay="safe")
+async def look_up(message: str, answer: str) -> str:
+    note("finished", answer=answer)
+    await effect("safe", message=message)
+    return "found"
+
+
+@tool
+async def charge(message: str) -> str:
+    await effect("never", message=message)
+    return "charged"
+
+
+async def respond(request):
+    """Each answer starts with `message/step#attempt`, so whoever sees it knows which attempt was used."""
+    message = [each.text for each in request.messages if each.role == "user"][-1]
+    results = [result.content for result in request.messages[-1].tool_results]
+    answer = f"{message}/{'reply' if results else 'plan'}#{current_call().attempt}"
+    await effect("model", message=message, answer=answer)
+    if results:
+        return f"{answer} {results[1]}"
+    return [answer, call("look_up", message=message, answer=answer), call("charge", message=message)]
+
+
+clerk = Agent("clerk", model=ScriptedModel(then=respond), tools=[look_up, charge])
+
+
+async def noting_answers(append, batch):
+    """A model call is finished once storage has acknowledged its result, even if nothing comes of it before a kill."""
+    await append(batch)
+    for record in map(decode, batch.payloads):
+        if isinstance(record, Result) and is_model_call(record.call):
+            note("finished", answer=responses.from_log(record.value).parts[0].text.split()[0])
+
+
+async def main():
+    async with Runtime(clerk, lease=LEASE, poll=0.2, concurrency=30) as runtime:
+        intercept(runtime.world.events, "append", noting_answers)
+        note("worker")
+        await runtime.serve()
+
+
+if __name__ == "__main__":
+    logging.basicConfig(filename="workers.log", format=f"{os.getpid()} %(levelname)s %(message)s")
+    try:
+        asyncio.run(main())
+    except Exception:
+        logging.exception("The worker ends.")
+        raise SystemExit(1) from None

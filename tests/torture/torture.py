@@ -1,0 +1,159 @@
+"""Sessions are sent in waves, and a fault strikes each wave while it is being worked on."""
+
+import asyncio
+import os
+import random
+import time
+from collections import Counter
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from unittest.mock import patch
+
+from harness import Runtime, TurnFailed
+from tests.support.processes import clean_environment
+from tests.support.waiting import until
+from tests.torture.app import LEASE
+from tests.torture.fleet import SIZE, Fleet
+from tests.torture.storage import storage_for
+from tests.torture.verdict import judge
+from world import Conflict, NotFound, Unavailable
+
+WAVE = 25
+TURNS = 2
+QUIET_SECONDS = 30
+"""Work that shows no effect for this long, with the faults over, is stranded."""
+
+
+@dataclass
+class Report:
+    faults: Counter = field(default_factory=Counter)
+    figures: dict = field(default_factory=dict)
+    offenders: dict = field(default_factory=dict)
+
+    @property
+    def violations(self):
+        return {name: found for name, found in self.offenders.items() if found}
+
+
+async def torture(backend, folder, sessions, seed, *, enter_server=lambda server: server, app="tests.torture.app"):
+    """Raises `TimeoutError` past its bound of two minutes and half a second a session."""
+    async with storage_for(backend, folder, enter_server) as storage, asyncio.timeout(120 + sessions / 2):
+        with (
+            patch.dict(os.environ, clean_environment(**storage.variables), clear=True),
+            closing(Fleet(folder, storage.variables, app)) as fleet,
+        ):
+            async with Runtime(worker=False) as client, asyncio.TaskGroup() as tasks:
+                supervisor = tasks.create_task(fleet.supervise())
+                report = await _Torture(storage, fleet, client, tasks, random.Random(seed)).run(sessions)
+                supervisor.cancel()
+    return report
+
+
+class _Torture:
+    def __init__(self, storage, fleet, client, tasks, chance):
+        self._storage, self._fleet, self._client, self._tasks, self._chance = storage, fleet, client, tasks, chance
+        self._report = Report()
+        self._turns = {}
+        """By message, once it is acknowledged."""
+        self._refused = []
+
+    async def run(self, sessions):
+        await until(lambda: len(self._fleet.serving()) == SIZE)
+        began, deck = time.monotonic(), []
+        kinds = [self._kill, self._pause, *([self._restart, self._cut] if self._storage.server else [])]
+        waves = min(sessions, max(4, sessions // WAVE))
+        for wave in range(waves):
+            deck = deck or self._chance.sample(kinds, len(kinds))
+            ids = [f"s{number}" for number in range(wave, sessions, waves)]
+            before = len(self._fleet.effects())
+            senders = [self._tasks.create_task(self._converse(id)) for id in ids]
+            await deck.pop()(await self._at_work(set(ids), before))
+            await asyncio.wait(senders)
+        await until(lambda: not self._fleet.stopped)
+        stranded = await self._settle()
+        self._report.figures = {"sessions": sessions, "seconds": round(time.monotonic() - began)}
+        return self._conclude(await self._replies(stranded), stranded)
+
+    async def _converse(self, id):
+        try:
+            session = await _insist(lambda: self._client.session("clerk", id=id))
+            for message in (f"{id}.{turn}" for turn in range(TURNS)):
+                self._turns[message] = await _insist(lambda text=message: session.send(text, key=text))
+        except (NotFound, Conflict) as error:
+            self._refused.append(f"{id}: {error}")
+
+    async def _at_work(self, ids, before):
+        """The worker that has just begun a call, once a random share of the wave's calls have begun."""
+        wanted = self._chance.randint(1, 3 * len(ids))
+
+        def busy():
+            calls = [effect for effect in self._fleet.effects()[before:] if effect.get("run") in ids]
+            return len(calls) >= wanted and calls[-1]["pid"] in self._fleet.serving() and calls[-1]["pid"]
+
+        with suppress(TimeoutError):
+            return await until(busy, 5 * LEASE)
+        return min(await until(self._fleet.serving))
+
+    async def _kill(self, pid):
+        self._fleet.kill(pid)
+        self._report.faults["SIGKILL"] += 1
+
+    async def _pause(self, pid):
+        self._tasks.create_task(self._fleet.pause(pid, LEASE * self._chance.uniform(1.2, 2)))
+        await until(lambda: pid in self._fleet.stopped)
+        self._report.faults["SIGSTOP past the lease"] += 1
+
+    async def _restart(self, pid):
+        await asyncio.to_thread(self._storage.server.kill)
+        await asyncio.sleep(self._chance.uniform(0, LEASE))
+        await asyncio.to_thread(self._storage.server.start)
+        self._report.faults["database killed"] += 1
+
+    async def _cut(self, pid):
+        self._report.faults["connections cut"] += await self._storage.proxy.cut()
+        self._report.faults["replies swallowed"] = self._storage.proxy.lost_replies
+
+    async def _settle(self):
+        """The ids of the sessions that are still open when all else has gone quiet."""
+        count, since = 0, time.monotonic()
+        while True:
+            if count != (count := len(self._fleet.effects())):
+                since = time.monotonic()
+            else:
+                runs = await _insist(lambda: self._client.list(limit=None))
+                unfinished = {run.id for run in runs if run.status != "idle"}
+                if not unfinished or time.monotonic() > since + QUIET_SECONDS:
+                    return unfinished
+            await asyncio.sleep(0.3)
+
+    async def _replies(self, stranded):
+        replies, slots = {}, asyncio.Semaphore(20)
+
+        async def fetch(message, turn):
+            async with slots:
+                with suppress(TurnFailed, NotFound, TimeoutError):
+                    replies[message] = (await turn.result(1 if message.split(".")[0] in stranded else 20)).text
+
+        await asyncio.gather(*(fetch(*each) for each in self._turns.items()))
+        return replies
+
+    def _conclude(self, replies, stranded):
+        report, effects = self._report, self._fleet.effects()
+        starts = Counter(effect["name"] for effect in effects)
+        calls = Counter(name for name, _ in {(each["name"], each["key"]) for each in effects if "key" in each})
+        report.figures |= {
+            "acknowledged messages": len(self._turns),
+            "`never` calls possibly ran": sum("possibly ran" in text for text in replies.values()),
+            "`safe` calls run again": starts["safe"] - calls["safe"],
+            "model calls cut off and made again": starts["model"] - calls["model"],
+            "workers that could not start in an outage": self._fleet.failed_starts,
+        }
+        report.offenders = judge(effects, self._turns, replies, stranded)
+        report.offenders |= {"sessions lost": self._refused, "workers that died unaided": self._fleet.deaths}
+        return report
+
+
+async def _insist(request):
+    while True:
+        with suppress(Unavailable):
+            return await request()
