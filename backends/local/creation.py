@@ -75,7 +75,7 @@ def _existing(folder: Folder, id: str) -> Run | None:
     """The run that has the id. Frees the id if a delete did not get that far."""
     if (uid := folder.uid_of(id)) is None:
         return None
-    if run := reading.undeleted(folder, uid):
+    if run := reading.holder(folder, uid):
         return run
     (folder.id_directory(id) / uid).unlink(missing_ok=True)
     return None

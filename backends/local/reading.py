@@ -55,7 +55,16 @@ def _is_readable(folder: Folder, run: Run) -> bool:
 
 def get(folder: Folder, id: str) -> Run | None:
     uid = folder.uid_of(id)
-    return undeleted(folder, uid) if uid else None
+    return holder(folder, uid) if uid else None
+
+
+def holder(folder: Folder, uid: str) -> Run | None:
+    """The run that an id names, unless it is deleted. One that has lost its log must not pass for deleted."""
+    run, log = undeleted(folder, uid), folder.log(uid, keep=False)
+    # A run gets its id after its log, and a purge renames the whole directory.
+    if run is None and not log.path.exists() and not folder.is_condemned(uid) and log.directory.exists():
+        raise Corrupt(f"The run {uid} has lost its log. Restore {log.directory} from a backup, or remove it.")
+    return run
 
 
 def get_by_uid(folder: Folder, uid: str) -> Run | None:

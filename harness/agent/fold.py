@@ -9,6 +9,7 @@ from harness.agent import responses, results
 from harness.agent.chunks import stream_name
 from harness.agent.content import user_message
 from harness.agent.state import CallState, Cancel, Mirror, Report, SessionState, Spawn, SubTask, TurnState, Unmirrored
+from harness.errors import summarise
 from harness.log import events
 from harness.log.classes import Classes
 from harness.log.codec import pack, unpack
@@ -16,6 +17,7 @@ from harness.models import Message, Text, ToolCall, ToolResult, Usage
 from harness.projection.book import Book
 from harness.replay.folding import Fold
 from harness.status import Status
+from world import Corrupt
 
 REJECTED = "RejectedRequest"
 """The error of a model call whose request the provider will never accept."""
@@ -57,7 +59,19 @@ class SessionFold(Fold[SessionState]):
             1000 + state.weight + state.files.weight + sum(200 + len(str(each.text)) for each in state.queued.values())
         )
 
+    def restore(self, snapshot: events.Snapshot) -> SessionState | None:
+        return state if isinstance(state := super().restore(snapshot), SessionState) else None
+
     def apply(self, state: SessionState, record: events.Record) -> None:
+        # No code of the user's runs here, so only a log that the engine cannot have written raises these.
+        try:
+            self._apply(state, record)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise Corrupt(
+                f"The log is damaged: an event of the kind {record.type} does not fit. {summarise(error)}"
+            ) from error
+
+    def _apply(self, state: SessionState, record: events.Record) -> None:
         state.book.count += is_projected(record)
         state.book.apply(record)
         match record:

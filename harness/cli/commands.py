@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli import chat, coding, demo, doctor, moving, operator_verbs, reports  # noqa: F401
+from harness.cli import chat, coding, demo, doctor, drill, moving, operator_verbs, reports  # noqa: F401
 from harness.cli.loading import load_app, other_world
 from harness.cli.options import App, AppOption, EnvFile, Id, Json, Labels, Name, cli, client, execute
 from harness.cli.terminal import say, show_logs

@@ -8,21 +8,30 @@ from harness.agent.fold import SESSION
 from harness.agent.requests import ApprovalRequest, gist, send_answer
 from harness.client.listing import all_runs
 from harness.client.whereabouts import check_live
-from harness.host import Host
+from harness.host import Host, logger
 from harness.kin.labels import ASKING, is_under
 from harness.log.codec import Packed
 from harness.log.encryption import check_readable
+from harness.log.envelope import WrongKey
 from harness.log.events import Answered, ApprovalRequested, CancelRequested
 from harness.log.patience import patiently
 from harness.log.reader import last_entry, last_of, read_current
-from world import Conflict, Invalid, NotFound, Run, RunQuery, check_name
+from world import Conflict, Corrupt, Invalid, NotFound, Run, RunQuery, check_name
 
 
 async def waiting(host: Host, labels: Mapping[str, str], statuses: list[str] | None = None) -> list[ApprovalRequest]:
+    """A damaged session is left out with a warning. A key that opens none of them is the caller's to mend."""
     found: list[ApprovalRequest] = []
+    errors: list[Corrupt] = []
     async for run in all_runs(host.world, RunQuery(statuses=statuses, labels={**labels, ASKING: "yes"})):
-        with suppress(NotFound):
-            found += await waiting_in(host, check_live(run))
+        try:
+            with suppress(NotFound):
+                found += await waiting_in(host, check_live(run))
+        except Corrupt as error:
+            errors.append(error)
+            logger.warning("Not listed: the requests of %r. %s", run.id, error)
+    if not found and errors and all(isinstance(each, WrongKey) for each in errors):
+        raise errors[0]
     return found
 
 

@@ -9,12 +9,12 @@ from harness.client.whereabouts import DOOMED, RETIRED, STAGED
 from harness.host import Host
 from harness.kin import effects
 from harness.kin.labels import LAGGING, OWNER, is_under, under
-from harness.log.events import CancelRequested, Command, Input, Note, Replied, Started, encode
+from harness.log.envelope import WrongKey
+from harness.log.events import CancelRequested, Command, Input, Note, Record, Replied, Started, decode, encode
 from harness.log.holding import claim, holding
 from harness.log.patience import patiently
-from harness.log.reader import read_current, read_log
 from harness.status import FINISHED, Status
-from world import Batch, Conflict, LeaseLost, NotFound, Release, Run, RunQuery, World
+from world import MAX_BATCH, Batch, Conflict, Corrupt, LeaseLost, NotFound, Release, Run, RunQuery, World
 
 
 def is_open(run: Run) -> bool:
@@ -94,10 +94,29 @@ async def _tell_kin(host: Host, run: Run) -> None:
             with suppress(NotFound):
                 await effects.post(host, child, "owner deleted", CancelRequested())
     if OWNER in run.labels or run.definition.startswith("entity:"):
-        run, mail = await read_current(host.world, run)
-        own = await read_log(host.world, run, until=run.last_seq)
         # A reply that was sent has the same key, and stands.
-        for record in (*(entry.record for entry in own), *mail):
+        for record in await _readable(host.world, run):
             if isinstance(record, Started | Input | Command) and record.reply_to is not None:
                 gone = Replied(record.reply_to[2], Status.FAILED, None, "Deleted", f"The run {run.id!r} was deleted.")
                 await effects.reply(host, record.reply_to, gone)
+
+
+async def _readable(world: World, run: Run) -> list[Record]:
+    """Its mail and its events, less those that are damaged: deleting is the way to be rid of a damaged run."""
+    payloads: list[bytes | None] = []
+    run = await patiently(partial(world.runs.get_by_uid, run.uid))
+    for after in range(run.acknowledged, run.inbox_length, MAX_BATCH):
+        payloads += (each.payload for each in await patiently(partial(world.queue.inbox, run.uid, after)))
+    # After the mail, so that a message that is acknowledged meanwhile is found here.
+    run = await patiently(partial(world.runs.get_by_uid, run.uid))
+    for after in range(0, run.last_seq, MAX_BATCH):
+        payloads += (each.payload for each in await patiently(partial(world.events.read, run.uid, after)))
+    records = []
+    for payload in filter(None, payloads):
+        try:
+            records.append(decode(payload))
+        except WrongKey:
+            raise
+        except Corrupt:
+            continue
+    return records

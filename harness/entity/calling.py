@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 async def execute(entity: "Entity[Any, Any, Any]", id: str, command: object, expected_seq: int | None) -> Executed[Any]:
     check_name("entity's id", id)
-    check_number("expected seq", expected_seq or 0)
+    check_number("expected seq", 0 if expected_seq is None else expected_seq)
     known = {"entity": entity.name, "id": id, "command": entity.pack_command(command), "expected_seq": expected_seq}
     if (program := running_workflow()) is None:
         call, identity = _current(), digest(known)

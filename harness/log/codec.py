@@ -19,7 +19,7 @@ from zoneinfo import ZoneInfo
 
 import orjson
 
-from harness.errors import Unencodable
+from harness.errors import Unencodable, summarise
 from harness.log.classes import NO_CLASSES, UNSET, Classes, Foreign, dump_foreign, is_model
 from world import Corrupt
 
@@ -40,13 +40,20 @@ def pack(value: object) -> Packed:
 
 def unpack(tree: Packed, classes: Classes = NO_CLASSES) -> Any:
     """A fresh copy of the value. An object whose class is not among `classes` comes back as plain data."""
+    try:
+        return _unpack(tree, classes)
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, OSError, RecursionError) as error:
+        raise Corrupt(f"A stored value is damaged, or cannot be rebuilt here. {summarise(error)}") from None
+
+
+def _unpack(tree: Packed, classes: Classes) -> Any:
     if type(tree) is dict:
-        return {key: unpack(item, classes) for key, item in tree.items()}
+        return {key: _unpack(item, classes) for key, item in tree.items()}
     if type(tree) is not list:
         return tree
     if not _starts_with_tag(tree):
-        return [unpack(item, classes) for item in tree]
-    tag, items = tree[0], [unpack(item, classes) for item in tree[1:]]
+        return [_unpack(item, classes) for item in tree]
+    tag, items = tree[0], [_unpack(item, classes) for item in tree[1:]]
     if build := _BUILDERS.get(tag):
         return build(*items)
     if tag == "$object":
@@ -220,17 +227,21 @@ def _base64(data: bytes | bytearray) -> str:
     return base64.b64encode(data).decode()
 
 
+def _bytes(text: str) -> bytes:
+    return base64.b64decode(text, validate=True)
+
+
 _BUILDERS: dict[str, Callable[..., object]] = {
     "$list": lambda *items: list(items),
     "$tuple": lambda *items: items,
     "$set": lambda *items: set(map(_hashable, items)),
     "$frozenset": lambda *items: frozenset(map(_hashable, items)),
     "$dict": _pairs,
-    "$str": lambda text: base64.b64decode(text).decode(errors="surrogatepass"),
+    "$str": lambda text: _bytes(text).decode(errors="surrogatepass"),
     "$int": lambda text: int(text, 16),
     "$float": float,
-    "$bytes": base64.b64decode,
-    "$bytearray": lambda text: bytearray(base64.b64decode(text)),
+    "$bytes": _bytes,
+    "$bytearray": lambda text: bytearray(_bytes(text)),
     "$decimal": Decimal,
     "$uuid": UUID,
     "$path": Path,

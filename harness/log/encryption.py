@@ -11,11 +11,25 @@ import hmac
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import world as contract
 from harness.log.envelope import ENCRYPTED, KEYS_VARIABLE, WrongKey, key_name, lacks_key
-from world import MAX_BATCH, Batch, ChunkPage, Event, Invalid, Lease, Message, NewMessage, NewRun, Receipt, World
+from world import (
+    MAX_BATCH,
+    Batch,
+    ChunkPage,
+    Corrupt,
+    Event,
+    Invalid,
+    Lease,
+    Message,
+    NewMessage,
+    NewRun,
+    Receipt,
+    World,
+)
 
 _NONCE = 12
 _DIGEST_MARK = "$"
@@ -39,8 +53,15 @@ def with_keys(world: World, keys: str | None) -> World:
 def check_readable(digest: str) -> str:
     """A process without keys finds a digest encrypted before it can send what the run's workers must not get."""
     if digest.startswith(_DIGEST_MARK):
-        raise lacks_key(key_name(base64.b64decode(digest[1:])))
+        raise lacks_key(key_name(_locked(digest)))
     return digest
+
+
+def _locked(digest: str) -> bytes:
+    with suppress(ValueError):
+        if (payload := base64.b64decode(digest[1:], validate=True)).startswith(ENCRYPTED):
+            return payload
+    raise Corrupt("The encrypted digest of a message is damaged.")
 
 
 def _parse(text: str) -> dict[str, bytes]:
@@ -92,7 +113,7 @@ class _Keys:
         return NewMessage(message.key, _DIGEST_MARK + digest, self.lock(message.payload, run, message.key))
 
     def unlock_digest(self, digest: str) -> str:
-        return self.unlock(base64.b64decode(digest[1:])).decode() if digest.startswith(_DIGEST_MARK) else digest
+        return self.unlock(_locked(digest)).decode() if digest.startswith(_DIGEST_MARK) else digest
 
 
 class _Facet:

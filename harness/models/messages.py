@@ -26,6 +26,8 @@ class Image:
     def __post_init__(self) -> None:
         if not isinstance(self.data, bytes):
             raise Invalid(f"An Image takes a file's bytes, not a {type(self.data).__name__}.")
+        if not isinstance(self.media_type, str):
+            raise Invalid(f"An Image's media type is a string, not a {type(self.media_type).__name__}.")
         if not self.media_type:
             kind = next((kind for kind, start in _IMAGE_STARTS.items() if re.match(start, self.data, re.S)), None)
             if kind is None:

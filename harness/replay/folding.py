@@ -19,7 +19,7 @@ from harness.log.patience import FOREVER
 from harness.log.reader import read_log
 from harness.replay.journal import Journal
 from harness.replay.program import Program
-from world import Run, World
+from world import Corrupt, Run, World
 
 S = TypeVar("S")
 
@@ -46,14 +46,19 @@ class Fold(ABC, Generic[S]):
     def restore(self, snapshot: Snapshot) -> S | None:
         try:
             return unpack(snapshot.state, self.classes) if snapshot.version == self.version else None
-        except Diverged:
+        except (Diverged, Corrupt):
             return None
 
     async def read(self, world: World, run: Run, until: int | None = None) -> S:
         tail = await read_tail(world, run, run.last_seq if until is None else until, self.restore)
         state: S = self.initial() if tail.snapshot is None else tail.state
-        for record in tail.records:
-            self.apply(state, record)
+        try:
+            for record in tail.records:
+                self.apply(state, record)
+        except Corrupt as error:
+            if type(error) is not Corrupt:
+                raise
+            raise Corrupt(f"Cannot read the run {run.id!r}. {error}") from error
         return state
 
 

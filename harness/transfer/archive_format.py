@@ -58,7 +58,9 @@ def parse_header(line: bytes) -> Header:
         raise Corrupt("It is not an archive of `durable-world export`. If it is compressed, unpack it first.")
     if version != VERSION:
         raise Corrupt(f"It has format {version!r}, and this release reads {VERSION}. Upgrade durable-world.")
-    return Header(str(fields.get("id")), bool(fields.get("is_backup")))
+    if not (isinstance(fields.get("id"), str) and isinstance(fields.get("is_backup"), bool)):
+        raise Corrupt("Its first line is damaged.")
+    return Header(fields["id"], fields["is_backup"])
 
 
 def dump(line: Line) -> bytes:

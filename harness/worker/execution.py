@@ -108,12 +108,11 @@ class Execution:
             start = None
             if not self.tenure.is_stopping:
                 journal.begin()
-            if not (self.tenure.is_stopping and journal.is_busy):
+            is_busy = journal.is_busy or program.is_busy
+            if not (self.tenure.is_stopping and is_busy):
                 start = journal.next_start()
             due = earliest(program.due(), start)
-            if not (journal.is_busy or program.is_busy) and (
-                self.tenure.is_stopping or due is None or due > self._host.now() + LINGER_MS
-            ):
+            if not is_busy and (self.tenure.is_stopping or due is None or due > self._host.now() + LINGER_MS):
                 return await self._rest(program, due, has_work=start is not None and start <= self._host.now())
             await self._log.commit()
             program.committed()

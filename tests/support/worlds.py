@@ -68,3 +68,9 @@ def runtime(world, clock):
         return Runtime(*definitions, **{"world": world, "clock": clock, "poll": 0.02, "grace": 0, **options})
 
     return make
+
+
+@pytest.fixture
+async def client(durable_world):
+    async with Runtime(world=durable_world, worker=False, poll=0.05) as runtime:
+        yield runtime

@@ -5,6 +5,7 @@ It is on a Unix socket in a private folder, and takes only the token of this sta
 
 import asyncio
 import hmac
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -48,11 +49,14 @@ async def serving(path: Path, token: str, kind: ProgramKind, exchange: Exchange)
     application.router.add_post("/{path:.*}", handle)
     runner = web.AppRunner(application, handler_cancellation=True, access_log=None, shutdown_timeout=0.01)
     await runner.setup()
+    # A socket's path can have about 100 bytes, and the temporary folder's may be longer.
+    folder = os.open(path.parent, os.O_RDONLY)
     try:
-        await web.UnixSite(runner, path).start()
+        await web.UnixSite(runner, f"/proc/self/fd/{folder}/{path.name}").start()
         yield
     finally:
         await runner.cleanup()
+        os.close(folder)
 
 
 async def _stream(request: web.Request, answer: asyncio.Task[bytes]) -> web.StreamResponse:
