@@ -46,7 +46,11 @@ def check(body, server):
     for index, tool in enumerate(body.get("tools", ())):
         check_name(tool["name"], f"tools.{index}")
         if "type" not in tool:
-            only(tool, "name description input_schema cache_control strict defer_loading", f"tools.{index}")
+            only(
+                tool,
+                "name description input_schema cache_control strict defer_loading eager_input_streaming",
+                f"tools.{index}",
+            )
             check_schema(tool["input_schema"], f"tools.{index}")
     messages = body["messages"]
     require(messages and messages[-1]["role"] == "user", "messages: The conversation must end with a user message.")
