@@ -33,6 +33,7 @@ class Host:
     name: str
     lease: float
     poll: float
+    concurrency: int = 100
     definitions: Mapping[str, Any] = field(default_factory=dict)
     """By stored name."""
     projections: Mapping[str, list[Any]] = field(default_factory=dict)

@@ -114,6 +114,7 @@ class Runtime:
             clock=clock,
             ids=ids,
             crash_point=crash_point,
+            concurrency=concurrency,
             definitions=self._definitions,
             projections=by_source,
             lease=positive_seconds("lease=", lease),

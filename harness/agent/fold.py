@@ -81,7 +81,7 @@ class SessionFold(Fold[SessionState]):
                     state.rewrite([])
                     state.mirror = Mirror()
             case events.Seeded():
-                state.files.apply(unpack(record.files), is_seed=True)
+                state.files.apply(unpack(record.files))
             case events.Input():
                 if record.when_busy == "reject" and (
                     (state.turn and not state.turn.is_cancelled) or state.ready(record.at)

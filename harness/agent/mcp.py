@@ -85,7 +85,7 @@ class MCPServer:
         )
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> object:
-        from mcp import MCPError, types
+        from mcp import MCPError, SessionNotFoundError, types
 
         connections = current_call()._host.shared(_Connections)
         client = await connections.client(self)
@@ -94,7 +94,13 @@ class MCPServer:
         except Exception as error:
             if isinstance(error, MCPError) and error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND):
                 raise
-            connections.drop(self, client)
+            # Other sessions' calls are on this connection too.
+            if (
+                not isinstance(error, MCPError)
+                or error.code == types.CONNECTION_CLOSED
+                or isinstance(error, SessionNotFoundError)
+            ):
+                connections.drop(self, client)
             raise PossiblyRan(f"its MCP server gave no result ({summarise(error)})") from None
         items = list(map(_item, result.content)) or [orjson.dumps(result.structured_content).decode()]
         output = tool_output(

@@ -36,12 +36,13 @@ class ToolCalls:
 
     def advance(self, state: SessionState, turn: TurnState) -> None:
         journal, delegations = self._journal, dict[str, Mapping[str, Any]]()
-        desk, is_desk_busy = self._desk, False
+        desk, is_desk_busy, is_held_up = self._desk, False, False
         for id, call in turn.open_calls.items():
             # Calls that use the files take their turns in the order of the response.
             uses_files = desk is not None and (self._is_workspace_tool(call) or call.call.name == subtask.name)
             is_delegating = call.call.name == subtask.name and call.subtasks is None
-            if uses_files and is_desk_busy and not (is_delegating and delegations):
+            if uses_files and is_desk_busy and (is_held_up or not (is_delegating and delegations)):
+                is_held_up = True
                 continue
             was_busy, is_desk_busy = is_desk_busy, is_desk_busy or uses_files
             if journal.is_awaited(id) or call.is_asking:

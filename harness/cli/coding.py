@@ -17,12 +17,12 @@ from harness.cli.terminal import inert, one_line, say, table
 from harness.client.session import Session
 from harness.host import random_id
 from harness.log.codec import digest, unpack
-from harness.log.events import Seeded
-from harness.log.reader import read_pages, started_of
+from harness.log.events import Applied
+from harness.log.reader import last_of, read_current, started_of
 from harness.runtime import Runtime
 from harness.workspace import applying
 from harness.workspace.definition import sandbox, virtual
-from harness.workspace.files import Files
+from harness.workspace.files import Files, seeded_at
 from world import Invalid, NotFound
 
 INSTRUCTIONS = (
@@ -81,7 +81,11 @@ def files(
                 await _export(found, export, git)
             elif diff or since is not None:
                 _print_diff(
-                    await found.diff(await session.files(at=await _seeded_at(session) if since is None else since))
+                    await found.diff(
+                        await session.files(
+                            at=await seeded_at(session._host.world, session._run) if since is None else since
+                        )
+                    )
                 )
             else:
                 table([((str(found.size(each)), each), "") for each in found])
@@ -99,12 +103,16 @@ async def _code(task: str | None, id: str | None, given: dict[str, Any], yes: bo
         session = await runtime.session(agent, id=id, context=options)
         say(f"session {id}", "dim", aside=True)
         await chat.converse(session, task, ["durable-world", "code", "--session", id])
-        plan = await applying.plan(await session.files(), root)
+        seq, since = (await session.info()).last_seq, await session.files(at=await _applied_at(session))
+        plan = await applying.plan(await session.files(at=seq), since, root)
     _print_diff(plan.diff)
     if not plan.diff:
         say(f"There is nothing to change in {root}.", aside=True)
     elif yes or (sys.stdin.isatty() and typer.confirm(f"Apply this to {root}?", err=True)):
         await asyncio.to_thread(plan.apply)
+        async with runtime:
+            await (await runtime.session(agent, id=id))._send(random_id(), Applied(seq), None)
+            await runtime.drain(deadline=10)
         say(f"Applied to {root}.", "green", aside=True)
     else:
         say(f"{root} is unchanged. To apply: durable-world code --session {shlex.quote(id)} --yes", aside=True)
@@ -138,7 +146,10 @@ def _agent(id: str, options: dict[str, Any], root: Path) -> Agent:
         workspace = virtual(seed=root, ignore=[*ignore, ".git"])
     else:
         workspace = sandbox(
-            seed=root, ignore=ignore, network=options.get("network", False), expose=options.get("expose", ())
+            seed=root,
+            ignore=[*ignore, "!/.git/", "!/.git/**"],
+            network=options.get("network", False),
+            expose=options.get("expose", ()),
         )
     # A name of its own keeps this command from taking up another's session, with other options.
     return Agent(
@@ -151,13 +162,12 @@ def _agent(id: str, options: dict[str, Any], root: Path) -> Agent:
     )
 
 
-async def _seeded_at(session: Session) -> int:
-    if session._run.parent is None:
-        async for page in read_pages(session._host.world, session._run):
-            for entry in page:
-                if isinstance(entry.record, Seeded):
-                    return entry.seq
-    return 0
+async def _applied_at(session: Session) -> int:
+    """The seq whose files the folder was last brought level with."""
+    world = session._host.world
+    run, mail = await read_current(world, session._run)
+    notes = [*filter(None, [await last_of(world, run, Applied)]), *(each for each in mail if isinstance(each, Applied))]
+    return notes[-1].seq if notes else await seeded_at(world, run)
 
 
 async def _export(found: Files, folder: Path, git: bool) -> None:

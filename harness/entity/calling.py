@@ -19,15 +19,19 @@ if TYPE_CHECKING:
     from harness.entity.definition import Entity
 
 
-async def execute(entity: "Entity[Any, Any, Any]", id: str, command: object, expected_seq: int | None) -> Executed[Any]:
+async def execute(
+    entity: "Entity[Any, Any, Any]", id: str, command: object, expected_seq: int | None, key: str | None
+) -> Executed[Any]:
     check_name("entity's id", id)
+    check_name("key", "-" if key is None else key)
     check_number("expected seq", 0 if expected_seq is None else expected_seq)
     known = {"entity": entity.name, "id": id, "command": entity.pack_command(command), "expected_seq": expected_seq}
     if (program := running_workflow()) is None:
-        call, identity = _current(), digest(known)
+        # Not by the command itself: one that differs on a rerun must be a conflict, not a second command.
+        call, identity = _current(), digest([entity.name, id, key])
         call._occurrences[identity] = call._occurrences.get(identity, 0) + 1
-        key = digest([call.idempotency_key, identity, call._occurrences[identity]])
-        return await (await _handle(call, entity, id, create=True)).execute(command, key=key, expected_seq=expected_seq)
+        own = digest([call.idempotency_key, identity, call._occurrences[identity]])
+        return await (await _handle(call, entity, id, create=True)).execute(command, key=own, expected_seq=expected_seq)
     journal = program.journal
 
     async def send(token: str) -> None:

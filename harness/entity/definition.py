@@ -53,9 +53,14 @@ class Entity(Definition, Generic[S, E, C]):
         self._initial = initial
         self._commands = tuple(commands)
 
-    async def execute(self, id: str, command: C, *, expected_seq: int | None = None) -> Executed[E]:
-        """Execute a command from workflow code, a step or a tool. It counts once, however often that is repeated."""
-        return await calling.execute(self, id, command, expected_seq)
+    async def execute(
+        self, id: str, command: C, *, expected_seq: int | None = None, key: str | None = None
+    ) -> Executed[E]:
+        """Execute a command from workflow code, a step or a tool. It counts once, however often that is repeated.
+
+        `key` tells apart commands that one step or tool sends to one entity in no fixed order.
+        """
+        return await calling.execute(self, id, command, expected_seq, key)
 
     async def state(self, id: str) -> S:
         """The state now, for a step or a tool."""

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from harness.entity.event_types import EventTypes
 from harness.errors import CommandFailed, Refused, Unencodable, describe
+from harness.log.classes import Classes, annotations_of
 from harness.log.codec import Packed, pack, unpack
 from harness.log.events import Decided
 from world import Conflict
@@ -45,7 +46,10 @@ def outcome(types: EventTypes, id: str, decided: Decided) -> Executed[Any]:
     kind = next((cls for cls in _family(Refused) if cls.__name__ == decided.error), None)
     if kind is None:
         raise Refused(decided.message)
-    refusal, details = kind.__new__(kind), unpack(decided.details)
+    refusal, details = (
+        kind.__new__(kind),
+        unpack(decided.details, Classes.of([*annotations_of(kind).values(), *annotations_of(kind.__init__).values()])),
+    )
     refusal.args = details["args"]
     vars(refusal).update(details["fields"])
     raise refusal

@@ -338,6 +338,14 @@ class Seeded(Record):
 
 
 @dataclass
+class Applied(Record):
+    """The files as of this seq were written back to the folder that seeded them."""
+
+    type = "applied"
+    seq: int
+
+
+@dataclass
 class Told(Record):
     """Something that the model must know before its next call."""
 

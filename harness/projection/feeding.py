@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -42,11 +42,24 @@ class _Feed:
     """The projection was started over meanwhile."""
 
 
+class Feeders:
+    """The runs that a worker is feeding projections from. They are given slots of their own, up to a limit."""
+
+    def __init__(self) -> None:
+        self.runs: dict[object, str] = {}
+        """The definition of each."""
+        self.deferred_until = 0
+
+    async def close(self) -> None:
+        """Each run leaves by itself."""
+
+
 class ProjectingProgram(FoldedProgram[S]):
     def __init__(self, journal: Journal, fold: Fold[S]) -> None:
         super().__init__(journal, fold)
         self._projections: list[Projection] = self.tenure.host.projections.get(self.tenure.run.definition, [])
         self._feeds: dict[str, _Feed] = {}
+        self._feeders = self.tenure.host.shared(Feeders)
 
     @abstractmethod
     def unprojected(self, progress: Progress, until: int) -> Source:
@@ -63,6 +76,7 @@ class ProjectingProgram(FoldedProgram[S]):
 
     def committed(self) -> None:
         for each in self._startable():
+            self._feeders.runs[self] = self.tenure.run.definition
             feed = self._feeds[each.name] = _Feed(replace(self.state.book.of(each.name)))
             feed.task = asyncio.create_task(self._feed(each, feed, self.journal.log.length))
             feed.task.add_done_callback(lambda task: self.tenure.bell.ring())
@@ -72,9 +86,13 @@ class ProjectingProgram(FoldedProgram[S]):
         return min((at for at in self._retry_times() if at > now), default=None)
 
     def chore_due(self) -> int | None:
-        return min(self._retry_times(), default=None)
+        due, host = min(self._retry_times(), default=None), self.tenure.host
+        if due is not None and due <= host.now() and not self.tenure.is_stopping:
+            due = self._feeders.deferred_until = host.now() + round(host.poll * 1000)
+        return due
 
     async def close(self) -> None:
+        self._feeders.runs.pop(self, None)
         if tasks := [feed.task for feed in self._feeds.values() if feed.task]:
             for task in tasks:
                 task.cancel()
@@ -94,6 +112,8 @@ class ProjectingProgram(FoldedProgram[S]):
                 journal.record(
                     ProjectionFailed(each.name, feed.error, journal.log.now() + round(delay * 1000)), hint=True
                 )
+        if not self._feeds:
+            self._feeders.runs.pop(self, None)
         if book.progress or LAGGING in self.tenure.run.labels:
             failing = [each.name for each in self._projections if book.of(each.name).failures]
             journal.log.label(LAGGING, ", ".join(failing)[:MAX_NAME] or None)
@@ -109,6 +129,8 @@ class ProjectingProgram(FoldedProgram[S]):
 
     def _startable(self) -> list[Projection]:
         now, book = self.tenure.host.now(), self.state.book
+        if self not in self._feeders.runs and len(self._feeders.runs) >= self.tenure.host.concurrency:
+            return []
         return (
             [] if self.tenure.is_stopping else [each for each in self._behind() if book.of(each.name).retry_at <= now]
         )
@@ -129,10 +151,19 @@ class ProjectingProgram(FoldedProgram[S]):
                             run.id, feed.progress.failures + 1, tenure.host, journal.context, journal.seed, call
                         )
                     )
-                    async with asyncio.timeout(projection.policy.timeout):
-                        await body()
+                    await _within(projection.policy.timeout, body)
                     feed.progress = Progress(count, seq)
             if feed.progress.count == first:
                 feed.error = "The log has fewer events than its fold counted."
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             feed.error = f"After seq {feed.progress.seq}: {summarise(error)}"
+
+
+async def _within(timeout: float | None, body: Callable[[], Awaitable[object]]) -> None:
+    try:
+        async with asyncio.timeout(timeout) as limit:
+            await body()
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        raise TimeoutError(f"The handler did not finish within its timeout of {timeout:g} s.") from None

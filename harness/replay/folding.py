@@ -5,13 +5,14 @@ once the events since the last are many, and twice its size. So snapshots add at
 no more than a few times the state.
 """
 
+import dataclasses
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from harness.errors import Diverged, Unencodable
 from harness.host import logger
-from harness.log.classes import Classes
+from harness.log.classes import Classes, is_model
 from harness.log.codec import Packed, pack, unpack
 from harness.log.events import Record, Snapshot
 from harness.log.lineage import read_tail
@@ -123,8 +124,8 @@ class FoldedProgram(Program, Generic[S]):
         before = journal.log.size
         try:
             snapshot = Snapshot(self._fold.version, journal.seed, journal.context, pack(loaded.state))
-            if not self._fold.is_exact and self._fold.restore(snapshot) != loaded.state:
-                raise Unencodable("It does not come back equal. Annotate its classes.")
+            if not self._fold.is_exact and not _is_same(self._fold.restore(snapshot), loaded.state):
+                raise Unencodable("It does not come back the same. Use plain containers and annotated classes.")
             journal.record(snapshot)
         except Unencodable as error:
             logger.warning(
@@ -147,3 +148,16 @@ class FoldedProgram(Program, Generic[S]):
     def _weight(self) -> int:
         weight = self._fold.weigh(self.state)
         return self._loaded.snapshot_size if weight is None else weight
+
+
+def _is_same(copy: object, value: object) -> bool:
+    """Equal is not enough: a `Counter` equals the `dict` that it comes back as."""
+    if type(copy) is not type(value):
+        return False
+    if isinstance(value, dict) and isinstance(copy, dict):
+        return _is_same(list(copy.items()), list(value.items()))
+    if isinstance(value, list | tuple) and isinstance(copy, list | tuple):
+        return len(copy) == len(value) and all(map(_is_same, copy, value))
+    if dataclasses.is_dataclass(value):
+        return all(_is_same(getattr(copy, each.name), getattr(value, each.name)) for each in dataclasses.fields(value))
+    return _is_same(vars(copy), vars(value)) if is_model(type(value)) else copy == value

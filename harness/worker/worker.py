@@ -16,6 +16,7 @@ from harness.log.events import Finished, Record, Started
 from harness.log.holding import wake
 from harness.log.patience import FOREVER, patiently
 from harness.log.tenure import Tenure
+from harness.projection.feeding import Feeders
 from harness.replay.program import Definition
 from harness.status import Status
 from harness.worker.execution import Execution
@@ -50,6 +51,7 @@ class Worker:
         self._groups = deque(filter(None, groups))
         """The definitions that are claimed together. They take turns at being first."""
         self._watchers: list[asyncio.Future[None]] = []
+        self._feeders = host.shared(Feeders)
         self._alarms: list[int] = []
         self._bell = Bell()
         self._wants_slot = False
@@ -182,7 +184,8 @@ class Worker:
         # After a pause or an outage our own runs look abandoned. Claiming one would throw its calls away.
         if any(not each.tenure.lost and each.tenure.is_doubtful() for each in self._executions):
             await self._renew()
-        watchers = [] if self._executions or self._creations else list(self._watchers)
+        is_working = self._executions or self._creations or self._feeders.deferred_until + 50 > self._host.now()
+        watchers = [] if is_working else list(self._watchers)
         self._wants_slot = has_more = False
         self._groups.rotate()
         for group in self._groups:
@@ -238,11 +241,12 @@ class Worker:
                 logger.info("The worker reaches its World again.")
 
     def _room_for(self, name: str) -> int:
-        definition = self._definitions[name]
+        definition, feeding = self._definitions[name], self._feeders.runs.values()
+        load = self._load - Counter(feeding) if feeding else self._load
         if definition.has_own_slots:
-            return self._concurrency - self._load[name]
+            return self._concurrency - load[name]
         free = self._concurrency - sum(
-            load for each, load in self._load.items() if not self._definitions[each].has_own_slots
+            count for each, count in load.items() if not self._definitions[each].has_own_slots
         )
         return free if definition.concurrency is None else min(free, definition.concurrency - self._load[name])
 

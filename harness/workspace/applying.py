@@ -1,13 +1,14 @@
 """Bringing a session's changes back into the folder that seeded it."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.workspace.content import entry_of
 from harness.workspace.files import Files, unified
 from harness.workspace.folder import Folder
-from harness.workspace.manifest import FOLDER
+from harness.workspace.manifest import differences
 from harness.workspace.paths import is_git
 from harness.workspace.protocol import File
 
@@ -38,17 +39,26 @@ class Plan:
                 self.skipped[path] = error.strerror or "it cannot be written"
 
 
-async def plan(files: Files, root: Path) -> Plan:
-    """A file is replaced only if the session has stored its present content, so nothing is ever lost."""
-    made, manifest = Plan(Folder(root)), files._manifest
-    for path in sorted(path for path in manifest.touched if not is_git(path)):
-        entry, present = manifest.entries.get(path), await asyncio.to_thread(made.folder.read, path, _ANY_SIZE)
-        if (found := present and entry_of(present)) == entry:
+async def plan(files: Files, since: Files, root: Path) -> Plan:
+    """What changed from `since` to `files`, wherever the folder is still as in `since`."""
+    made, before = Plan(Folder(root)), since._manifest.entries
+    for path, entry in differences(before, files._manifest.entries).items():
+        present = None if is_git(path) else await asyncio.to_thread(made.folder.read, path, _ANY_SIZE)
+        if is_git(path) or (found := None if present is None else entry_of(present)) == entry:
             continue
-        if found not in (None, FOLDER) and found and found.sha not in manifest.places:
-            made.skipped[path] = "it was changed outside the session"
-        elif entry is not None and await files._leads_outside(path):
-            made.skipped[path] = "it is a link that leads outside the folder"
-        else:
+        if found == before.get(path):
             made.changes[path] = present, await files._content.one(entry)
+        else:
+            made.skipped[path] = "it was changed outside the session"
+
+    async def link_at(path: str) -> bytes | None:
+        file = made.changes[path][1] if path in made.changes else None
+        if path not in made.changes:
+            with suppress(OSError):
+                file = made.folder.read(path, 0)
+        return file.data if file is not None and file.kind == "link" else None
+
+    for path in [path for path, (_, new) in made.changes.items() if new and await files._leads_outside(path, link_at)]:
+        made.skipped[path] = "it is a link that leads outside the folder"
+        del made.changes[path]
     return made

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -72,7 +73,13 @@ class Workspace:
     def _patterns(self) -> Any:
         from pathspec import GitIgnoreSpec
 
-        return GitIgnoreSpec.from_lines(self.ignore)
+        def is_valid(line: str) -> bool:
+            """Git passes over a malformed pattern too."""
+            with suppress(ValueError):
+                return GitIgnoreSpec.from_lines([line]) is not None
+            return False
+
+        return GitIgnoreSpec.from_lines(filter(is_valid, self.ignore))
 
 
 def virtual(

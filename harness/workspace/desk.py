@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 class Desk:
     def __init__(self, journal: Journal, workspace: "Workspace") -> None:
         self.workspace = workspace
+        self.run = journal.tenure.run
         self.writer = ContentWriter(journal.tenure, workspace.drive)
         self._journal = journal
         self._tenure = journal.tenure

@@ -3,10 +3,12 @@
 import asyncio
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from difflib import unified_diff
 from pathlib import Path
 
+from harness.log.events import Intent, Seeded
+from harness.log.reader import read_pages
 from harness.workspace.content import ContentReader
 from harness.workspace.folder import Folder
 from harness.workspace.manifest import FOLDER, Manifest, differences
@@ -63,10 +65,10 @@ class Files:
             await asyncio.to_thread(Folder(root).write, batch)
         return unsafe
 
-    async def _leads_outside(self, path: str) -> bool:
+    async def _leads_outside(self, path: str, link_at: Callable[[str], Awaitable[bytes | None]] | None = None) -> bool:
         async def relative_link_at(place: str) -> bytes | None:
             # On the host, /workspace is somewhere else.
-            if (target := await self._link_at(place)) is not None and target.startswith(b"/"):
+            if (target := await (link_at or self._link_at)(place)) is not None and target[:1] in (b"/", b""):
                 raise WorkspaceError
             return target
 
@@ -79,6 +81,15 @@ class Files:
         entry = self._manifest.entries.get(path)
         file = await self._content.one(entry) if entry is not None and entry.kind == "link" else None
         return None if file is None else file.data
+
+
+async def seeded_at(world: World, run: Run) -> int:
+    """The seq at which it had its first files. It is 0 for a fork that inherited them."""
+    async for page in read_pages(world, run):
+        for seq, _, record in page:
+            if isinstance(record, Seeded | Intent):
+                return seq if isinstance(record, Seeded) else 0
+    return 0
 
 
 def unified(path: str, old: File | None, new: File | None) -> str:

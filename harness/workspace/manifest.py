@@ -23,13 +23,13 @@ class Manifest:
     entries: dict[str, Entry] = field(default_factory=dict)
     places: dict[str, Place] = field(default_factory=dict)
     """Of all the content that it has ever had, by hash."""
-    touched: set[str] = field(default_factory=set)
-    """The paths that were changed since it was seeded."""
+    merged: dict[str, int] = field(default_factory=dict)
+    """Up to which seq each of the last few forks was merged."""
     generation: int = 0
     """How many forks lie between this run and the root of its ancestry. Unlike a uid, it survives a move."""
     is_seeded: bool = False
 
-    def apply(self, delta: dict[str, Any], *, is_seed: bool = False) -> None:
+    def apply(self, delta: dict[str, Any]) -> None:
         """A delta has `entries`, where None removes a path, and the `places` of new content."""
         self.places.update(delta["places"])
         self.is_seeded = True
@@ -38,12 +38,12 @@ class Manifest:
                 self.entries.pop(path, None)
             else:
                 self.entries[path] = Entry(*entry)
-        if not is_seed:
-            self.touched.update(delta["entries"])
+        if "merged" in delta:
+            self.merged = dict(list((self.merged | delta["merged"]).items())[-1000:])
 
     @property
     def weight(self) -> int:
-        return 130 * len(self.entries) + 80 * len(self.places) + 40 * len(self.touched)
+        return 130 * len(self.entries) + 80 * len(self.places) + 40 * len(self.merged)
 
 
 def differences(old: dict[str, Entry], new: dict[str, Entry]) -> dict[str, Entry | None]:

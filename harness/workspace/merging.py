@@ -8,15 +8,18 @@ from functools import partial
 from typing import Any
 
 from harness.agent.fold import SESSION
+from harness.kin.labels import address
+from harness.log.codec import digest
+from harness.log.lineage import ancestors
 from harness.log.patience import FOREVER, patiently
 from harness.workspace.content import ContentReader, entry_of
 from harness.workspace.desk import Desk
-from harness.workspace.files import unified
+from harness.workspace.files import seeded_at, unified
 from harness.workspace.manifest import FOLDER, Entry, Manifest, differences
 from harness.workspace.paths import folders_above, is_git
 from harness.workspace.protocol import File
 from harness.workspace.working_copy import check_limits
-from world import Invalid, World
+from world import MAX_NUMBER, Invalid, Run, World
 
 _MAX_TEXT = 1_000_000
 _SHOWN = 2000
@@ -36,12 +39,12 @@ class Merger:
         self._world, self._desk, self._manifest = world, desk, manifest
         self._entries = dict(manifest.entries)
         self._files: dict[str, File | None] = {}
+        self._merged: dict[str, int] = {}
 
     async def add(self, id: str, seq: int | None) -> Merged:
         run = await patiently(partial(self._world.runs.get, id), FOREVER)
-        if run.parent is None or not run.definition.startswith("agent:"):
-            raise Invalid(f"Only a fork of a session can be merged, and {id!r} is none.")
-        base, theirs = [(await SESSION.read(self._world, run, until)).files for until in (0, seq)]
+        seq = run.last_seq if seq is None else seq
+        base, theirs = await self._base(run), (await SESSION.read(self._world, run, seq)).files
         content, merged = ContentReader(self._world, run, theirs.places, FOREVER), Merged()
         entries, files = dict(self._entries), dict[str, File | None]()
         changes = [item for item in differences(base.entries, theirs.entries).items() if not is_git(item[0])]
@@ -75,6 +78,7 @@ class Merger:
             merged.changed.extend([path] * (FOLDER not in (old, entry)))
         check_limits(self._desk.workspace, {path: entry.size for path, entry in entries.items()})
         self._entries, self._files = entries, self._files | files
+        self._merged[digest(address(run))] = seq
         return merged
 
     async def delta(self) -> dict[str, Any]:
@@ -82,7 +86,25 @@ class Merger:
             for item in self._files.items():
                 yield item
 
-        return await self._desk.writer.store(self._manifest, files())
+        return {**await self._desk.writer.store(self._manifest, files()), "merged": self._merged}
+
+    async def _base(self, run: Run) -> Manifest:
+        """The files that both sides last had in common."""
+        world, target = self._world, self._desk.run
+        if (seq := self._manifest.merged.get(digest(address(run)))) is not None:
+            return (await SESSION.read(world, run, seq)).files
+        ours = {target.uid: MAX_NUMBER} | {each.uid: seq async for each, seq in ancestors(world, target, FOREVER)}
+        line = [(run, MAX_NUMBER), *[each async for each in ancestors(world, run, FOREVER)]]
+        common = next((index for index, (each, _) in enumerate(line) if each.uid in ours), None)
+        if common is None or run.uid == target.uid:
+            raise Invalid(f"{run.id!r} shares no ancestor with {target.id!r}, so it cannot be merged into it.")
+        shared, seq = line[common]
+        base = (await SESSION.read(world, shared, min(seq, ours[shared.uid]))).files
+        # If they parted before the first turn, each was seeded by itself.
+        for each, _ in reversed(line[: common + 1]):
+            if not base.is_seeded:
+                base = (await SESSION.read(world, each, await seeded_at(world, each))).files
+        return base
 
     async def _ours(self, path: str) -> File | None:
         if path in self._files:

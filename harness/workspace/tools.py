@@ -75,7 +75,8 @@ class _Operations:
         if found is not None and found.kind == "folder":
             raise WorkspaceError(f"{path!r} is a folder.")
         await _sandbox().write({place: File(found.kind if found else "file", _encoded(content))})
-        return f"Wrote {place}."
+        is_lost = not self._workspace.is_virtual and self._workspace.is_ignored(place, False)
+        return f"Wrote {place}." + " It matches an ignore pattern, so it is not kept." * is_lost
 
     async def edit(self, path: str, old: str, new: str, replace_all: bool = False) -> str:
         """Replace text in a file.

@@ -36,7 +36,8 @@ class VirtualShell:
         return Finished(None if "execution timeout" in (result.error or "") else result.exit_code, output)
 
     async def scan(self, skip: Callable[[str, bool], bool]) -> Mapping[str, Stat]:
-        return await asyncio.to_thread(_scan, self._files, skip)
+        with _as_os_errors():
+            return await asyncio.to_thread(_scan, self._files, skip)
 
     async def read(self, path: str, limit: int) -> File | None:
         files = self._files

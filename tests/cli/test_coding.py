@@ -14,22 +14,25 @@ def test_a_task_is_shown_applied_and_followed_up(cli, server, bubblewrap, option
     (project := cli.folder / "project").mkdir()
     for name in ("a", "b", "secret.key"):
         (project / name).write_text("old\n")
-    (project / ".gitignore").write_text("*.key\n")
+    (project / ".gitignore").write_text("*.key\nodd\\\n")
+    (project / "host.key").symlink_to(cli.folder)
     variables = {"HOME": str(cli.folder), "ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_API_KEY": KEY}
-    server.script(Reply(Call("bash", {"command": "echo new | tee a b; ln -s /etc out"})), "Done.")
+    server.script(Reply(Call("bash", {"command": "echo new | tee a b; ln -s host.key/x out"})), "Done.")
     out, err = cli(
         "code", "Change it", "--dir", project, "--model", "anthropic/m", "--session", "s", *options, **variables
     )
     assert ("-old\n+new\n" in out, "is unchanged" in err, (project / "a").read_text()) == (True, True, "old\n")
     assert cli("files", "s")[0].split()[1::2] == [".gitignore", "a", "b", "out"]
     assert (cli("files", "s", "a")[0], cli("files", "s", "--diff")[0].count("+new")) == ("new\n", 2)
-    assert "Left out: out" in cli("files", "s", "--export", "copy")[1]
+    assert cli("files", "s", "--export", "copy") and (cli.folder / "copy/a").read_text() == "new\n"
 
     (project / "b").write_text("mine\n")
     server.script(Reply(Call("write", {"path": "src/c", "content": "c"})), "Done again.")
     err = cli("code", "And c", "--session", "s", "--yes", **variables)[1]
     assert [(project / name).read_text() for name in ("a", "b", "src/c")] == ["new\n", "mine\n", "c"]
     assert ("Left alone: b" in err, (project / "out").is_symlink(), server.refusals) == (True, False, [])
+    (project / "a").write_text("old\n")
+    assert "nothing to change" in cli("code", "--session", "s", "--yes", **variables)[1]
 
 
 def test_a_killed_task_resumes(cli, server):

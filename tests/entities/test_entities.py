@@ -1,12 +1,14 @@
 import asyncio
+from collections import Counter
 from dataclasses import dataclass, field
 
 import pytest
 from pydantic import BaseModel
 
 from examples.ledger import Deposit, Overdrawn, Posted, Withdraw, account, refund, transfer
-from harness import Agent, Ancestor, CommandFailed, Entity, Refused, UnknownEvent, event
+from harness import Agent, Ancestor, CommandFailed, Entity, Refused, UnknownEvent, current_call, event, step, workflow
 from harness.testing import ScriptedModel, call
+from tests.support.agents import failure
 from tests.support.spies import intercept, record_calls
 from tests.support.waiting import forever, reaches
 from world import Conflict, Invalid, NotFound
@@ -186,3 +188,28 @@ async def test_a_workflow_and_a_tool_post_once_across_a_crash_at_any_write(runti
         assert (await run.result(30), (await turn.result(30)).text) == (True, "ok")
         assert (await ada.state(), await bob.state()) == (75, 30)
         assert await (await running.start(transfer, "ada", "bob", 76)).result(30) is False
+
+
+async def test_a_rerun_that_sends_another_command_gets_a_conflict_and_no_second_posting(runtime):
+    @step(replay="safe", retries=1, backoff=0.001)
+    async def post():
+        await account.execute("ada", Deposit(10 * current_call().attempt))
+        raise OSError
+
+    @workflow
+    async def main():
+        await post()
+
+    async with runtime(account, main) as running:
+        assert "Conflict" in (await failure(await running.start(main))).message
+        assert await (await running.entity(account, "ada")).state() == 10
+
+
+async def test_a_state_that_would_change_its_type_gets_no_snapshot(runtime):
+    entity = Entity(
+        "n", initial=Counter, events=[Posted], evolve=lambda n, _: n + Counter("a"), decide=lambda *_: Posted(1)
+    )
+    async with runtime(entity) as running:
+        one = await running.entity(entity, "n")
+        await asyncio.gather(*(one.execute(None) for _ in range(150)))
+        assert repr(await one.state()) == "Counter({'a': 150})"

@@ -1,3 +1,4 @@
+import asyncio
 from collections import Counter
 
 import pytest
@@ -90,3 +91,19 @@ async def test_usage_by_tenant_from_sessions(runtime):
     assert tokens == {"a": 2, "b": 2}
     with pytest.raises(Invalid, match="needs its source"):
         Runtime(usage)
+
+
+async def test_handlers_that_hang_do_not_use_up_the_slots(runtime):
+    gate, seen = asyncio.Event(), []
+
+    @projection(account, timeout=3600)
+    async def model(change):
+        await gate.wait()
+        seen.append(change.run_id)
+
+    async with runtime(account, model, concurrency=2) as running:
+        for id in "abcdef":
+            await (await running.entity(account, id)).execute(Deposit(1), timeout=30)
+        gate.set()
+        assert await running.drain(deadline=60)
+    assert sorted(seen) == list("abcdef")

@@ -1,8 +1,9 @@
 import os
 import sys
 
+from mcp import MCPError
 from mcp.server import MCPServer
-from mcp.types import ToolAnnotations
+from mcp.types import INTERNAL_ERROR, ToolAnnotations
 
 server = MCPServer("test", log_level="CRITICAL")
 
@@ -15,6 +16,13 @@ def look(name: str) -> str:
 @server.tool()
 def fail() -> str:
     raise ValueError("no")
+
+
+@server.tool()
+def pid(fail: bool) -> int:
+    if fail:
+        raise MCPError(INTERNAL_ERROR, "no such ticket")
+    return os.getpid()
 
 
 @server.tool()

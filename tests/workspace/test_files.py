@@ -4,7 +4,7 @@ import os
 import pytest
 
 from backends import open_world
-from harness import Runtime, sandbox, spawn, tool, virtual, workflow
+from harness import Runtime, TurnFailed, sandbox, spawn, tool, virtual, workflow
 from harness.transfer.into_world import IntoWorld
 from harness.transfer.out_of_world import move_runs
 from harness.transfer.report import Report
@@ -197,3 +197,25 @@ async def test_a_seed_that_is_missing_fails_the_turn_and_not_the_session(runtime
         assert "is not a folder" in (await failure(await session.send("ls"))).message
         (tmp_path / "later/x").mkdir(parents=True)
         assert await said(session, "ls") == "x\n"
+
+
+async def test_a_merge_starts_from_what_both_sides_last_shared(runtime, coder, tmp_path):
+    (tmp_path / "seeded").write_text("1")
+    async with runtime(agent := coder(virtual(seed=tmp_path))) as running:
+        root, stranger = await running.session(agent), await running.session(agent)
+        await said(middle := await root.fork(), "rm seeded; echo 1 > a")
+        await said(leaf := await middle.fork(), "echo 1 > b")
+        assert (await root.merge(leaf, timeout=30)).changed == ["seeded", "a", "b"]
+        await said(leaf, "echo 2 > a; rm b")
+        assert ((await root.merge(leaf, timeout=30)).conflicts, await tree(root)) == ({}, {"a": b"2\n"})
+        with pytest.raises(TurnFailed, match="shares no ancestor"):
+            await stranger.merge(leaf, timeout=30)
+
+
+async def test_a_sub_task_sees_the_writes_ahead_of_it_in_the_response(runtime, coder):
+    async with runtime(agent := coder(virtual())) as running:
+        delegate = ["subtask", {"tasks": ["cat spec"]}]
+        told = await do(
+            await running.session(agent), delegate, ["write", {"path": "spec", "content": "here"}], delegate
+        )
+    assert ["here" in each for each in told.split(" | ")] == [False, False, True]

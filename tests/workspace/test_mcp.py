@@ -63,3 +63,11 @@ async def test_an_http_server_with_trusted_hints_and_approval(runtime):
 async def test_a_misspelt_name_is_invalid(runtime):
     with pytest.raises(Invalid, match="no tool 'lok'"):
         await runtime(Agent("a", model=ScriptedModel(), tools=[MCPServer(COMMAND, approval=["lok"])])).__aenter__()
+
+
+async def test_an_error_reply_leaves_the_server_running(runtime):
+    model = ScriptedModel(*(call("pid", fail=fail) for fail in (False, True, False)), "ok")
+    async with runtime(agent := Agent("a", model=model, tools=[MCPServer(COMMAND)])) as running:
+        await said(await running.session(agent), "go")
+    first, failed, last = (message.tool_results[0] for message in model.requests[-1].messages[2::2])
+    assert (failed.is_error, first.content) == (True, last.content)
