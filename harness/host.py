@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -11,6 +12,16 @@ from harness.models.pool import ModelPool
 from world import World
 
 logger = logging.getLogger("durable_world")
+
+RUN_ID: ContextVar[str | None] = ContextVar("durable_world.run_id", default=None)
+
+
+def _with_run_id(record: logging.LogRecord) -> bool:
+    record.run_id = RUN_ID.get()
+    return True
+
+
+logger.addFilter(_with_run_id)
 
 T = TypeVar("T")
 
@@ -38,6 +49,7 @@ class Host:
     """By stored name."""
     projections: Mapping[str, list[Any]] = field(default_factory=dict)
     """By the stored name of their source."""
+    telemetry: Any = None
     deps: Any = None
     states: StateCache = field(default_factory=StateCache)
     models: ModelPool = field(default_factory=ModelPool)
@@ -55,6 +67,10 @@ class Host:
         while self.resources:
             await self.resources.popitem()[1].close()
         await self.models.close()
+
+    def measure(self, what: str, amount: float, definition: str) -> None:
+        if self.telemetry is not None:
+            self.telemetry._measure(what, amount, definition)
 
     def now(self) -> int:
         return int(self.clock() * 1000)

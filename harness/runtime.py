@@ -5,12 +5,13 @@ import builtins
 import os
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
 from datetime import datetime
 from functools import partial
-from typing import Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from backends import open_world
 from harness.agent.agent import Agent
@@ -41,6 +42,9 @@ from harness.worker.worker import HAND_BACK_SECONDS, Worker
 from world import Bell, Conflict, Invalid, NewRun, Run, RunQuery, World
 from world.limits import check_number
 
+if TYPE_CHECKING:
+    from harness.telemetry import Telemetry
+
 T = TypeVar("T")
 S = TypeVar("S")
 E = TypeVar("E")
@@ -59,6 +63,7 @@ class Runtime:
     grace        How long calls in flight get to end when the runtime stops.
     deps         An async context manager, or a function that makes one, for `current_call().deps`.
     encryption_keys  As in WORKFLOW_ENCRYPTION_KEYS, which it overrides.
+    telemetry    A `harness.telemetry.Telemetry`, if the global OpenTelemetry providers are not to be used.
     clock, ids, crash_point  For tests: the time, the source of random ids, and a hook at each boundary of a call.
     """
 
@@ -73,6 +78,7 @@ class Runtime:
         grace: Duration = 25.0,
         deps: Deps | None = None,
         encryption_keys: str | None = None,
+        telemetry: "Telemetry | None" = None,
         clock: Callable[[], float] = time.time,
         ids: Callable[[], str] = random_id,
         crash_point: CrashPoint | None = None,
@@ -115,6 +121,7 @@ class Runtime:
             ids=ids,
             crash_point=crash_point,
             concurrency=concurrency,
+            telemetry=telemetry,
             definitions=self._definitions,
             projections=by_source,
             lease=positive_seconds("lease=", lease),
@@ -133,6 +140,10 @@ class Runtime:
         try:
             world = await stack.enter_async_context(with_keys(self.world, self._keys))
             host = self._make_host(world=world, name=f"{socket.gethostname()}:{os.getpid()}")
+            if host.telemetry is None and "opentelemetry.sdk.trace" in sys.modules:
+                from harness.telemetry import Telemetry
+
+                host.telemetry = Telemetry()
             if self._is_worker and self._definitions:
                 await self._start_worker(stack, host)
         except BaseException:

@@ -6,7 +6,7 @@ import pytest
 
 from conformance.servers import MongoDB, Postgres, Redis, Turso, conda, running
 
-pytest_plugins = ["tests.support.worlds"]
+pytest_plugins = ["tests.support.worlds", "tests.support.cli"]
 
 SLOW = re.compile(
     r"::Test(ReplicaSet|Redis7|ValkeyCluster|Tursodb|LibsqlClient)::|through_motor|example_backend"

@@ -27,7 +27,7 @@ KEPT_AFTER_REJECTION = 10_000
 RECENT_TURNS = 8
 SUMMARY_HEADING = "[A summary of the conversation so far]\n"
 _BOOKKEEPING = frozenset(
-    {"claimed", "parked", "handed_back", "blocked", "moved", "note", "snapshot", "delivered"}
+    {"claimed", "parked", "handed_back", "blocked", "moved", "note", "snapshot", "delivered", "traced"}
     | {"projected", "projection_failed", "reproject"}
 )
 

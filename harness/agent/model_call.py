@@ -1,5 +1,8 @@
 """The body of a model call."""
 
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from harness.agent import responses
@@ -38,3 +41,15 @@ async def respond(model: Model, request: ModelRequest, chunks: ChunkWriter | Non
         # The result tells readers that this attempt's text is complete, so the text is stored first.
         await chunks.flush()
     return data
+
+
+def as_otel_messages(messages: Sequence[Message]) -> str:
+    def parts(message: Message) -> list[dict[str, str]]:
+        calls = [{"type": "tool_call", **asdict(each)} for each in message.tool_calls]
+        results = [
+            {"type": "tool_call_response", "id": each.call_id, "response": each.content}
+            for each in message.tool_results
+        ]
+        return [{"type": "text", "content": message.text}] * bool(message.text) + calls + results
+
+    return json.dumps([{"role": message.role, "parts": parts(message)} for message in messages])

@@ -8,7 +8,7 @@ from harness.agent.chunks import ChunkWriter, stream_name
 from harness.agent.errands import run_errands
 from harness.agent.file_work import merge_fork
 from harness.agent.fold import SESSION, TOO_LONG, is_projected
-from harness.agent.model_call import respond
+from harness.agent.model_call import as_otel_messages, respond
 from harness.agent.requests import send_answer
 from harness.agent.state import SessionState, TurnState
 from harness.agent.tool_calls import ToolCalls
@@ -251,7 +251,9 @@ class SessionProgram(ProjectingProgram[SessionState]):
         except Exception as error:
             self.journal.record(Failure(call_id, type(error).__name__, describe(error)))
             return False
-        self.journal.request(Call(call_id, "model", storable(str(model.name)), agent.model_policy, body))
+        call = Call(call_id, "model", storable(str(model.name)), agent.model_policy, body)
+        call.shown = partial(as_otel_messages, state.messages)
+        self.journal.request(call)
         return True
 
     async def _cancel(self, turn: TurnState, chunks: ChunkWriter, call_id: str) -> bool:

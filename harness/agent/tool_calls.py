@@ -60,6 +60,7 @@ class ToolCalls:
                     self._ask(id, call, tool)
                 elif self._may_start(id, call, tool):
                     made = tool.call(id, arguments)
+                    made.shown = partial(str, call.call.arguments)
                     journal.request(desk.wrap(made, state.files) if desk is not None and uses_files else made)
             except Exception as error:
                 self._fail(id, error)

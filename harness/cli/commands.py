@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli import chat, coding, demo, doctor, drill, moving, operator_verbs, reports  # noqa: F401
+from harness.cli import chat, coding, demo, doctor, drill, moving, operator_verbs, reports, serving  # noqa: F401
 from harness.cli.loading import load_app, other_world
 from harness.cli.options import App, AppOption, EnvFile, Id, Json, Labels, Name, cli, client, execute
 from harness.cli.terminal import say, show_logs
@@ -36,10 +36,14 @@ def run(
 
 
 @cli.command()
-def worker(app: App, env_file: EnvFile = None) -> None:
+def worker(
+    app: App,
+    health: Annotated[str | None, typer.Option(metavar="[HOST:]PORT", help="Serve GET /health here.")] = None,
+    env_file: EnvFile = None,
+) -> None:
     """Execute APP's runs until SIGTERM or Ctrl-C."""
     show_logs(logging.INFO, "%(asctime)s %(levelname)s %(message)s")
-    execute(lambda: load_app(app).serve())
+    execute(lambda: serving.work(load_app(app), health))
 
 
 @cli.command("list")

@@ -1,14 +1,12 @@
 """`durable-world list` and `show`."""
 
-from contextlib import suppress
 from dataclasses import asdict
 
 from harness.cli.terminal import one_line, print_json, say, table
 from harness.cli.timeline import print_timeline
-from harness.client.listing import children_of
+from harness.client.family_tree import family_tree
 from harness.client.views import RunInfo, moment
 from harness.client.whereabouts import ORIGINAL_ID
-from harness.kin.labels import OWNER, is_under
 from harness.log.lineage import ancestors
 from harness.log.reader import read_log
 from harness.runtime import Runtime
@@ -58,34 +56,15 @@ async def print_run(runtime: Runtime, id: str, as_json: bool) -> None:
 
 async def print_tree(runtime: Runtime, id: str) -> None:
     async with runtime:
-        root = asked = await find_run(world := runtime.world, id)
-        below: dict[str, Run] = {}
-        while (above := await _above(world, root)) is not None:
-            below[above.uid], root = root, above
-        pending: list[tuple[Run, str, str]] = [(root, "", "")]
-        seen = {root.uid}
-        while pending:
-            run, branch, trunk = pending.pop()
+        asked = await find_run(runtime.world, id)
+        async for run, ends in family_tree(runtime.world, asked):
             info, how = RunInfo.of(run), [f"forked at {run.parent.seq}"] if run.parent else []
             notes = [info.name, "deleted" if run.deleted else info.status, *(["sub-task"] if info.owner else []), *how]
-            say(
-                one_line(f"{branch}{run.labels.get(ORIGINAL_ID, run.id)}  ({', '.join(notes)})"),
-                "bold" * (run.uid == asked.uid),
+            branch = "".join(
+                ["   " if end else "│  " for end in ends[:-1]] + ["└─ " if end else "├─ " for end in ends[-1:]]
             )
-            found = [*await children_of(world, run), *filter(None, [below.get(run.uid)])]
-            children = list({child.uid: child for child in found if child.uid not in seen}.values())
-            seen.update(child.uid for child in children)
-            for index, child in enumerate(reversed(children)):
-                pending.append((child, trunk + ("├─ " if index else "└─ "), trunk + ("│  " if index else "   ")))
-
-
-async def _above(world: World, run: Run) -> Run | None:
-    if run.parent is not None:
-        return await world.runs.get_by_uid(run.parent.uid)
-    with suppress(NotFound):
-        if OWNER in run.labels and is_under(run, owner := await world.runs.get(run.labels[OWNER])):
-            return owner
-    return None
+            line = f"{branch}{run.labels.get(ORIGINAL_ID, run.id)}  ({', '.join(notes)})"
+            say(one_line(line), "bold" * (run.uid == asked.uid))
 
 
 def parse_labels(labels: list[str]) -> dict[str, str]:

@@ -97,6 +97,7 @@ class Snapshot(Record):
     seed: str
     context: Packed
     state: Packed
+    trace: list[str] | None = None
 
 
 @dataclass
@@ -111,6 +112,14 @@ class Replied(Record):
     error: str = ""
     message: str = ""
     usage: dict[str, int] | None = None
+
+
+@dataclass
+class Traced(Record):
+    """The trace id, span id and flags, in hex, of the first span of this turn or run."""
+
+    type = "traced"
+    ids: list[str]
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from typing import TypeVar
 
 from harness.host import logger
@@ -13,6 +14,8 @@ T = TypeVar("T")
 
 CLIENT_PATIENCE = 20.0
 FOREVER = math.inf
+PATIENCE: ContextVar[float] = ContextVar("durable_world.patience", default=FOREVER)
+"""Cuts the patience of a client's calls in this context."""
 
 
 async def patiently(request: Callable[[], Awaitable[T]], patience: float = CLIENT_PATIENCE) -> T:
@@ -25,7 +28,7 @@ async def patiently(request: Callable[[], Awaitable[T]], patience: float = CLIEN
         except Unavailable as error:
             now = asyncio.get_running_loop().time()
             if give_up is None:
-                give_up = now + patience
+                give_up = now + (patience if patience == FOREVER else min(patience, PATIENCE.get()))
                 logger.info("Storage is unavailable; retrying. %s", error)
             if now >= give_up:
                 raise

@@ -1,5 +1,6 @@
 """The one writer of a run's log. Records gather here until a commit stores them together."""
 
+import time
 from collections.abc import Awaitable, Mapping, Sequence
 from functools import partial
 
@@ -96,7 +97,9 @@ class LogWriter:
         for payload, position in self._unstored[:count]:
             payloads.append(payload)
             acknowledge = position or acknowledge
+        began = time.perf_counter()
         await self._tenure.request(partial(self._send, payloads, acknowledge, status, leaving))
+        self._host.measure("commit", time.perf_counter() - began, self._tenure.run.definition)
         del self._unstored[:count]
         self._seq += count
         self.status, self._new_labels = status, None

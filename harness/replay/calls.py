@@ -27,6 +27,8 @@ class Call:
     idempotency_key: str | None = None
     """Replaces the one that is derived from the run and the call's id."""
     verify: Callable[[], Awaitable[object]] | None = None
+    shown: Callable[[], str] | None = None
+    """Its input, for a span that is to have content."""
 
 
 class CallError(Exception):

@@ -69,6 +69,7 @@ class _Loaded(Generic[S]):
     seq: int = 0
     seed: str = ""
     context: Packed = None
+    trace: list[str] | None = None
     time: int = 0
     events: int = 0
     """Since the latest snapshot, like `size`."""
@@ -101,9 +102,10 @@ class FoldedProgram(Program, Generic[S]):
             tail, loaded = await read_tail(world, run, run.last_seq, self._fold.restore, FOREVER), self._loaded
             if (snapshot := tail.snapshot) is not None:
                 loaded.state, loaded.seed, loaded.context = tail.state, snapshot.seed, snapshot.context
-                loaded.time, loaded.snapshot_size = snapshot.at, tail.snapshot_size
+                loaded.time, loaded.snapshot_size, loaded.trace = snapshot.at, tail.snapshot_size, snapshot.trace
             records, loaded.size = tail.records, tail.size
         journal.seed, journal.context, journal.log.time = loaded.seed, loaded.context, loaded.time
+        journal.trace = loaded.trace
         for record in records:
             journal.apply(record)
 
@@ -123,7 +125,7 @@ class FoldedProgram(Program, Generic[S]):
             return
         before = journal.log.size
         try:
-            snapshot = Snapshot(self._fold.version, journal.seed, journal.context, pack(loaded.state))
+            snapshot = Snapshot(self._fold.version, journal.seed, journal.context, pack(loaded.state), journal.trace)
             if not self._fold.is_exact and not _is_same(self._fold.restore(snapshot), loaded.state):
                 raise Unencodable("It does not come back the same. Use plain containers and annotated classes.")
             journal.record(snapshot)
@@ -139,6 +141,7 @@ class FoldedProgram(Program, Generic[S]):
         if journal.is_settled:
             loaded.seq, loaded.seed, loaded.context = journal.log.length, journal.seed, journal.context
             loaded.time, loaded.size = journal.log.time, loaded.size + journal.log.size
+            loaded.trace = journal.trace
             size = self._fold.weigh(loaded.state) or loaded.snapshot_size + loaded.size
             self.tenure.host.states.put(self.tenure.run.uid, loaded, size)
 

@@ -18,12 +18,16 @@ from harness.log.codec import Packed
 from harness.log.events import (
     Abandoned,
     Failure,
+    Finished,
     ForkPoint,
     Intent,
     Outcome,
     Record,
     Retried,
     Started,
+    Traced,
+    TurnEnded,
+    TurnStarted,
     Uncertain,
     Verified,
 )
@@ -42,6 +46,9 @@ class Journal:
         self.deliver: Callable[[Record], None] = lambda record: None
         self.seed = ""
         self.context: Packed = None
+        self._turn: str | None = None
+        self.trace: list[str] | None = None
+        self.spans = tenure.host.telemetry and tenure.host.telemetry._spans(self)
         self._awaited: dict[str, Call] = {}
         """Requested, and without a final outcome. Each is also in `_grounded`, `_begun` or `_flying`."""
         self._grounded: dict[str, Call] = {}
@@ -126,7 +133,16 @@ class Journal:
             self._attempts[record.call].is_cleared = True
         elif isinstance(record, Retried):
             self._attempts.pop(record.call or "", None)
+        elif isinstance(record, Traced):
+            self.trace = record.ids
+        elif isinstance(record, TurnStarted):
+            self.trace, self._turn = None, record.turn
+        elif self.spans and isinstance(record, TurnEnded | Finished):
+            # A queued turn can be withdrawn while another goes on.
+            if isinstance(record, Finished) or self._turn in (None, record.turn):
+                self.spans.end(record)
         elif isinstance(record, ForkPoint):
+            self.trace = None
             self._attempts.clear()
             self._withdrawn.clear()
 
@@ -172,6 +188,10 @@ class Journal:
         return False
 
     def _close(self, call: Call, outcome: Outcome) -> None:
+        if self.spans and (attempts := self._attempts[call.id]).failure is None:
+            self.spans.begin()
+            with self.spans.attempt(call, attempts.intent, is_past=True) as describe_span:
+                describe_span(outcome)
         if is_verifiable(call, outcome):
             self._grounded.pop(call.id, None)
             self._flying[call.id] = asyncio.create_task(self._fly(call, self._attempts[call.id], outcome))
@@ -193,6 +213,8 @@ class Journal:
             if attempts and attempts.retry_at > self.tenure.host.now():
                 continue
             self._reach("before_intent", call.name)
+            if self.spans:
+                self.spans.begin()
             del self._grounded[call.id]
             self._begun.append(call)
             number, arguments = (attempts.intent.attempt + 1, None) if attempts else (1, call.arguments)
@@ -203,7 +225,9 @@ class Journal:
         begun, self._begun = self._begun, []
         for call in begun:
             self._reach("after_intent", call.name)
-            self._flying[call.id] = asyncio.create_task(self._fly(call, self._attempts[call.id]))
+            self._flying[call.id] = asyncio.create_task(
+                (self._fly_in_span if self.spans else self._fly)(call, self._attempts[call.id])
+            )
 
     async def land_all(self) -> None:
         """Let the bodies in flight end, and queue their outcomes for the log without handing them over."""
@@ -219,6 +243,11 @@ class Journal:
         for task in self._flying.values():
             task.cancel()
         return list(self._flying.values())
+
+    async def _fly_in_span(self, call: Call, attempts: Attempts) -> None:
+        with self.spans.attempt(call, attempts.intent) as describe_span:
+            await self._fly(call, attempts)
+            describe_span(self._landed[-1][1])
 
     async def _fly(self, call: Call, attempts: Attempts, doubt: Outcome | None = None) -> None:
         """Run the body, unless there is already an outcome in `doubt`, and verify an outcome that is in doubt."""

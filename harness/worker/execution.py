@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from harness.errors import Diverged, describe, summarise
-from harness.host import logger
+from harness.host import RUN_ID, logger
 from harness.log.envelope import WrongKey
 from harness.log.events import Blocked, Finished, HandedBack, Note, Parked, Record, decode
 from harness.log.reader import last_of
@@ -49,6 +49,9 @@ class Execution:
     async def run(self) -> None:
         """Whatever goes wrong with this run stays with it: nothing but cancellation is raised."""
         run = self.tenure.run
+        RUN_ID.set(run.id)
+        if run.status == Status.RUNNING:
+            self._host.measure("takeover", 1, run.definition)
         try:
             with self._host.world.hints.listen(inbox_topic(run.uid), self.tenure.notice_mail):
                 await (self._absorb_mail() if run.status in FINISHED else self._execute())
@@ -79,6 +82,8 @@ class Execution:
             await self._block(program, summarise(error))
         finally:
             bodies = self._journal.abort()
+            if self._journal.spans:
+                self._journal.spans.end()
             await program.close()
             if bodies:
                 await asyncio.wait(bodies, timeout=UNWIND_SECONDS)
@@ -134,6 +139,7 @@ class Execution:
         """Move the inbox into the log. `catch_up` first records what was due before each message was sent."""
         self.tenure.has_mail = False
         for position, record in await self._mail():
+            self._host.measure("queue", max(0, self._host.now() - record.at) / 1000, self.tenure.run.definition)
             catch_up(record.at - 1)
             self.tenure.received = position
             self._journal.record(record, position=position)
@@ -187,6 +193,7 @@ class Execution:
                 earlier = await last_of(self._host.world, run, Blocked)
         if earlier is None or earlier.reason != reason:
             logger.warning("The run %r is blocked. %s", run.id, reason)
+            self._host.measure("blocked", 1, run.definition)
             self._log.add(earlier := Blocked(reason))
         # Its messages stay in the inbox. They count as seen, or they would make the run due again at once.
         seen = max(run.inbox_length, self.tenure.received + len(mail))

@@ -20,6 +20,7 @@ PACKAGES = [
     "harness",
     "harness.models",
     "harness.testing",
+    "harness.web",
     "harness.workspace",
 ]
 OURS = ("world", "backends", "conformance", "harness")
