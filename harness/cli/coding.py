@@ -1,6 +1,7 @@
 """`durable-world code` and `files`."""
 
 import asyncio
+import importlib
 import shlex
 import sys
 from pathlib import Path
@@ -25,6 +26,7 @@ from harness.workspace.definition import sandbox, virtual
 from harness.workspace.files import Files, seeded_at
 from world import Invalid, NotFound
 
+HARNESSES = ("claude-code", "codex", "opencode", "pi", "pi-durable")
 INSTRUCTIONS = (
     "You are a careful software engineer, working on a copy of the user's project in /workspace. Read before you "
     "change, keep changes to what the task needs, and run the tests if you can. Do not commit: the user reviews your "
@@ -40,6 +42,7 @@ def code(
     session: Annotated[
         str | None, typer.Option(help="Go on with this session, with the options that it began with.")
     ] = None,
+    harness: Annotated[str | None, typer.Option(help=f"Another harness's loop: {', '.join(HARNESSES)}.")] = None,
     is_virtual: Annotated[bool, typer.Option("--virtual", help="A shell with no real programs.")] = False,
     network: Annotated[bool, typer.Option("--network", help="Let commands use the host's network.")] = False,
     expose: Annotated[list[Path] | None, typer.Option(help="A path that commands may read. Can be repeated.")] = None,
@@ -50,6 +53,7 @@ def code(
     given = {
         "dir": folder and str(folder.resolve()),
         "model": model,
+        "harness": harness,
         "virtual": is_virtual,
         "network": network,
         "expose": [str(path.resolve()) for path in expose or ()],
@@ -133,7 +137,7 @@ async def _options(id: str | None, given: dict[str, Any], *, must_exist: bool) -
             return {"dir": str(Path.cwd()), **given}
     if not isinstance(stored := unpack(started.context), dict) or "dir" not in stored:
         raise Invalid(f"{id!r} is not a session of `durable-world code`.")
-    for name in ("dir", "virtual"):
+    for name in ("dir", "virtual", "harness"):
         if given.get(name, stored.get(name)) != stored.get(name):
             raise Invalid(f"The session {id!r} began with another --{name}. Leave the option out.")
     return stored
@@ -152,8 +156,14 @@ def _agent(id: str, options: dict[str, Any], root: Path) -> Agent:
             expose=options.get("expose", ()),
         )
     # A name of its own keeps this command from taking up another's session, with other options.
-    return Agent(
-        f"code-{digest(id)[:12]}",
+    name, make = f"code-{digest(id)[:12]}", Agent
+    if (harness := options.get("harness")) is not None:
+        if harness not in HARNESSES:
+            raise Invalid(f"There is no harness {harness!r}. Choose from {', '.join(HARNESSES)}.")
+        module = harness.replace("-", "_")
+        make = getattr(importlib.import_module(f"harness.adapters.{module}"), module)
+    return make(
+        name,
         model=options["model"],
         instructions=INSTRUCTIONS,
         tools=[subtask],

@@ -122,6 +122,9 @@ class Execution:
             await self._log.commit()
             program.committed()
             journal.launch()
+            if is_busy and not (journal.is_busy or program.is_busy):
+                # What was about to start lost its place during the commit, so nothing would ring the bell.
+                continue
             # The clock may be one that jumps, so a long wait is looked at again each poll.
             await tenure.bell.wait(None if due is None else min((due - self._host.now()) / 1000, self._host.poll))
 

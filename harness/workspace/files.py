@@ -98,7 +98,8 @@ def unified(path: str, old: File | None, new: File | None) -> str:
         return ""
     path = path if path.isprintable() else ascii(path)
     kinds = ["nothing" if file is None else file.kind for file in (old, new)]
-    head = f"diff a/{path} b/{path}" + (f" ({kinds[0]} to {kinds[1]})\n" if kinds[0] != kinds[1] else "\n")
+    change = f"new {kinds[1]}" if old is None else "deleted" if new is None else " to ".join(kinds)
+    head = f"diff a/{path} b/{path}" + (f" ({change})\n" if kinds[0] != kinds[1] else "\n")
     contents = [b"" if file is None else file.data for file in (old, new)]
     if any(b"\0" in data for data in contents):
         return f"{head}Binary files differ\n"

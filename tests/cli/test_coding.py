@@ -1,5 +1,9 @@
+import shutil
+from pathlib import Path
+
 import pytest
 
+from conformance.servers import npm
 from tests.support.model_server import KEY, Call, ModelServer, Pause, Reply
 
 
@@ -48,3 +52,14 @@ def test_a_killed_task_resumes(cli, server):
 def test_bad_options_say_what_to_do(cli):
     assert "--model" in cli("code", "Do it", status=1)[1]
     assert "no run 'x'" in cli("code", "--session", "x", status=1)[1]
+
+
+@pytest.mark.slow
+def test_another_harness_does_the_work(cli, server, bubblewrap):
+    programs = npm.install("pi", "@earendil-works/pi-coding-agent@1.10.0") / ".bin"
+    variables = {"HOME": str(cli.folder), "ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_API_KEY": KEY}
+    variables["PATH"] = f"{programs}:{npm.node().parent}:{Path(shutil.which('bwrap')).parent}"
+    server.script(Reply(Call("write", {"path": "a", "content": "by pi"})), "Done.")
+    cli("code", "Do it", "--harness", "pi", "--model", "anthropic/m", "--yes", **variables)
+    assert (cli.folder / "a").read_text() == "by pi"
+    assert "Choose from" in cli("code", "Do it", "--harness", "vi", "--model", "anthropic/m", status=1)[1]

@@ -3,9 +3,12 @@
 import asyncio
 
 from backends import open_world
+from examples.ledger import Deposit, account
 from harness import Agent, Runtime, projection, tool
 from harness.log.writer import LogWriter
 from harness.testing import ScriptedModel, call
+from tests.support.spies import intercept
+from tests.support.waiting import reaches, until
 
 
 async def test_a_stopping_worker_does_not_spin_while_a_projection_ends(monkeypatch):
@@ -35,3 +38,32 @@ async def test_a_stopping_worker_does_not_spin_while_a_projection_ends(monkeypat
         await working.wait()
         await feeding.wait()
     assert len(commits) < 20
+
+
+async def test_a_run_that_loses_the_last_place_for_projections_during_a_commit_is_released():
+    agent, gate, both = Agent("a", model=ScriptedModel()), asyncio.Event(), asyncio.Barrier(2)
+
+    @projection(agent, account)
+    async def slow(change):
+        await gate.wait()
+
+    async def in_step(append, batch):
+        if batch.status == "running":
+            await both.wait()
+        await append(batch)
+
+    async with Runtime(
+        agent, account, slow, world=(world := open_world("memory")), concurrency=1, poll=0.02
+    ) as runtime:
+        await reaches(ada := await runtime.entity(account, "ada"), "idle")
+        await until(lambda: world.events.read(ada._run.uid))
+        intercept(world.events, "append", in_step)
+        session = await runtime.session(agent)
+        await ada.execute(Deposit(1))
+
+        async def statuses():
+            return sorted([await ada.status(), await session.status()]) == ["idle", "running"]
+
+        await until(statuses, 10)
+        world.events.__dict__.pop("append")
+        gate.set()
