@@ -1,0 +1,95 @@
+"""Calls that an agent framework makes from workflow code. Their bodies are closures, known by a key."""
+
+from collections.abc import Awaitable, Callable, Collection
+from contextvars import Context, copy_context
+from dataclasses import dataclass
+from typing import Any
+
+from harness.adapters.framework_errors import rebuilt, written
+from harness.durations import Duration
+from harness.errors import PossiblyRan, StepFailed
+from harness.log.classes import NO_CLASSES, Classes
+from harness.log.codec import digest, pack
+from harness.replay.calls import CURRENT, Call, CallError
+from harness.replay.policy import Policy
+from harness.replay.workflow_program import running_workflow
+from world import Invalid
+
+Body = Callable[[], Awaitable[object]]
+
+Patience = Callable[[Exception], float | None]
+"""The least number of seconds to wait before another attempt after this error, or None if no attempt can help."""
+
+
+@dataclass(frozen=True)
+class Policies:
+    safe: frozenset[str]
+    model: Policy
+
+    @classmethod
+    def checked(cls, safe: Collection[str], retries: int, backoff: Duration, timeout: Duration | None) -> "Policies":
+        if isinstance(safe, str) or not all(isinstance(name, str) for name in safe):
+            raise Invalid(f'safe= takes the names of tools, such as ["look_up"], not {safe!r}.')
+        return cls(frozenset(safe), Policy.checked("safe", retries, backoff, timeout))
+
+    def of_tool(self, name: str) -> Policy:
+        return Policy("safe" if name in self.safe else "never")
+
+
+def possibly_ran(reason: str = "it was cut off before its result was stored") -> str:
+    return f"This call possibly ran: {reason}. Check whether it took effect before you call it again."
+
+
+def is_transient(status: int) -> bool:
+    return status in (408, 409, 429) or status >= 500
+
+
+async def journalled(
+    name: str,
+    key: dict[str, object],
+    policy: Policy,
+    body: Body,
+    *,
+    patience: Patience = lambda error: None,
+    classes: Classes = NO_CLASSES,
+) -> Any:
+    """The body's stored result, or its error as rebuilt from the log, so that a replay sees the same.
+
+    The call is known by `name`, `key` and how many such calls came before it. The body runs on the worker's loop with
+    the caller's context variables, where frameworks keep the state of their run. Raises `PossiblyRan` as a step does.
+    """
+    program = running_workflow()
+    if program is None:
+        return await body()
+    context = copy_context()
+
+    async def attempt() -> object:
+        try:
+            return await _within(context, body)
+        except PossiblyRan:
+            raise
+        except Exception as error:
+            wait = patience(error)
+            raise CallError(
+                type(error).__name__, written(error), retryable=wait is not None, retry_after=wait
+            ) from error
+
+    arguments = pack(key)
+    identity = f"{name}:{digest(arguments)}"
+    call = Call(f"{identity}:{program.occurrence(identity)}", "step", name, policy, attempt, arguments)
+    try:
+        return await program.call(call, classes)
+    except StepFailed as failure:
+        if (error := rebuilt(failure.message)) is None:
+            raise
+        # The cause tells `run.retry()` which call the run died of.
+        raise error from failure
+
+
+async def _within(context: Context, body: Body) -> object:
+    tokens = [variable.set(value) for variable, value in context.items() if variable is not CURRENT]
+    try:
+        return await body()
+    finally:
+        for token in tokens:
+            token.var.reset(token)

@@ -1,0 +1,150 @@
+"""Pydantic AI agents in workflows, through its durability capability. See docs/frameworks.md."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from pydantic_ai import AgentRunResult, RunContext
+from pydantic_ai._utils import _disable_threads, disable_threads
+from pydantic_ai.agent import EventStreamHandler
+from pydantic_ai.capabilities import WrapRunHandler
+from pydantic_ai.durable_exec import (
+    JSON_CODEC,
+    BaseDurabilityCapability,
+    DurabilityEngineSpec,
+    DurableOperationId,
+    JournalCallableOperationBackend,
+    RoleBasedOperationConfig,
+    ToolsetCallToolId,
+    is_non_retryable,
+)
+from pydantic_ai.exceptions import (
+    FallbackExceptionGroup,
+    ModelAPIError,
+    ModelHTTPError,
+    ModelQuotaExceededError,
+    ModelRequestRejectedError,
+    ToolFailed,
+)
+from pydantic_ai.models import Model
+from pydantic_ai.tools import AgentDepsT
+
+from harness.adapters.framework_calls import Body, Policies, is_transient, journalled, possibly_ran
+from harness.durations import Duration
+from harness.errors import PossiblyRan
+from harness.log.codec import digest, pack
+from harness.replay.calls import current_call
+from harness.replay.policy import Policy
+from harness.replay.workflow_program import running_workflow
+
+__all__ = ["Durability"]
+
+
+class Durability(BaseDurabilityCapability[AgentDepsT]):
+    """Among an agent's `capabilities`, it journals the model and tool calls of each run inside a workflow.
+
+    After a crash, the tools named in `safe` run again with the same idempotency key, and the model is told that any
+    other possibly ran. Outside a workflow it does nothing. `name`, `models` and `event_stream_handler` are those of
+    Pydantic AI's own durability capabilities.
+    """
+
+    engine_spec = DurabilityEngineSpec(
+        engine_name="durable-world",
+        durable_unit_noun="call",
+        durable_container_noun="workflow",
+        codec=JSON_CODEC,
+        toolset_lifecycles={
+            "function": "enter-outside-durable",
+            "mcp": "enter-outside-durable",
+            "dynamic": "enter-never",
+        },
+        # These would run with no journal.
+        unsupported_runtime_toolset_kinds=frozenset({"function", "mcp", "dynamic"}),
+        thread_wakeable_loop=False,
+        _records_unit_failures=True,
+    )
+
+    def __init__(
+        self,
+        *,
+        safe: Collection[str] = (),
+        model_retries: int = 8,
+        model_backoff: Duration = 1.0,
+        model_timeout: Duration | None = None,
+        name: str | None = None,
+        models: Mapping[str, Model] | None = None,
+        event_stream_handler: EventStreamHandler[AgentDepsT] | None = None,
+    ) -> None:
+        super().__init__(models=models, event_stream_handler=event_stream_handler, name=name)
+        self._policies = Policies.checked(safe, model_retries, model_backoff, model_timeout)
+
+    @property
+    def in_durable_context(self) -> bool:
+        return running_workflow() is not None
+
+    def get_durable_operation_backend(self) -> JournalCallableOperationBackend[Policy]:
+        return _Backend(self.name, self.default_model_id, self._policies)
+
+    async def wrap_run(self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
+        if not self.in_durable_context:
+            return await super().wrap_run(ctx, handler=handler)
+        # Plain `def` instructions, validators and hooks would go to a thread, which workflow code cannot use.
+        with disable_threads():
+            return await super().wrap_run(ctx, handler=handler)
+
+
+class _Backend(JournalCallableOperationBackend[Policy]):
+    def __init__(self, agent: str, default_model: str | None, policies: Policies) -> None:
+        safe = Policy("safe")
+
+        def of_tool(operation: DurableOperationId, tool: object, name: str) -> Policy:
+            return policies.of_tool(name) if isinstance(operation, ToolsetCallToolId) else safe
+
+        config = RoleBasedOperationConfig(
+            model=policies.model, event=safe, capability=safe, tool=safe, resolve_tool=of_tool
+        )
+        super().__init__(agent_name=agent, default_model_id=default_model, config=config)
+
+    def execution_attempt(self) -> int:
+        try:
+            return current_call().attempt
+        except RuntimeError:
+            return 1
+
+    async def execute(
+        self, *, operation_id: DurableOperationId, name: str, body: Body, cache_key: tuple[object, ...], config: Policy
+    ) -> object:
+        async def with_threads() -> object:
+            token = _disable_threads.set(False)
+            try:
+                return await body()
+            finally:
+                _disable_threads.reset(token)
+
+        # Messages hold timestamps and random ids. A tool call's id comes from a stored response, so it replays.
+        context = next((part for part in cache_key if isinstance(part, RunContext)), None)
+        if context is None or not isinstance(operation_id, ToolsetCallToolId):
+            key = {} if context is None else _prompt_key(context)
+            return await journalled(name, key, config, with_threads, patience=_patience)
+        try:
+            return await journalled(name, {"tool": context.tool_name, "id": context.tool_call_id}, config, with_threads)
+        except PossiblyRan as error:
+            # Unlike `ModelRetry`, this neither asks for the call again nor uses up the tool's retries.
+            raise ToolFailed(possibly_ran()) from error
+
+
+def _prompt_key(context: RunContext[Any]) -> dict[str, object]:
+    parts = [context.prompt] if isinstance(context.prompt, str) else context.prompt or ()
+    return {"prompt": digest(pack([part for part in parts if isinstance(part, str)]))}
+
+
+def _patience(error: Exception) -> float | None:
+    if isinstance(error, FallbackExceptionGroup):
+        return min((wait for wait in map(_patience, error.exceptions) if wait is not None), default=None)
+    if (
+        not isinstance(error, ModelAPIError)
+        or is_non_retryable(error)
+        or isinstance(error, ModelRequestRejectedError | ModelQuotaExceededError)
+        or (isinstance(error, ModelHTTPError) and not error.in_stream and not is_transient(error.status_code))
+    ):
+        return None
+    return error.retry_after or 0.0
