@@ -131,10 +131,7 @@ async def test_streaming_from_a_model_given_by_name(runtime, server, name):
         async with agent.run_stream("Count") as stream:
             return await stream.get_output()
 
-    try:
-        assert await live_and_replayed(runtime, code) == "One two three."
-    finally:
-        await agent.model.client.close()
+    assert await live_and_replayed(runtime, code) == "One two three."
 
 
 async def test_approval(runtime):
