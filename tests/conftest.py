@@ -9,10 +9,10 @@ from conformance.servers import MongoDB, Postgres, Redis, Turso, conda, running
 pytest_plugins = ["tests.support.worlds", "tests.support.cli"]
 
 SLOW = re.compile(
-    r"::Test(ReplicaSet|Redis7|ValkeyCluster|Tursodb|LibsqlClient)::|through_motor|example_backend"
-    r"|^tests/crashes/.*\[(mongodb|redis|turso)"
+    r"::Test(ReplicaSet|Redis7|ValkeyCluster|Tursodb|LibsqlClient)::|through_motor|example_backend|a_thousand_streams"
+    r"|^tests/(?!backends|compatibility).*\[.*(mongodb|redis|turso)|^tests/adapters/|^tests/crashes/test_coding"
 )
-"""The same tests again on further servers. `make test-all` runs them."""
+"""The same tests again on further servers, and those of other people's programs. `make test-all` runs them."""
 
 
 def pytest_collection_modifyitems(items):
