@@ -1,0 +1,143 @@
+"""Pi Durable, which is a library, in two ways.
+
+`pi_durable` makes an agent of it, run by `pi_durable_runner.mjs`. The commits of a turn are its mirror, stored together
+when the turn ends; until then the proxy and the gate keep the turn durable, as they do for any program.
+
+`serve_storage` is for a Pi Durable program of your own, which recovers by its own rules. Each commit is stored in a
+World before Pi Durable sees it succeed.
+"""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Unpack
+
+from harness.adapters.process.agent import Options, ProgramAgent
+from harness.adapters.process.bridge import Bridge
+from harness.adapters.process.program_kind import Conversation, ProgramKind, installation_of
+from harness.agent.agent import Agent
+from harness.log.patience import patiently
+from harness.models import Image
+from world import MAX_PAYLOAD, Invalid, Lease, World
+
+STORAGE_MODULE = Path(__file__).with_name("pi_durable_storage.mjs")
+"""The JavaScript end of `serve_storage`."""
+
+_RUNNER = Path(__file__).with_name("pi_durable_runner.mjs")
+_PACKAGE = "@earendil-works/pi-durable"
+_COMMITS = "commits.jsonl"
+
+
+def pi_durable(
+    name: str,
+    *,
+    model: str,
+    program: str | Path | None = None,
+    node: str | Path | None = None,
+    **options: Unpack[Options],
+) -> Agent:
+    """Pi Durable with its coding tools as an agent.
+
+    `program` is the package's folder, by default in the nearest `node_modules` from the working directory up. `node` is
+    found on PATH by default.
+    """
+    return _LibraryAgent(_PiDurable(program, node), name, model, **options)
+
+
+async def serve_storage(
+    world: World,
+    lease: Lease,
+    reader: asyncio.StreamReader,
+    writer: asyncio.StreamWriter,
+    *,
+    stream: str = "pi-durable",
+) -> None:
+    """Keep the commits of one `connectStorage` in a stream of the leased run, until it hangs up.
+
+    The caller renews the lease. Whatever this raises, such as `LeaseLost`, it hangs up first, which fails that commit
+    and all later ones.
+    """
+    try:
+        stored = 0
+        while chunks := (await patiently(partial(world.streams.read, lease.uid, stream, stored))).chunks:
+            writer.writelines(chunk.payload + b"\n" for chunk in chunks)
+            await writer.drain()
+            stored += len(chunks)
+        # An empty line ends the history, and from then on each one is a receipt.
+        writer.write(b"\n")
+        async for commit in _lines(reader):
+            await patiently(partial(world.streams.append, lease, stream, stored, [commit]))
+            stored += 1
+            writer.write(b"\n")
+    finally:
+        writer.close()
+
+
+async def _lines(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
+    """Whole lines only, whatever the reader's own limit."""
+    line = bytearray()
+    while data := await reader.read(2**16):
+        *ends, rest = data.split(b"\n")
+        for end in ends:
+            yield bytes(line + end)
+            line.clear()
+        line += rest
+        if len(line) > MAX_PAYLOAD:
+            raise Invalid(f"A commit of Pi Durable is over the limit of {MAX_PAYLOAD} bytes.")
+
+
+class _LibraryAgent(ProgramAgent):
+    async def _versions(self, command: list[str]) -> list[str]:
+        """A library has no `--version`."""
+        return [json.loads(await asyncio.to_thread(Path(command[-1]).read_bytes))["version"]]
+
+
+class _PiDurable(ProgramKind):
+    title = "Pi Durable"
+    version = "1.6.1"
+    how_to_install = f"With Node 22.19 or later: npm install {_PACKAGE}@{version}"
+    providers = ("anthropic", "openai", "openai-chat")
+    builtins = ("read", "bash", "edit", "write")
+    read_only = ("read",)
+
+    def __init__(self, program: str | Path | None, node: str | Path | None) -> None:
+        self._program, self._node = program, node
+
+    def command(self) -> list[str]:
+        nearby = (each / "node_modules" / _PACKAGE for each in (Path.cwd(), *Path.cwd().parents))
+        for folder in [Path(self._program)] if self._program else nearby:
+            if (manifest := folder / "package.json").is_file():
+                return [self.find("node", self._node), str(_RUNNER), str(manifest.resolve())]
+        raise Invalid(f"{self.title} needs the program {self._program or _PACKAGE}. {self.how_to_install}")
+
+    @asynccontextmanager
+    async def open(self, bridge: Bridge) -> AsyncIterator[Conversation]:
+        settings = {name: getattr(bridge, name) for name in ("url", "token", "provider", "model", "instructions")}
+        settings["tools"] = list(map(asdict, bridge.tools))
+        saved, command = b"".join(bridge.saved), self.command()
+        await bridge.write({"bridge.json": json.dumps(settings).encode(), _COMMITS: saved})
+        async with bridge.spawn(command, {}, [installation_of(command[-1])]) as process:
+            yield _Conversation(bridge, process, len(saved))
+
+
+class _Conversation:
+    def __init__(self, bridge: Bridge, process: asyncio.subprocess.Process, restored: int) -> None:
+        self._bridge, self._process, self._restored = bridge, process, restored
+
+    async def prompt(self, text: str, images: Sequence[Image]) -> None:
+        pictures = [{"type": "image", "data": image.base64, "mimeType": image.media_type} for image in images]
+        await self._tell([{"type": "text", "text": text}] * bool(text) + pictures)
+
+    async def export(self) -> bytes:
+        await self._tell(None)
+        return (await self._bridge.read(_COMMITS))[self._restored :]
+
+    async def _tell(self, content: object) -> None:
+        assert self._process.stdin is not None and self._process.stdout is not None
+        self._process.stdin.write(json.dumps(content).encode() + b"\n")
+        if not await self._process.stdout.readline():
+            raise EOFError("It exited.")

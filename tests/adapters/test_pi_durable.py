@@ -1,0 +1,25 @@
+from conformance.servers import npm
+from harness.adapters.pi_durable import _Conversation, pi_durable
+from tests.adapters.suite import ProgramSuite
+from tests.adapters.wire_checks import WireChecks
+from tests.support.model_server import Call
+
+
+def package():
+    return npm.install("pi-durable", "@earendil-works/pi-durable@1.6.1") / "@earendil-works/pi-durable"
+
+
+def make(name, **options):
+    return pi_durable(name, **{"model": TestPiDurable.model, "program": package(), "node": npm.node(), **options})
+
+
+class TestPiDurable(ProgramSuite, WireChecks):
+    model = "anthropic/m"
+    shell_tool = "bash"
+    conversation = _Conversation
+
+    def shell(self, command):
+        return Call("bash", {"command": command})
+
+    def read(self, path):
+        return Call("read", {"path": path})
