@@ -51,7 +51,9 @@ class _Pi(ProgramKind):
     @asynccontextmanager
     async def open(self, bridge: Bridge) -> AsyncIterator[Conversation]:
         api, path = _APIS[bridge.provider]
-        model = {"id": bridge.model, "input": ["text", "image"]}
+        model: dict[str, Any] = {"id": bridge.model, "input": ["text", "image"]}
+        if bridge.provider == "openai-chat":
+            model["compat"] = {"supportsStore": False}
         provider = {"baseUrl": bridge.url + path, "api": api, "apiKey": bridge.token, "models": [model]}
         files: dict[str, Any] = {
             ".pi/agent/models.json": {"providers": {"proxy": provider}},

@@ -17,14 +17,16 @@ const post = (path, body) =>
 
 const gated = (tool) => ({
   ...tool,
-  async execute(id, ...rest) {
+  async execute(own, ...rest) {
+    // Over the Responses API, Pi joins the item's id to the call's.
+    const [id] = own.split("|");
     const gate = await post("/gate", { id });
     if (gate.run !== true) {
       if (gate.is_error) throw new Error(gate.text);
       return { content: [{ type: "text", text: gate.text }], details: {} };
     }
     try {
-      const result = await tool.execute(id, ...rest);
+      const result = await tool.execute(own, ...rest);
       const text = result.content.map((part) => part.text ?? "(an image)").join("\n");
       await post("/report", { id, text, is_error: Boolean(result.isError) });
       return result;

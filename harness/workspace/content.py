@@ -78,9 +78,14 @@ class ContentWriter:
         self._tenure, self._drive = tenure, drive
         self._length = tenure.run.streams.get(STREAM, 0)
         self._unsure: list[bytes] = []
+        self._turns = asyncio.Lock()
 
     async def store(self, manifest: Manifest, files: AsyncIterator[tuple[str, File | None]]) -> dict[str, Any]:
         """The delta that puts these files in the manifest."""
+        async with self._turns:
+            return await self._store(manifest, files)
+
+    async def _store(self, manifest: Manifest, files: AsyncIterator[tuple[str, File | None]]) -> dict[str, Any]:
         entries: dict[str, list[Any] | None] = {}
         places: dict[str, Place] = {}
         await self._append(self._unsure)

@@ -17,7 +17,7 @@ def main(pipe: int, deadline: float, command: list[str]) -> int:
     # The worker must see the program's own end of these close.
     os.close(0)
     while child.poll() is None:
-        if select.select([pipe], [], [], 0.005)[0]:
+        if select.select([pipe], [], [], 0.02)[0]:
             deadline = float((os.read(pipe, 65536).split() or [b"0"])[-1])
         if time.monotonic() > deadline:
             child.kill()

@@ -1,6 +1,7 @@
 from conformance.servers import npm
-from harness.adapters.pi import pi
+from harness.adapters.pi import _Conversation, pi
 from tests.adapters.suite import ProgramSuite
+from tests.adapters.wire_checks import WireChecks
 from tests.support.model_server import Call
 
 
@@ -9,9 +10,13 @@ def make(name, **options):
     return pi(name, **{"model": TestPi.model, "program": modules / ".bin/pi", "node": npm.node(), **options})
 
 
-class TestPi(ProgramSuite):
+class TestPi(ProgramSuite, WireChecks):
+    conversation = _Conversation
     model = "anthropic/m"
     shell_tool = "bash"
 
     def shell(self, command):
         return Call("bash", {"command": command})
+
+    def read(self, path):
+        return Call("read", {"path": path})

@@ -108,9 +108,13 @@ class Exchange:
         self.at_gate.discard(id)
         if id not in self._results:
             return None
-        self.skipped.add(id)
+        result = self._results[id]
         # The program may keep track of what it has read, and reading again does no harm.
-        return None if self._names[id] in self._read_only and not self._results[id].is_error else self._results[id]
+        reads_again = self._names[id] in self._read_only and not result.is_error
+        # The log has no copy of an image, so the program's own result is the better one.
+        if not (reads_again and "(an image)" in result.content.split("\n")):
+            self.skipped.add(id)
+        return None if reads_again else result
 
     def report(self, result: ToolResult) -> None:
         self.reported.setdefault(result.call_id, result)
