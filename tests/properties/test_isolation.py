@@ -94,7 +94,7 @@ async def test_input_that_would_be_stored_as_a_damaged_message_is_refused():
     with pytest.raises(Invalid, match="media type"):
         Image(b"", 5)
     with pytest.raises(Invalid, match="expected seq"):
-        await execute(None, "id", None, 0.0)
+        await execute(None, "id", None, 0.0, None)
 
 
 async def test_a_key_that_opens_no_session_is_an_error_and_not_an_empty_list(runtime):
