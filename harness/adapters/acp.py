@@ -1,0 +1,212 @@
+"""Any agent that speaks the Agent Client Protocol on its standard streams. It is started anew for each turn."""
+
+import asyncio
+import importlib
+import importlib.util
+import json
+import os
+import re
+import shutil
+import signal
+import tempfile
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any, Unpack, cast
+
+from harness.adapters.recorded import CANCEL_SECONDS, Approval, End, ForeignCall, Link, Options, RecordedAgent
+from harness.agent.agent import Agent
+from harness.errors import summarise
+from harness.host import Host
+from harness.models import Image, Message, ModelError, ToolResult, Usage
+from harness.models.protocol import Stop
+from world import Invalid
+
+_STOPS: dict[str, Stop] = {"max_tokens": "length", "max_turn_requests": "length", "refusal": "refusal"}
+_LONGEST_LINE = 64 * 2**20
+
+
+def acp_agent(
+    name: str,
+    command: Sequence[str | Path],
+    *,
+    cwd: str | Path,
+    env: Mapping[str, str] | None = None,
+    approval: Approval = True,
+    **options: Unpack[Options],
+) -> Agent:
+    """`command` runs in `cwd` on the worker's host, outside any sandbox, with `env` as its whole environment.
+
+    Its permission requests wait for a person, unless `approval` is False or a function of the tool's name and arguments
+    that says not to ask. Calls that it makes without asking are recorded once they have ended.
+    """
+    if isinstance(command, str) or not command:
+        raise Invalid('acp_agent takes a command as a list of words, such as ["opencode", "acp"].')
+    return _AcpAgent(name, list(map(str, command)), Path(cwd).absolute(), dict(env or {}), approval, options)
+
+
+class _AcpAgent(RecordedAgent):
+    def __init__(
+        self, name: str, command: list[str], cwd: Path, env: dict[str, str], approval: Approval, options: Options
+    ) -> None:
+        super().__init__(name, "acp", (), approval, options)
+        self._command, self._cwd, self._env = command, cwd, env
+
+    async def prepare(self, host: Host) -> None:
+        if importlib.util.find_spec("acp") is None:
+            raise Invalid("acp_agent needs its extra: pip install 'durable-world[acp]'")
+        if not self._cwd.is_dir():
+            raise Invalid(f"The cwd= of the agent {self.name!r} is not a directory: {self._cwd}")
+        self._program()
+        await asyncio.to_thread(importlib.import_module, "acp")
+        await super().prepare(host)
+
+    def link(self, host: Host, session: str | None) -> Link:
+        return _AcpLink(session, [self._program(), *self._command[1:]], str(self._cwd), self._env)
+
+    def _program(self) -> str:
+        if (found := shutil.which(self._command[0], path=self._env.get("PATH"))) is None:
+            raise Invalid(f"Cannot find {self._command[0]!r}, the program of the agent {self.name!r}. Give its path.")
+        return str(Path(found).absolute())
+
+
+class _AcpLink(Link):
+    """It is also the SDK's client, with no file or terminal capability."""
+
+    def __init__(self, session: str | None, command: list[str], cwd: str, env: dict[str, str]) -> None:
+        super().__init__(session)
+        self._command, self._cwd, self._env = command, cwd, env
+        self._known: dict[str, dict[str, Any]] = {}
+        self._is_prompting = self._is_cancelled = False
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[None]:
+        import acp
+
+        with tempfile.TemporaryFile() as errors:
+            process = await asyncio.create_subprocess_exec(
+                *self._command,
+                cwd=self._cwd,
+                env=self._env,
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=errors,
+                limit=_LONGEST_LINE,
+                start_new_session=True,
+            )
+            self._agent = acp.connect_to_agent(cast(acp.Client, self), process.stdin, process.stdout)
+            try:
+                await self._open_session()
+                yield
+            except (ConnectionError, acp.RequestError) as error:
+                errors.seek(max(0, os.fstat(errors.fileno()).st_size - 1000))
+                details = getattr(error, "data", None) or errors.read().decode(errors="replace").strip()
+                raise ModelError(f"The agent failed. {summarise(error)} {details}".strip()) from None
+            finally:
+                await self._close(process)
+
+    async def _open_session(self) -> None:
+        import acp
+
+        can = (await self._agent.initialize(acp.PROTOCOL_VERSION)).agent_capabilities
+        self._takes_images = bool(can and can.prompt_capabilities and can.prompt_capabilities.image)
+        if self.session is None:
+            self.session = (await self._agent.new_session(self._cwd)).session_id
+        elif can and can.load_session:
+            await self._agent.load_session(self._cwd, self.session)
+        else:
+            raise ModelError("This agent cannot load a session, so each session has one turn. Start a new session.")
+
+    async def _close(self, process: asyncio.subprocess.Process) -> None:
+        assert process.stdin is not None
+        try:
+            with suppress(ConnectionError, TimeoutError):
+                async with asyncio.timeout(CANCEL_SECONDS):
+                    await self._agent.close()
+                    process.stdin.close()
+                    await process.communicate()
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.stdin.close()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(process.wait(), CANCEL_SECONDS)
+
+    async def prompt(self, message: Message) -> End:
+        from acp import schema
+
+        assert self.session is not None
+        blocks: list[Any] = [
+            schema.ImageContentBlock(type="image", data=part.base64, mime_type=part.media_type)
+            for part in message.parts
+            if isinstance(part, Image)
+        ]
+        if blocks and not self._takes_images:
+            raise ModelError("This agent takes no images.")
+        blocks += [schema.TextContentBlock(type="text", text=message.text)] if message.text else []
+        self._is_prompting = True
+        asked = asyncio.create_task(self._agent.prompt(self.session, blocks))
+        try:
+            response = await asyncio.shield(asked)
+        except asyncio.CancelledError:
+            self._is_cancelled = True
+            with suppress(Exception):
+                async with asyncio.timeout(CANCEL_SECONDS):
+                    await self._agent.cancel(self.session)
+                    self.refuse_waiting()
+                    await asked
+            asked.cancel()
+            raise
+        if response.stop_reason == "cancelled":
+            raise ModelError("The agent cancelled the turn itself.")
+        used = response.usage
+        usage = Usage(used.input_tokens, used.output_tokens) if used else Usage()
+        return End(_STOPS.get(response.stop_reason, "end"), usage)
+
+    async def session_update(self, session_id: str, update: Any, **_: Any) -> None:
+        # Loading a session replays it.
+        if not self._is_prompting or session_id != self.session:
+            return
+        if update.session_update == "agent_message_chunk" and update.content.type == "text":
+            self.say(update.content.text)
+        elif update.session_update in ("tool_call", "tool_call_update"):
+            known = self._merge(update)
+            if update.status in ("completed", "failed"):
+                result = ToolResult(update.tool_call_id, _output(known), update.status == "failed")
+                self.report_end(known["name"], _arguments(known), result)
+
+    async def request_permission(self, session_id: str, tool_call: Any, options: list[Any], **_: Any) -> Any:
+        from acp import schema
+
+        known, chosen = self._merge(tool_call), None
+        if self._is_prompting and not self._is_cancelled:
+            # One call can ask twice. The earlier request must not wait for a result that the later one will get.
+            if (earlier := self.calls.get(tool_call.tool_call_id)) and not earlier.outcome.done():
+                earlier.outcome.set_result(ToolResult(earlier.id, "It was allowed, and asked for more."))
+            call = self.report(ForeignCall(tool_call.tool_call_id, known["name"], _arguments(known), "asking"))
+            # Never "always": that would decide later calls too.
+            kind = "allow_once" if await asyncio.shield(call.answer) is None else "reject_once"
+            chosen = next((option.option_id for option in options if option.kind == kind), None)
+        if chosen is None or self._is_cancelled:
+            return schema.RequestPermissionResponse(outcome=schema.DeniedOutcome(outcome="cancelled"))
+        return schema.RequestPermissionResponse(outcome=schema.AllowedOutcome(outcome="selected", option_id=chosen))
+
+    def _merge(self, update: Any) -> dict[str, Any]:
+        """An update holds only what changed. A title is a tool's name only at first, and only with some agents."""
+        known = self._known.setdefault(update.tool_call_id, {})
+        known.update(update.model_dump(mode="json", exclude_none=True))
+        title = known.get("title", "")
+        known.setdefault("name", title if re.fullmatch(r"[\w-]{1,64}", title) else known.get("kind", "other"))
+        return known
+
+
+def _arguments(known: Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(given := known.get("raw_input"), dict) and given:
+        return given
+    return {key: known[key] for key in ("title", "raw_input", "locations") if known.get(key)}
+
+
+def _output(known: Mapping[str, Any]) -> str:
+    texts = [text for each in known.get("content", ()) if (text := each.get("content", {}).get("text"))]
+    raw = known.get("raw_output", known.get("content", ""))
+    return "\n".join(texts) or (raw if isinstance(raw, str) else json.dumps(raw))
