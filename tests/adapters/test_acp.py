@@ -11,7 +11,7 @@ from harness import Runtime
 from harness.adapters.acp import acp_agent
 from tests.adapters.isolated import asked, eventually, others, results, run_isolated
 from tests.support.agents import failure
-from tests.support.model_server import KEY, Call, ModelServer, Pause, Reply
+from tests.support.model_server import KEY, Call, ModelServer, Reply
 from world import Invalid
 
 OFF = "AUTOUPDATE MODELS_FETCH DEFAULT_PLUGINS LSP_DOWNLOAD CLAUDE_CODE EXTERNAL_SKILLS PROJECT_CONFIG"
@@ -44,11 +44,13 @@ def bash(command):
 
 async def turns(home, program):
     with ModelServer() as server:
-        note, pause = home / "work/note", Pause()
+        note = home / "work/note"
         server.script(
             Reply("Working.", bash("echo dusk | tee note")), Reply("Reading.", Call("read", {"filePath": str(note)}))
         )
-        server.script("First reply.", Reply("Trying.", bash("touch denied")), Reply("Half", pause))
+        server.script(
+            "First reply.", Reply("Trying.", bash("touch denied")), Reply("Waiting.", bash("touch began; sleep 300"))
+        )
         async with Runtime(opencode(home, program, server.url), poll=0.05) as runtime:
             session = await runtime.session("coder")
             turn = await session.send("Begin")
@@ -75,11 +77,12 @@ async def turns(home, program):
             assert not (home / "work/denied").exists()
             assert "a fork cannot go on" in str(await failure(await (await session.fork()).send("Or else")))
 
-            turn = await session.send("Talk")
-            await eventually(pause.reached.is_set)
+            turn = await session.send("Wait")
+            await session.approve((await asked(session, turn)).call_id)
+            await eventually((home / "work/began").exists)
             await turn.cancel()
             assert "cancelled" in str((await asyncio.gather(turn.result(60), return_exceptions=True))[0])
-            assert others() == []
+            assert ("possibly ran" in (await results(session))[-1].content, others()) == (True, [])
         assert (len(server.requests), server.refusals) == (5, [])
 
 
