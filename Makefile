@@ -5,7 +5,7 @@ READY := .venv/.installed
 
 .PHONY: demo test test-slow test-all lint bench
 
-demo: $(READY)
+demo: .venv/.core
 	$(BIN)/durable-world demo
 
 test: $(READY)
@@ -25,8 +25,12 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.steps
 
-$(READY): pyproject.toml
+$(READY): .venv/.core
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv/.core: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --editable .
 	touch $@

@@ -1,8 +1,17 @@
+import pytest
+
 from conformance.servers import npm
 from harness.adapters.pi import _Conversation, pi
+from harness.transfer.archive import import_runs, writing
+from harness.transfer.into_world import IntoWorld
+from harness.transfer.out_of_world import move_runs
+from harness.transfer.report import Report
 from tests.adapters.suite import ProgramSuite
 from tests.adapters.wire_checks import WireChecks
-from tests.support.model_server import Call
+from tests.support.agents import pending
+from tests.support.model_server import Call, Reply
+from tests.support.processes import ROOT
+from tests.support.waiting import reaches
 
 
 def make(name, **options):
@@ -20,3 +29,29 @@ class TestPi(ProgramSuite, WireChecks):
 
     def read(self, path):
         return Call("read", {"path": path})
+
+    async def test_a_stored_session_with_a_mirror_and_an_open_turn_goes_on(self, rig):
+        """The archive is a compatibility fixture, which `_store` made."""
+        if not (archive := ROOT / "tests/compatibility/data/0.1.0/pi.jsonl").exists():
+            await self._store(rig, archive)
+            pytest.fail("The fixture was made. Commit it.")
+        await import_runs(archive, IntoWorld(rig.client.world), Report())
+        rig.server.script("Done.")
+        rig.start(APPROVAL="write")
+        session = await rig.client.get("stored")
+        await session.approve((await pending(session))[0].call_id)
+        assert (await (await session.turn("open")).result(120)).text == "Done."
+        assert ("First reply." in rig.sent(), "unique-42" in rig.sent()) == (True, True)
+        assert await (await session.files()).read("a") == b"written"
+
+    async def _store(self, rig, archive):
+        write = Call("write", {"path": "a", "content": "written"})
+        rig.server.script("First reply.", Reply(self.shell("echo unique-$((6*7))")), Reply(write))
+        rig.start(APPROVAL="write")
+        session = await rig.client.session("coder", id="stored")
+        await session.send("First")
+        await session.send("Second", key="open")
+        await reaches(session, "waiting")
+        async with writing(archive, resume=False) as destination:
+            destination.location = "an archive"
+            await move_runs(rig.client.world, destination, [], Report(), keep=True)

@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import logging
 import os
+import socket
 
 from harness import Runtime, current_call, subtask, tool
 from tests.crashes.app import crash_point
@@ -18,6 +19,7 @@ async def refund(order: str) -> str:
 
 
 if __name__ == "__main__":
+    socket.gethostname = lambda: "worker"
     logging.basicConfig(filename="workers.log", level=logging.INFO)
     options = {name: os.environ[name.upper()].split() for name in ("safe", "approval") if name.upper() in os.environ}
     make = importlib.import_module(os.environ["ADAPTER"]).make

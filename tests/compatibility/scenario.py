@@ -2,7 +2,10 @@
 
 import asyncio
 
+from opentelemetry.sdk.trace import TracerProvider
+
 from harness import Ancestor, Runtime
+from harness.telemetry import Telemetry
 from tests.compatibility import app
 from tests.support.agents import failure, pending, said, texts
 from tests.support.waiting import reaches, until
@@ -10,7 +13,8 @@ from tests.support.waiting import reaches, until
 
 async def leave_open(world):
     app.hangs[:] = ["cut off"]
-    async with Runtime(*app.DEFINITIONS, world=world, poll=0.02, grace=0) as runtime:
+    traced = Telemetry(tracer_provider=TracerProvider())
+    async with Runtime(*app.DEFINITIONS, world=world, poll=0.02, grace=0, telemetry=traced) as runtime:
         await reaches(await runtime.start(app.parent, id="parent"), "waiting")
         await reaches(await runtime.run("child"), "waiting")
         root = await runtime.session(app.agent, id="root", labels={"team": "a"})
