@@ -73,13 +73,28 @@ async def work(runtime: Runtime, health_address: str | None) -> None:
 
 
 async def _serve(runtime: Runtime, agent: Agent | None, host: str, port: int, names: list[str]) -> None:
-    from harness.web import chat_app, guard, health, problems, viewer
+    from harness.web import Access, Grant, chat_app, guard, health, problems, viewer
 
-    from starlette.routing import Mount  # isort: skip
+    from starlette.responses import RedirectResponse  # isort: skip
+    from starlette.routing import Mount, Route  # isort: skip
+
+    def _anybody(access: Access) -> Grant:
+        """The guard has let them in, as an operator."""
+        return Grant("operator", session_id=access.id)
+
+    async def to_chat(request: Any) -> RedirectResponse:
+        return RedirectResponse(f"/chat/?{request.url.query}")
 
     given = os.environ.get(TOKEN_VARIABLE, "").strip()
     token = given or (None if guard.is_loopback(host) and not names else secrets.token_urlsafe(24))
-    chat = [] if agent is None else [Mount("/chat", chat_app(runtime, agent, authorize="public"))]
+    chat = (
+        []
+        if agent is None
+        else [
+            Route("/chat", to_chat, methods=["GET", "POST"]),
+            Mount("/chat", chat_app(runtime, agent, authorize=_anybody)),
+        ]
+    )
     routes = [health.health_route(runtime), *chat, *viewer.viewer_routes(runtime)]
     app = guard.Guard(problems.application(runtime, routes), token, [host, *names])
     async with runtime, _listening(app, host, port) as url:
@@ -97,7 +112,7 @@ async def _listening(app: Any, host: str, port: int) -> AsyncIterator[str]:
         )
     except OSError as error:
         raise Invalid(f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another.") from None
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="critical", timeout_graceful_shutdown=1))
+    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="error", timeout_graceful_shutdown=1))
     # The worker has the signals.
     server.capture_signals = nullcontext  # type: ignore[method-assign,assignment]
     with listener:

@@ -22,6 +22,8 @@ class Access:
     action: Action
     session: RunInfo | None
     """What it is about, with its labels. None for `create`, and for an id that nothing has."""
+    id: str | None
+    """The id that the request names."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +33,8 @@ class Grant:
     context: object = None
     """For a new session, like the labels."""
     labels: Mapping[str, str] = field(default_factory=dict)
+    session_id: str | None = None
+    """The id for a new session. Without it a client cannot choose one, and so cannot take an id of yours."""
 
 
 Authorize: TypeAlias = Callable[[Access], Grant | Awaitable[Grant | None] | None]

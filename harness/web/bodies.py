@@ -7,7 +7,7 @@ from pydantic.alias_generators import to_camel
 
 
 class _Fields(BaseModel):
-    model_config = ConfigDict(alias_generator=to_camel)
+    model_config = ConfigDict(alias_generator=to_camel, extra="forbid")
 
 
 class Send(_Fields):
@@ -18,7 +18,13 @@ class Send(_Fields):
     images: list[Base64Bytes] = []
 
 
-class About(_Fields):
+class _Query(BaseModel):
+    """Senders of webhooks add parameters of their own."""
+
+    model_config = ConfigDict(alias_generator=to_camel)
+
+
+class About(_Query):
     session_id: str
 
 
@@ -26,20 +32,23 @@ class Resume(About):
     cursor: str | None = Field(None, description="The id of the last event. The header Last-Event-ID overrides it.")
 
 
-class Answer(About):
+class Answer(_Fields):
+    session_id: str
     call_id: str
     text: str = Field("", description="The reason for a denial, or the answer to a question.")
 
 
-class Cancel(About):
+class Cancel(_Fields):
+    session_id: str
     queued: bool = False
 
 
-class Fork(About):
+class Fork(_Fields):
+    session_id: str
     at: int | None = None
 
 
-class Signal(_Fields):
+class Signal(_Query):
     run_id: str
     name: str
     key: str | None = None

@@ -26,6 +26,7 @@ from world import Conflict, Invalid, NotFound, Run, check_name
 from world.limits import check_number
 
 MAX_BODY = 2**20
+_LEAST_ANONYMOUS_KEY = 20
 
 
 def chat_app(
@@ -76,9 +77,10 @@ class ChatRoutes:
         if key is not None:
             check_name("key", key)
         if self._agent is not None and (id is None or await self._find(id) is None):
-            grant = await ask(self._authorize, Access(request, "create", None))
-            # A first message that is sent again must find the session that it made.
-            id = id or (self._runtime._host.ids() if key is None else digest([grant.by, dict(grant.labels), key]))
+            grant = await ask(self._authorize, Access(request, "create", None, id))
+            if id is not None and grant.session_id is None:
+                raise NotFound(f"There is no session {id!r}. Leave sessionId out to start one.")
+            id = grant.session_id or self._new_id(grant, key)
             with suppress(Conflict):
                 await self._runtime.session(self._agent, id=id, context=grant.context, labels=grant.labels)
         session, _ = await self._session(request, "send", id or "")
@@ -151,6 +153,16 @@ class ChatRoutes:
         await handle.signal(query.name, body.root, key=query.key or request.headers.get("idempotency-key"))
         return reply({})
 
+    def _new_id(self, grant: Grant, key: str | None) -> str:
+        """A first message that is sent again must find the session that it made, and nobody else's."""
+        if key is None:
+            return self._runtime._host.ids()
+        if not (grant.by or grant.labels) and len(key) < _LEAST_ANONYMOUS_KEY:
+            raise Invalid(
+                "The key of an anonymous first message leads to its session. Use a random one, such as a UUID."
+            )
+        return digest([self._runtime._name(Agent, self._agent), grant.by, dict(grant.labels), key])
+
     async def _find(self, id: str) -> Run | None:
         try:
             return await patiently(lambda: self._runtime._host.world.runs.get(id))
@@ -159,7 +171,7 @@ class ChatRoutes:
 
     async def _handle(self, request: Request, action: Action, id: str) -> tuple[Session | WorkflowRun[Any], Grant]:
         run = await self._find(id)
-        grant = await ask(self._authorize, Access(request, action, None if run is None else RunInfo.of(run)))
+        grant = await ask(self._authorize, Access(request, action, None if run is None else RunInfo.of(run), id))
         is_ours = run and (
             self._agent is None or action == "signal" or run.definition == self._runtime._name(Agent, self._agent)
         )

@@ -30,6 +30,17 @@ class TestPi(ProgramSuite, WireChecks):
     def read(self, path):
         return Call("read", {"path": path})
 
+    async def test_a_provider_that_repeats_an_id_gets_each_calls_own_result(self, rig, monkeypatch):
+        rig.server.script(
+            *(Reply(Call("bash", {"command": f"echo {word}"}, id="call_0")) for word in ("one", "two")), "Done."
+        )
+        async with self.serve(rig, monkeypatch, model="openai-chat/m") as runtime:
+            await (await (await runtime.session("coder")).send("Go")).result(120)
+        assert [each["content"] for each in rig.server.requests[-1].transcript if each["role"] == "tool"] == [
+            "one\n",
+            "two\n",
+        ]
+
     async def test_a_stored_session_with_a_mirror_and_an_open_turn_goes_on(self, rig):
         """The archive is a compatibility fixture, which `_store` made."""
         if not (archive := ROOT / "tests/compatibility/data/0.1.0/pi.jsonl").exists():

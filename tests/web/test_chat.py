@@ -38,7 +38,7 @@ async def all_of(response):
 def tenants(access):
     user = access.request.headers.get("x-user")
     if user and (access.session is None or access.session.labels.get("user") == user):
-        return Grant(user, context=user, labels={"user": user})
+        return Grant(user, context=user, labels={"user": user}, session_id="s" if access.id == "s" else None)
     return None
 
 
@@ -94,9 +94,19 @@ async def test_a_turn_outlives_its_client_and_every_route_keeps_tenants_apart(se
         {"sessionId": "s", "callId": request.call_id, "text": "x"},
         (await http.get("openapi.json")).json(),
     )
+
+    def body_for(path):
+        names = described["paths"][path].get("post", {}).get("requestBody", {}).get("content", {})
+        known = names.get("application/json", {}).get("schema", {}).get("properties", ())
+        return {name: value for name, value in about.items() if name in known}
+
     routes = [(method, path) for path, methods in described["paths"].items() for method in methods]
     for method, path in routes:
-        given = {"params": {**about, "runId": "w", "name": "paid"}, "json": about, "headers": {"x-user": "bob"}}
+        given = {
+            "params": {**about, "runId": "w", "name": "paid"},
+            "json": body_for(path),
+            "headers": {"x-user": "bob"},
+        }
         assert (await http.request(method, path[1:], **given)).status_code == 403, path
     assert len(routes) == 9
 
@@ -104,7 +114,7 @@ async def test_a_turn_outlives_its_client_and_every_route_keeps_tenants_apart(se
     assert (await http.post("deny", json=about)).status_code == 409
     await reaches(session, "idle")
     assert ((await session.messages())[-1].text, (await events_of(session, "answered"))[0].data["by"]) == ("ada", "ada")
-    fork = await running.get((await http.post("fork", json=about)).json()["sessionId"])
+    fork = await running.get((await http.post("fork", json=body_for("/fork"))).json()["sessionId"])
     assert (await fork.info()).labels == {"user": "ada"}
     await http.post("signal", params={"runId": "w", "name": "paid"}, json={"cents": 5})
     assert await run.result(30) == {"cents": 5}
@@ -118,6 +128,8 @@ async def test_statuses(served, world, monkeypatch):
         (400, "some text", await http.post("", json={"text": " "})),
         (400, "Content-Type", await http.post("", content='{"text": "hi"}')),
         (400, "not a PNG", await http.post("", json={"text": "hi", "images": ["AAAA"]})),
+        (400, "session_id: Extra", await http.post("", json={"text": "hi", "session_id": "s"})),
+        (404, "Leave sessionId out", await http.post("", json={"text": "hi", "sessionId": "invoice-7"})),
         (404, "no session", await http.get("history", params={"sessionId": "nobody"})),
     ):
         assert (response.status_code, cause in response.json()["error"]) == (status, True), response.text
@@ -187,3 +199,11 @@ async def test_a_thousand_streams_share_a_few_connections_and_a_stalled_one_hold
         await session.approve(request.call_id)
         ends = await asyncio.gather(*(reader.readuntil(b"event: end") for reader, _ in streams))
     assert {end.count(b"x") for end in ends} == {ends[0].count(b"x")} and ends[0].count(b"x") >= 4000
+
+
+async def test_an_anonymous_first_message_needs_a_key_that_nobody_can_guess(runtime):
+    async with runtime(agent) as running:
+        transport = httpx2.ASGITransport(chat_app(running, agent, authorize="public"))
+        async with httpx2.AsyncClient(transport=transport, base_url="http://test") as http:
+            statuses = [(await http.post("/", json={"text": "hi", "key": key})).status_code for key in ("1", "f" * 32)]
+    assert statuses == [400, 200]

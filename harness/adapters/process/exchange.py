@@ -1,7 +1,7 @@
 """Where a running program and the session's loop meet. The program is told only what is stored."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from harness.adapters.process import wires
@@ -43,6 +43,10 @@ class Exchange:
         self._changed = asyncio.Event()
 
     # For the session's loop
+
+    @property
+    def call_ids(self) -> Container[str]:
+        return self._names
 
     def publish(self, state: SessionState) -> None:
         self._responses = [{False: list(each.responses), True: list(each.asides)} for each in state.mirror.turns]

@@ -21,7 +21,7 @@ from harness.log.codec import pack, unpack
 from harness.log.events import Abandoned, Continued, Failure, Mirrored, Prompted
 from harness.models import ModelRequest, ModelResponse, ToolCall
 from harness.models.provider import Provider
-from harness.replay.calls import Call
+from harness.replay.calls import Call, current_call
 from harness.replay.journal import Journal
 from harness.replay.policy import Policy
 from harness.status import Status
@@ -190,6 +190,9 @@ class _Relay:
     async def respond(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelResponse:
         self._events, body = [], self._running.exchange.truthful(self._request)
         response = wires.with_all_calls(await self._provider.relay(body, self._request.headers, on_text, self._events))
+        response = wires.with_unique_ids(
+            response, self._events, self._running.exchange.call_ids, current_call().idempotency_key
+        )
         parts = (
             replace(each, name=self._tool_name(each.name)) if isinstance(each, ToolCall) else each
             for each in response.parts

@@ -3,11 +3,12 @@
 import base64
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from harness.models import ModelResponse, Opaque, ToolCall, ToolResult
+from harness.log.codec import digest
+from harness.models import ModelError, ModelResponse, Opaque, ToolCall, ToolResult
 from harness.models.transcript import Json, clean
 
 
@@ -41,6 +42,29 @@ def with_all_calls(response: ModelResponse) -> ModelResponse:
         return each
 
     return replace(response, parts=tuple(map(part, response.parts)))
+
+
+def with_unique_ids(response: ModelResponse, events: list[Json], taken: Container[str], salt: str) -> ModelResponse:
+    """The gate knows a call by its id, and some servers use one id again. `events` are changed too."""
+    ids = [part.id for part in response.parts if isinstance(part, ToolCall)]
+    if "" in ids or len(set(ids)) < len(ids):
+        raise ModelError("The provider's response has tool calls without ids of their own, so they cannot be gated.")
+    new = {id: f"call_{digest([salt, id])[:24]}" for id in ids if id in taken}
+    pending: list[Any] = list(events) if new else []
+    while pending:
+        if isinstance(item := pending.pop(), dict):
+            item.update(
+                {
+                    key: new[item[key]]
+                    for key in ("id", "call_id")
+                    if isinstance(item.get(key), str) and item[key] in new
+                }
+            )
+        pending += item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
+    parts = (
+        replace(part, id=new.get(part.id, part.id)) if isinstance(part, ToolCall) else part for part in response.parts
+    )
+    return replace(response, parts=tuple(parts))
 
 
 def stored(events: list[Json]) -> str:
