@@ -118,7 +118,15 @@ class Provider(ABC):
     ) -> ModelResponse:
         """Send another program's request, for this model and with this key. `events` gets the stream as it came."""
         options = {**self._options, "max_retries": 0, "headers": headers}
-        return await self._send(valid_unicode({**body, "model": self._model}), options, on_text, events)
+        body = valid_unicode({**body, "model": self._model})
+        try:
+            return await self._send(body, options, on_text, events)
+        except ModelError as error:
+            if error.retryable or not self._refused_blocks.search(str(error)):
+                raise
+        # A program that was started again can word the messages that a signature is bound to differently.
+        events.clear()
+        return await self._send(_without_reasoning(body), options, on_text, events)
 
     async def _send(
         self, body: Json, options: Json, on_text: Callable[[str], None], events: list[Json] | None
@@ -180,6 +188,17 @@ class Provider(ABC):
             if isinstance(key := getattr(self._client, name, None), str):
                 result.args = (redact(str(result), key.strip()),)
         return result
+
+
+def _without_reasoning(body: Json) -> Json:
+    def kept(items: list[Json]) -> list[Json]:
+        plain = (item for item in items if item.get("type") not in ("thinking", "redacted_thinking", "reasoning"))
+        return [
+            item | {"content": kept(item["content"])} if isinstance(item.get("content"), list) else item
+            for item in plain
+        ]
+
+    return body | {name: kept(body[name]) for name in ("messages", "input") if isinstance(body.get(name), list)}
 
 
 def check_environment(key_variable: str, key: str | None, url_variable: str, url: httpx2.URL) -> None:

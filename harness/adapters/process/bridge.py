@@ -75,9 +75,12 @@ class Bridge:
 
     @asynccontextmanager
     async def spawn(
-        self, command: Sequence[str], env: Mapping[str, str], expose: Sequence[str] = ()
+        self, command: Sequence[str], env: Mapping[str, str], expose: Sequence[str] = (), mounts: Mapping[str, str] = {}
     ) -> AsyncIterator[asyncio.subprocess.Process]:
-        """It gets only `env`, and can read its own installation, the adapters' folder and `expose`."""
+        """It gets only `env`, and can read its own installation, the adapters' folder and `expose`.
+
+        `mounts` gives, for a path in the sandbox, the file of its home to show there.
+        """
         options = [
             "--bind",
             str(self.folder / "home"),
@@ -87,6 +90,8 @@ class Bridge:
             _SOCKET,
             *visible(command, expose),
         ]
+        for target, path in mounts.items():
+            options += "--ro-bind", str(self.folder / "home" / path), target
         for name, value in {"HOME": HOME, **env}.items():
             options += "--setenv", name, value
         argv = [PYTHON, "-I", "-S", launcher.__file__, str(self._port), _SOCKET, *command]

@@ -38,6 +38,8 @@ class Exchange:
         self._results = {each.call_id: each for message in state.messages for each in message.tool_results}
         self._names = {each.id: each.name for message in state.messages for each in message.tool_calls}
         self._opened: set[str] = set()
+        self._mirrored: set[str] | None = None
+        """The calls that the program's session had when it started."""
         self._responses: list[dict[bool, list[str]]] = []
         self._served: dict[tuple[int, bool], tuple[int, str]] = {}
         self._changed = asyncio.Event()
@@ -89,12 +91,16 @@ class Exchange:
         position += mark != last
         self._served[prompt, is_aside] = position, mark
         await self._until(lambda: self._responses)
+        told = wires.results_in(body)
+        self._mirrored = set(told) if self._mirrored is None else self._mirrored
+        # A replayed edit no longer fits its file, and a program may refuse it before it comes to the gate.
+        self.skipped |= (told.keys() & self._results.keys()) - self._mirrored - self._opened
         if position >= len(self._responses[prompt][is_aside]):
             if prompt < len(self._responses) - 1:
                 id = digest([mark, prompt])[:24]
                 return wires.framed(self._provider, wires.made_up(self._provider, self._model, id, _INTERRUPTED))
             # What the program refused by itself, as for bad arguments, never came to the gate.
-            for id, result in wires.results_in(body).items():
+            for id, result in told.items():
                 if id not in self._results and id not in self.reported:
                     self.report(result)
             self.waiting[is_aside] = Request(body, headers, position)
