@@ -64,7 +64,9 @@ class _Connection:
     def open(self) -> sqlite3.Connection:
         if self._sqlite is None:
             try:
-                self._sqlite = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None, cached_statements=256)
+                self._sqlite = sqlite3.connect(
+                    self._path, timeout=_BUSY_SECONDS, isolation_level=None, cached_statements=256
+                )
                 for pragma in _PRAGMAS:
                     self._sqlite.execute(f"PRAGMA {pragma}").fetchall()
             except sqlite3.Error as error:
