@@ -1,6 +1,7 @@
 import os
 import re
 import shutil
+import signal
 
 import pytest
 
@@ -13,6 +14,12 @@ SLOW = re.compile(
     r"|^tests/(?!backends|compatibility).*\[.*(mongodb|redis|turso)|^tests/adapters/|^tests/crashes/test_coding"
 )
 """The same tests again on further servers, and those of other people's programs. `make test-all` runs them."""
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and the processes that tests interrupt would inherit that.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
