@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from backends import refusals
-from backends.turso import payloads
+from backends.turso import pages, payloads
 from backends.turso.database import Database
 from backends.turso.records import HELD_BY_GIVEN, IS_HELD, IS_RUN, split
 from backends.turso.sql import NOW, GroupQuery, Query
@@ -140,13 +140,5 @@ def _refusal(batch: Batch, last_seq: int | None) -> WorldError:
 
 
 async def read(database: Database, uid: str, after: int, limit: int) -> Sequence[Event]:
-    number, salt = split(uid)
-    while True:
-        exists, page = await database.read(
-            _EXISTS(number=number, salt=salt),
-            _READ(run=number, after=after, last=after + limit, inline=payloads.inline_bytes(database, limit)),
-        )
-        if not exists:
-            raise refusals.no_run(uid)
-        if (rows := await payloads.completed(database, page, _SLICES, number)) is not None:
-            return [Event(*row) for row in rows]
+    rows = await pages.read(database, uid, after, limit, exists=_EXISTS, page=_READ, slices=_SLICES)
+    return [Event(*row) for row in rows]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from backends import refusals
-from backends.turso import payloads
+from backends.turso import pages, payloads
 from backends.turso.database import Database
 from backends.turso.records import IS_LIVE, split
 from backends.turso.sql import NOW, Query
@@ -53,13 +53,5 @@ async def send(database: Database, uid: str, message: NewMessage) -> Receipt:
 
 
 async def read(database: Database, uid: str, after: int, limit: int) -> Sequence[Message]:
-    number, salt = split(uid)
-    while True:
-        exists, page = await database.read(
-            _EXISTS(number=number, salt=salt),
-            _READ(run=number, after=after, last=after + limit, inline=payloads.inline_bytes(database, limit)),
-        )
-        if not exists:
-            raise refusals.no_run(uid)
-        if (rows := await payloads.completed(database, page, _SLICES, number)) is not None:
-            return [Message(*row) for row in rows]
+    rows = await pages.read(database, uid, after, limit, exists=_EXISTS, page=_READ, slices=_SLICES)
+    return [Message(*row) for row in rows]
