@@ -1,6 +1,5 @@
 """The reply parser gives rows of the declared types or an error of the contract, whatever it is fed."""
 
-import copy
 import json
 
 import pytest
@@ -10,6 +9,7 @@ from hypothesis import strategies as st
 from backends.turso.errors import Errors
 from backends.turso.hrana import parse_reply
 from backends.turso.transport import Statement
+from tests.properties.damage import paths, with_change
 from world import Unavailable, WorldError
 
 TOKEN = "s3cret-t0ken"
@@ -31,17 +31,8 @@ def parse(reply, status=200):
     return parse_reply(status, body, [STATEMENT], write=True, errors=Errors("here", TOKEN))
 
 
-def paths(node):
-    children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
-    return [path for key, child in children for path in [(key,), *((key, *rest) for rest in paths(child))]]
-
-
 def changed(path, value):
-    node = reply = copy.deepcopy(REPLY)
-    for key in path[:-1]:
-        node = node[key]
-    node[path[-1]] = value
-    return reply
+    return with_change(REPLY, path, value)
 
 
 def test_values_are_exact():

@@ -9,8 +9,8 @@ from examples.ledger import Deposit, Overdrawn, Posted, Withdraw, account, refun
 from harness import Agent, Ancestor, CommandFailed, Entity, Refused, UnknownEvent, current_call, event, step, workflow
 from harness.testing import ScriptedModel, call
 from tests.support.agents import failure
-from tests.support.spies import intercept, record_calls
-from tests.support.waiting import forever, reaches
+from tests.support.spies import crash_after, record_calls
+from tests.support.waiting import reaches
 from world import Conflict, Invalid, NotFound
 
 
@@ -165,23 +165,14 @@ async def test_version_one_of_an_event_opens_with_version_two_and_unknown_ones_b
 @pytest.mark.parametrize("write", range(1, 17))
 async def test_a_workflow_and_a_tool_post_once_across_a_crash_at_any_write(runtime, world, write):
     agent = Agent("a", model=ScriptedModel(call("refund", customer="ada", cents=5), "ok"), tools=[refund])
-    definitions, crashed, count = (account, transfer, agent), asyncio.Event(), 0
+    definitions = (account, transfer, agent)
     async with runtime(account) as running:
         ada, bob = [await running.entity(account, id) for id in ("ada", "bob")]
         await ada.execute(Deposit(100))
         run, session = await running.start("transfer", "ada", "bob", 30), await running.session("a")
         turn = await session.send("refund")
 
-    async def crashing(original, *args):
-        nonlocal count
-        reply = await original(*args)
-        if (count := count + 1) == write:
-            crashed.set()
-            await forever()
-        return reply
-
-    intercept(world.queue, "send", crashing)
-    intercept(world.events, "append", crashing)
+    crashed = crash_after(write, (world.queue, "send"), (world.events, "append"))
     async with runtime(*definitions, concurrency=1):
         await crashed.wait()
     async with runtime(*definitions, concurrency=1) as running:

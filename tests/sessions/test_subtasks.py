@@ -7,7 +7,7 @@ from harness import Agent, RunFailed, current_call, spawn, step, subtask, tool, 
 from harness.models import ModelResponse, Text, Usage
 from harness.testing import ScriptedModel, call
 from tests.support.agents import echo, failure, pending, said
-from tests.support.spies import intercept
+from tests.support.spies import crash_after
 from tests.support.waiting import forever, logged, reaches, until
 from world import Conflict, NotFound
 
@@ -82,21 +82,12 @@ async def test_cancelling_reaches_the_whole_tree(runtime):
 
 @pytest.mark.parametrize("write", range(1, 16))
 async def test_a_crash_after_any_write_doubles_no_child_and_loses_no_answer(runtime, world, write):
-    agent, crashed, count = delegating(), asyncio.Event(), 0
+    agent = delegating()
     async with runtime(agent, worker=False) as client:
         session = await client.session(agent)
         turn = await session.send("split a b")
 
-    async def crashing(original, *args):
-        nonlocal count
-        reply = await original(*args)
-        if (count := count + 1) == write:
-            crashed.set()
-            await forever()
-        return reply
-
-    for facet, name in ((world.runs, "create"), (world.queue, "send"), (world.events, "append")):
-        intercept(facet, name, crashing)
+    crashed = crash_after(write, (world.runs, "create"), (world.queue, "send"), (world.events, "append"))
     async with runtime(agent):
         await crashed.wait()
     async with runtime(agent):
