@@ -13,6 +13,7 @@ from backends import transitions
 from backends.local import disk, reading
 from backends.local.commits import Change, commit
 from backends.local.folder import Folder, is_uid
+from backends.local.scrubbing import scrub_inbox
 from backends.local.state import State
 from world import Corrupt
 
@@ -73,6 +74,7 @@ def _purge(folder: Folder, uid: str | None, note: Path) -> None:
         if reading.is_gone(folder, uid) and directory.exists():
             parent = _unlist(folder, uid)
             if _has_forks(folder, uid):
+                scrub_inbox(folder.log(uid, keep=False))
                 parent = None
             else:
                 if parent is not None:

@@ -20,6 +20,7 @@ _PRAGMAS = (
     "synchronous = FULL",
     "fullfsync = ON",  # On macOS a plain fsync stops at the drive's cache.
     "journal_mode = WAL",
+    "secure_delete = ON",  # Otherwise a deleted run's text stays in the file's free pages.
     f"journal_size_limit = {16 * 2**20}",
 )
 

@@ -33,6 +33,14 @@ local function purge(uid)
   return #names + 2
 end
 
+-- A run that is kept for its forks keeps its events, but nobody can read its inbox again.
+local function empty_inbox(run)
+  for position = 1, run.inbox do
+    local message = call('HGET', run.key, 'message:' .. position) or ''
+    call('HDEL', run.key, 'key:' .. message:match('^[^\n]*'), 'message:' .. position, 'payload:' .. position)
+  end
+end
+
 local function tombstone(uid)
   local number, parent, id = registered(uid)
   if not number or call('HGET', NAMES, 'id:' .. id) ~= uid then return end
@@ -42,6 +50,7 @@ local function tombstone(uid)
   if whole then
     schedule(run, false, nil)
     call('HSET', run.key, 'deleted', '1')
+    if call('HEXISTS', NAMES, 'forks:' .. uid) == 1 then empty_inbox(run) end
   end
   call('HDEL', NAMES, 'id:' .. id)
   purge_if_unneeded(uid)
