@@ -9,8 +9,10 @@ World before Pi Durable sees it succeed.
 
 import asyncio
 import json
+import math
+import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -20,9 +22,15 @@ from harness.adapters.process.agent import Options, ProgramAgent
 from harness.adapters.process.bridge import Bridge
 from harness.adapters.process.program_kind import Conversation, ProgramKind, installation_of
 from harness.agent.agent import Agent
+from harness.client.listing import KINDS
+from harness.log.encoding import encode
+from harness.log.encryption import _EncryptingWorld, with_keys
+from harness.log.envelope import ENCRYPTED, key_name, lacks_key
+from harness.log.events import Note
 from harness.log.patience import patiently
 from harness.models import Image
-from world import MAX_PAYLOAD, Invalid, Lease, World
+from harness.status import Status
+from world import MAX_PAYLOAD, Batch, Conflict, Invalid, Lease, World
 
 STORAGE_MODULE = Path(__file__).with_name("pi_durable_storage.mjs")
 """The JavaScript end of `serve_storage`."""
@@ -30,6 +38,8 @@ STORAGE_MODULE = Path(__file__).with_name("pi_durable_storage.mjs")
 _RUNNER = Path(__file__).with_name("pi_durable_runner.mjs")
 _PACKAGE = "@earendil-works/pi-durable"
 _COMMITS = "commits.jsonl"
+_ACTIVITY_SECONDS = 60.0
+"""How far the `updated_at` of a storage run may lag behind its latest commit."""
 
 
 def pi_durable(
@@ -55,26 +65,61 @@ async def serve_storage(
     writer: asyncio.StreamWriter,
     *,
     stream: str = "pi-durable",
+    encryption_keys: str | None = None,
 ) -> None:
     """Keep the commits of one `connectStorage` in a stream of the leased run, until it hangs up.
 
     The caller renews the lease. Whatever this raises, such as `LeaseLost`, it hangs up first, which fails that commit
-    and all later ones.
+    and all later ones. Commits are encrypted as a `Runtime` would: with `encryption_keys`, or else
+    with the keys in WORKFLOW_ENCRYPTION_KEYS.
     """
     try:
-        stored = 0
-        while chunks := (await patiently(partial(world.streams.read, lease.uid, stream, stored))).chunks:
-            writer.writelines(chunk.payload + b"\n" for chunk in chunks)
-            await writer.drain()
-            stored += len(chunks)
+        if not isinstance(world, _EncryptingWorld):
+            world = with_keys(world, encryption_keys)
+        stored = await _send_history(world, lease.uid, stream, writer)
         # An empty line ends the history, and from then on each one is a receipt.
         writer.write(b"\n")
+        noted_at = -math.inf
         async for commit in _lines(reader):
+            if time.monotonic() - noted_at >= _ACTIVITY_SECONDS:
+                await _note_activity(world, lease)
+                noted_at = time.monotonic()
             await patiently(partial(world.streams.append, lease, stream, stored, [commit]))
             stored += 1
             writer.write(b"\n")
     finally:
         writer.close()
+
+
+async def _send_history(world: World, uid: str, stream: str, writer: asyncio.StreamWriter) -> int:
+    """Write each stored commit as a line, and return how many there are."""
+    stored = 0
+    while True:
+        page = await patiently(partial(world.streams.read, uid, stream, stored))
+        if not page.chunks:
+            return stored
+        for chunk in page.chunks:
+            if chunk.payload.startswith(ENCRYPTED):
+                raise lacks_key(key_name(chunk.payload))
+            writer.write(chunk.payload + b"\n")
+        await writer.drain()
+        stored += len(page.chunks)
+
+
+async def _note_activity(world: World, lease: Lease) -> None:
+    """Mark the run as idle and recently used, which is what `prune` and `delete` go by.
+
+    Writing to a stream changes neither. While the program uses the run, its lease protects it.
+    """
+    run = await patiently(partial(world.runs.get_by_uid, lease.uid))
+    if run.definition.partition(":")[0] in KINDS:
+        # The engine keeps the log and the status of its own runs.
+        return
+    note = encode(Note("Pi Durable stored a commit", at=int(time.time() * 1000)))
+    batch = Batch(lease, run.last_seq, [note], status=Status.IDLE.value, hint=False)
+    # A conflict means that a connection to another of the run's streams has just done this.
+    with suppress(Conflict):
+        await patiently(partial(world.events.append, batch))
 
 
 async def _lines(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from harness.cli.reports import find_run, parse_labels
 from harness.cli.terminal import counted, one_line, print_json, progress_bars, say, table
-from harness.client import retention, retrying
+from harness.client import erasure, retention, retrying
 from harness.client.handle import Handle
 from harness.client.session import Session
 from harness.client.views import RunInfo
@@ -127,7 +127,9 @@ async def retry(runtime: Runtime, id: str, force: bool) -> None:
 
 async def delete(runtime: Runtime, id: str, force: bool) -> None:
     async with runtime:
-        await retention.delete(runtime._host, await find_run(runtime.world, id), force=force)
+        # If this finishes a deletion that was cut off, any run with the id now is another one.
+        if not await erasure.finish_erasures(runtime._host.world, id):
+            await retention.delete(runtime._host, await find_run(runtime.world, id), force=force)
     say("Deleted.")
 
 

@@ -161,7 +161,7 @@ def delete(
     app: AppOption = None,
     env_file: EnvFile = None,
 ) -> None:
-    """Delete a run. Its forks keep working."""
+    """Delete a run, and a session's sub-tasks. Its forks keep working."""
     execute(lambda: operating.delete(client(app), id, force))
 
 

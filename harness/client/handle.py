@@ -2,10 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from harness.agent.requests import ApprovalRequest
-from harness.client import approvals, retention, retrying
+from harness.client import approvals, erasure, retention, retrying
 from harness.client.listing import children_of
 from harness.client.messages import first_digest, new_message, pack_input, send
 from harness.client.views import Ancestor, Event, RunInfo, status_of
@@ -44,16 +44,19 @@ class BaseHandle:
         return [RunInfo.of(run) for run in await children_of(self._host.world, await self._refresh())]
 
     async def delete(self, *, force: bool = False) -> None:
-        """Delete the run; its forks keep working. Raises `Conflict` if it or its owner is open.
+        """Delete the run, and a session's sub-tasks. Its forks keep working.
 
-        With `force` it goes all the same: its owner gets a failure, and its children are cancelled.
+        Raises `Conflict` if it or its owner is open. With `force` it goes all the same: its owner
+        gets a failure, and a workflow's children are cancelled. Calling this again finishes a
+        deletion that was cut off.
         """
-        try:
-            run = await patiently(lambda: self._host.world.runs.get_by_uid(self._run.uid))
-        except NotFound:
-            return
-        if not run.deleted:
-            await retention.delete(self._host, run, force=force)
+        world = self._host.world
+        with suppress(NotFound):
+            run = await patiently(lambda: world.runs.get_by_uid(self._run.uid))
+            if not run.deleted:
+                await retention.delete(self._host, run, force=force)
+                return
+        await erasure.finish_erasures(world, self.id)
 
     async def retry(self, *, force: bool = False) -> None:
         """Wake a blocked run, or give a failed workflow a new attempt at the call that it failed of.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
+from harness.client import erasure
 from harness.client.listing import all_runs
 from harness.client.retention import is_open
 from harness.client.whereabouts import RETIRED, STAGED, home_definition
@@ -22,10 +23,16 @@ from world import Batch, Conflict, NotFound, Release, Run, RunQuery, World
 async def move_runs(
     world: World, destination: Destination, ids: Sequence[str], report: Report, *, keep: bool = False
 ) -> None:
-    """Move these runs, or all. With `keep` the source stays live, which is for a backup."""
+    """Move these runs with their sub-tasks, or all. With `keep` the source stays live."""
+    # What a user has deleted must not live on in the copy.
+    await erasure.finish_erasures(world)
     if ids:
         runs = [await patiently(partial(world.runs.get, id)) for id in ids]
-        chosen = {run.uid: run.id for run in runs}
+        chosen = {}
+        for run in runs:
+            # Sub-tasks that stayed behind would be out of reach when their session is deleted.
+            for each in (run, *await erasure.subtasks_of(world, run)):
+                chosen[each.uid] = each.id
     else:
         chosen = {run.uid: run.id async for run in all_runs(world, RunQuery())}
     mover = _Mover(world, destination, chosen, report, keep)

@@ -23,14 +23,16 @@ def test_the_research_agent_fans_out_and_its_tree_is_shown_forked_and_pruned(cli
     assert "sub-tasks" in cli("show", "study", **keys)[0]
     assert cli("fork", "study", "--at", 3, "--id", "early", **keys)[0] == "early\n"
     assert len(cli("prune", "--older-than", "0s", "--dry-run")[0].splitlines()) == 5
+    assert cli("tree", "early")[0].count("sub-task, forked at") == 3
     cli("delete", "study", **keys)
     assert cli("tree", "early")[0].splitlines()[0] == "study  (researcher, deleted)"
-    assert [line.count("sub-task, forked at") for line in cli("tree", "early")[0].splitlines()] == [0, 1, 1, 1, 0]
+    assert len(cli("tree", "early")[0].splitlines()) == 2
     turn = cli("send", "early", "Later", "--delay", "1d", **keys)[0].strip()
     cli("withdraw", "early", turn, **keys)
     cli("compact", "early", **keys)
     cli("cancel", "early", "--queued", **keys)
-    assert "Deleted 3 runs" in cli("prune", "--older-than", "0s", **keys)[1]
+    cli("fork", "early", "--id", "spare", **keys)
+    assert "Deleted 1 run" in cli("prune", "--older-than", "0s", **keys)[1]
 
 
 def test_the_on_call_agent_waits_with_no_worker(cli):
