@@ -22,7 +22,12 @@ from harness.models import Image, Message, ModelError, ToolResult, Usage
 from harness.models.protocol import Stop
 from world import Invalid
 
-_STOPS: dict[str, Stop] = {"max_tokens": "length", "max_turn_requests": "length", "refusal": "refusal"}
+_STOPS: dict[str, Stop] = {
+    "end_turn": "end",
+    "max_tokens": "length",
+    "max_turn_requests": "length",
+    "refusal": "refusal",
+}
 _LONGEST_LINE = 64 * 2**20
 
 
@@ -161,7 +166,7 @@ class _AcpLink(Link):
             raise
         if response.stop_reason == "cancelled":
             raise ModelError("The agent cancelled the turn itself.")
-        return End(_STOPS.get(response.stop_reason, "end"), self._usage)
+        return End(_STOPS.get(response.stop_reason, "incomplete"), self._usage)
 
     def _note_usage(self, event: Any) -> None:
         """Read from the wire: agents send it, but it is no stable part of the protocol, and the SDK drops it."""

@@ -5,11 +5,14 @@ from typing import Any
 
 from harness.agent.content import characters
 from harness.agent.fold import TOO_LONG
+from harness.agent.responses import SUMMARY_CUT_OFF
 from harness.agent.state import SessionState, TurnState
 from harness.log.events import CompactionStarted
 from harness.models import Image, Message, ModelRequest, Part, Text, ToolCall, ToolResult
 
 MAX_TRIES = 5
+_SHORTER_SUMMARY_WORDS = 1200
+"""A summary that was cut off is asked for again in this many words, halved for each try."""
 
 _INSTRUCTIONS = (
     "You are given the record of a conversation between a user and an assistant with tools. Write the summary from "
@@ -22,7 +25,9 @@ _INSTRUCTIONS = (
 def plan(state: SessionState, turn: TurnState, compact_after: int | None) -> CompactionStarted | None:
     """The compaction to start before the next model call, if one is called for and can help."""
     failed = turn.compaction_failure
-    if turn.compactions >= MAX_TRIES or (failed is not None and failed.error != TOO_LONG):
+    if turn.compactions >= MAX_TRIES:
+        return None
+    if failed is not None and failed.error not in (TOO_LONG, SUMMARY_CUT_OFF):
         return None
     if turn.is_compaction:
         cut = len(state.messages)
@@ -36,8 +41,10 @@ def plan(state: SessionState, turn: TurnState, compact_after: int | None) -> Com
         return None
     if all(message.summarises is not None for message in state.messages[:cut]):
         return None
-    # After an overflow, even the part to summarise may be more than the model takes.
-    room = sum(characters(message) + 40 for message in state.messages[:cut]) >> (turn.compactions if failed else 0)
+    room = sum(characters(message) + 40 for message in state.messages[:cut])
+    if failed is not None and failed.error == TOO_LONG:
+        # After an overflow, even the part to summarise may be more than the model takes.
+        room >>= turn.compactions
     return CompactionStarted(f"summary:{state.summaries + 1}", cut, room)
 
 
@@ -47,7 +54,16 @@ def request(state: SessionState, started: CompactionStarted, settings: Mapping[s
     most = _longest_that_fits(list(map(len, lines)), started.room)
     text = _within("\n\n".join(_within(line, max(most, 200)) for line in lines), started.room + 2 * len(lines))
     plain = {name: value for name, value in settings.items() if name not in ("tools", "tool_choice")}
-    return ModelRequest(_INSTRUCTIONS, [Message("user", (Text(text),))], (), plain, "summary")
+    messages = [Message("user", (Text(text),))]
+    return ModelRequest(_instructions(state.turn), messages, (), plain, "summary")
+
+
+def _instructions(turn: TurnState | None) -> str:
+    if turn is None or turn.compaction_failure is None:
+        return _INSTRUCTIONS
+    if turn.compaction_failure.error != SUMMARY_CUT_OFF:
+        return _INSTRUCTIONS
+    return f"{_INSTRUCTIONS} Use at most {_SHORTER_SUMMARY_WORDS >> turn.compactions} words."
 
 
 def _cut(messages: Sequence[Message], keep: int) -> int:

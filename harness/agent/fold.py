@@ -193,9 +193,12 @@ def _tell(state: SessionState, text: str) -> None:
 def _model_ended(state: SessionState, turn: TurnState, outcome: events.Outcome) -> None:
     state.model_calls += 1
     turn.model_calls += 1
-    if not isinstance(outcome, events.Result):
-        turn.failure = _failure(outcome)
+    failure = responses.failure_of(outcome)
+    if failure is not None:
+        _spend_on(state, turn, outcome)
+        turn.failure = failure
         return
+    assert isinstance(outcome, events.Result)
     response = responses.from_log(outcome.value)
     if turn.is_prompted and "wire" in outcome.value:
         state.mirror.turns[-1].responses.append(outcome.value["wire"])
@@ -210,21 +213,25 @@ def _model_ended(state: SessionState, turn: TurnState, outcome: events.Outcome) 
 def _aside_ended(state: SessionState, turn: TurnState, outcome: events.Outcome) -> None:
     state.mirror.asides += 1
     turn.model_calls += 1
-    if isinstance(outcome, events.Result):
-        _spend(state, turn, responses.from_log(outcome.value).usage)
-        state.mirror.turns[-1].asides.append(outcome.value["wire"])
-    else:
-        turn.failure = _failure(outcome)
+    _spend_on(state, turn, outcome)
+    failure = responses.failure_of(outcome)
+    if failure is not None:
+        turn.failure = failure
+        return
+    assert isinstance(outcome, events.Result)
+    state.mirror.turns[-1].asides.append(outcome.value["wire"])
 
 
 def _summary_ended(state: SessionState, turn: TurnState, cut: int, outcome: events.Outcome) -> None:
     turn.compaction = None
-    if not isinstance(outcome, events.Result):
-        turn.compaction_failure = _failure(outcome)
+    _spend_on(state, turn, outcome)
+    turn.compaction_failure = responses.failure_of(outcome)
+    if turn.compaction_failure is not None:
         return
+    assert isinstance(outcome, events.Result)
     response = responses.from_log(outcome.value)
-    _spend(state, turn, response.usage)
     text = Message("assistant", response.parts).text
+    # Only logs of 0.1.0 hold a summary that was refused or cut off. Now it is discarded unstored.
     if not text.strip() or response.stop == "refusal":
         turn.compaction_failure = events.Failure(outcome.call, "ModelError", "The model gave no summary.")
         return
@@ -232,7 +239,6 @@ def _summary_ended(state: SessionState, turn: TurnState, cut: int, outcome: even
         text += "\n[The summary was cut short here.]"
     replies = sum(message.summarises or message.role == "assistant" for message in state.messages[:cut])
     state.rewrite([Message("user", (Text(SUMMARY_HEADING + text),), summarises=replies), *state.messages[cut:]])
-    turn.compaction_failure = None
     if turn.is_compaction:
         turn.answer = text
 
@@ -240,6 +246,11 @@ def _summary_ended(state: SessionState, turn: TurnState, cut: int, outcome: even
 def _failure(outcome: events.Outcome) -> events.Failure:
     interrupted = events.Failure(outcome.call, "ModelError", "The model call was interrupted.")
     return outcome if isinstance(outcome, events.Failure) else interrupted
+
+
+def _spend_on(state: SessionState, turn: TurnState, outcome: events.Outcome) -> None:
+    if isinstance(outcome, events.Result):
+        _spend(state, turn, responses.from_log(outcome.value).usage)
 
 
 def _spend(state: SessionState, turn: TurnState, usage: Usage) -> None:

@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from harness.agent import responses
 from harness.agent.chunks import ChunkWriter
 from harness.agent.fold import REJECTED, TOO_LONG
-from harness.errors import describe
-from harness.models import Message, Model, ModelError, ModelRequest
+from harness.errors import describe, storable
+from harness.models import Message, Model, ModelError, ModelRequest, ModelResponse
+from harness.models.transcript import without_calls
 from harness.replay.calls import CallError, current_call
 
 
@@ -26,7 +27,7 @@ async def respond(model: Model, request: ModelRequest, chunks: ChunkWriter | Non
         chunks.rewind(call_id)
     try:
         response = await model.respond(request, on_text)
-        data = responses.to_data(response)
+        data = _to_store(request, response)
     except ModelError as error:
         name = TOO_LONG if error.too_long else REJECTED if error.rejected else "ModelError"
         raise CallError(name, describe(error), retryable=error.retryable, retry_after=error.retry_after) from None
@@ -34,13 +35,36 @@ async def respond(model: Model, request: ModelRequest, chunks: ChunkWriter | Non
         raise CallError(type(error).__name__, describe(error)) from error
     finally:
         is_live = False
-    if chunks is not None:
+    if chunks is not None and "discarded" not in data:
         if (text := Message("assistant", response.parts).text) != "".join(streamed):
             chunks.rewind(call_id)
             chunks.text(call_id, attempt, text)
         # The result tells readers that this attempt's text is complete, so the text is stored first.
         await chunks.flush()
     return data
+
+
+def _to_store(request: ModelRequest, response: ModelResponse) -> dict[str, Any]:
+    """Return as much of the response as its stop reason allows, whichever model made it."""
+    data = responses.to_data(response)
+    if response.stop == "end":
+        return data
+    reason = storable(str(response.stop_detail or response.stop), 200)
+    if request.purpose == "summary":
+        # A summary replaces messages, so part of one would lose the rest of them.
+        message = f"The model did not finish its summary (stop reason: {reason})."
+        if response.stop == "length":
+            return responses.discarded(response, responses.SUMMARY_CUT_OFF, message)
+        return responses.discarded(response, responses.INCOMPLETE, message)
+    if response.stop == "length":
+        return data
+    if response.stop == "refusal":
+        return responses.to_data(replace(response, parts=tuple(without_calls(response.parts))))
+    message = (
+        f"The model did not finish its reply (stop reason: {reason}). "
+        "The reply was discarded, and none of its tool calls ran."
+    )
+    return responses.discarded(response, responses.INCOMPLETE, message)
 
 
 def as_otel_messages(messages: Sequence[Message]) -> str:

@@ -25,7 +25,7 @@ class Reply:
     seq: int
     """Where the turn ends in the log."""
     stop: Stop
-    """`length` if the model ran out of tokens, and `refusal` if it declined."""
+    """`end` if the model finished, `length` if it ran out of tokens, `refusal` if it declined."""
     output: Any = None
     """The text as the agent's `output=` type. None without one, or if the turn was made for another type."""
 

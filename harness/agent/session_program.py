@@ -5,19 +5,21 @@ from typing import TYPE_CHECKING
 
 from harness.agent import budget, compaction
 from harness.agent.chunks import ChunkWriter, stream_name
-from harness.agent.errands import run_errands
+from harness.agent.errands import TASK, run_errands
 from harness.agent.file_work import merge_fork
 from harness.agent.fold import SESSION, TOO_LONG, is_projected
 from harness.agent.model_call import as_otel_messages, respond
 from harness.agent.requests import send_answer
-from harness.agent.state import SessionState, TurnState
+from harness.agent.responses import INCOMPLETE
+from harness.agent.state import SessionState, Spawn, TurnState
 from harness.agent.tool_calls import ToolCalls
+from harness.client.erasure import erase_subtasks
 from harness.client.views import Event
 from harness.errors import describe, storable
-from harness.kin.labels import ASKING
+from harness.kin.labels import ASKING, under
 from harness.log.codec import pack, unpack
 from harness.log.events import Abandoned, Answered, Corrected, Failure, Seeded, Steered, Told, TurnEnded, TurnStarted
-from harness.log.patience import FOREVER
+from harness.log.patience import FOREVER, patiently
 from harness.log.reader import read_pages
 from harness.models import ModelRequest
 from harness.models.messages import stored_usage
@@ -28,7 +30,7 @@ from harness.replay.journal import Journal
 from harness.replay.program import Rest, earliest
 from harness.status import Status
 from harness.workspace.desk import Desk
-from world import Invalid, LeaseLost
+from world import Invalid, LeaseLost, NotFound
 
 if TYPE_CHECKING:
     from harness.agent.agent import Agent
@@ -39,6 +41,10 @@ CHUNK_GRACE_MS = 300_000
 MAX_CORRECTIONS = 2
 
 _SCRATCH_LOST = "[The scratch files from earlier in this turn were lost, as the session was paused or restarted.]"
+_CUT_OFF_CALL = (
+    "Invalid arguments: the reply was cut off at its limit of output tokens, so none of its calls "
+    "ran. Make them again, with fewer calls or shorter arguments."
+)
 _REFUSALS = {
     "Busy": (Status.FAILED, "Another turn was open."),
     "Withdrawn": (Status.CANCELLED, "It was withdrawn before it started."),
@@ -140,7 +146,7 @@ class SessionProgram(ProjectingProgram[SessionState]):
             status, message = _REFUSALS[error]
             journal.record(TurnEnded(id, status, 0, error, message), hint=True)
         if state.errands:
-            await run_errands(journal, state)
+            await self._run_errands(state)
             return True
         if (turn := state.turn) is None:
             if ready := state.ready(self.tenure.host.now()):
@@ -149,7 +155,31 @@ class SessionProgram(ProjectingProgram[SessionState]):
         if (chunks := self._chunks) is None:
             chunks = self._chunks = ChunkWriter(self.tenure, turn.id)
             await chunks.resume()
+        self._refuse_cut_off_calls(turn)
         return await self._play(state, turn, chunks)
+
+    async def _run_errands(self, state: SessionState) -> None:
+        """Do the errands, and leave no new sub-task behind if the session was deleted meanwhile."""
+        starts_subtasks = any(isinstance(errand, Spawn) for errand in state.errands.values())
+        await run_errands(self.journal, state)
+        if starts_subtasks and await self._is_deleted():
+            await erase_subtasks(self.tenure.host.world, under(self.tenure.run))
+
+    async def _is_deleted(self) -> bool:
+        find = partial(self.tenure.host.world.runs.get_by_uid, self.tenure.run.uid)
+        try:
+            return (await patiently(find, FOREVER)).deleted
+        except NotFound:
+            return True
+
+    def _refuse_cut_off_calls(self, turn: TurnState) -> None:
+        """Fail every call of a reply that was cut off. Even one that parses may be partial."""
+        if turn.stop == "end":
+            return
+        for id, call in turn.open_calls.items():
+            # Release 0.1.0 went ahead with such calls, and one that it began needs its own outcome.
+            if not (self.journal.has_started(id) or call.request or call.subtasks):
+                self.journal.record(Failure(id, "InvalidCall", _CUT_OFF_CALL))
 
     async def _play(self, state: SessionState, turn: TurnState, chunks: ChunkWriter) -> bool:
         journal = self.journal
@@ -200,7 +230,7 @@ class SessionProgram(ProjectingProgram[SessionState]):
                     journal.record(Steered(sent.turn, turn.id), hint=True)
         if turn.answer is not None:
             if (fault := self._misfit(turn)) is None:
-                await self._end(turn, chunks, Status.COMPLETED)
+                await self._end_with_answer(turn, chunks)
             elif turn.corrections < MAX_CORRECTIONS and turn.stop != "refusal":
                 journal.record(Corrected(pack(f"{fault} Reply again, with the JSON alone.")))
             else:
@@ -227,9 +257,13 @@ class SessionProgram(ProjectingProgram[SessionState]):
         return None if reason is None else ("BudgetExceeded", reason)
 
     def _misfit(self, turn: TurnState) -> str | None:
+        if self._agent.output is None or turn.is_compaction:
+            return None
+        if turn.stop != "end":
+            # The start of a value can be a valid value, as 12 is of 125.
+            return f"The reply is not complete (stop reason: {turn.stop})."
         try:
-            if self._agent.output is not None and not turn.is_compaction:
-                self._agent.output.parse(turn.answer or "")
+            self._agent.output.parse(turn.answer or "")
         except Invalid as error:
             return describe(error)
         return None
@@ -265,6 +299,14 @@ class SessionProgram(ProjectingProgram[SessionState]):
             journal.record(Abandoned(call_id))
         await self._end(turn, chunks, Status.CANCELLED, "Cancelled", "It was cancelled.")
         return True
+
+    async def _end_with_answer(self, turn: TurnState, chunks: ChunkWriter) -> None:
+        """Complete the turn, unless it is a sub-task whose answer is not finished."""
+        if turn.stop == "end" or turn.id != TASK or turn.reply_to is None:
+            await self._end(turn, chunks, Status.COMPLETED)
+            return
+        message = f"It did not finish its answer (stop reason: {turn.stop}). It said: {turn.answer}"
+        await self._end(turn, chunks, Status.FAILED, INCOMPLETE, storable(message))
 
     async def _end(self, turn: TurnState, chunks: ChunkWriter, status: str, error: str = "", message: str = "") -> None:
         await self._show_all(chunks)

@@ -19,7 +19,10 @@ DEFAULT_MAX_TOKENS = 32_000
 """The API requires a limit, and thinking counts towards it."""
 _ROOM_AFTER_THINKING = 8_000
 
-_STOPS: dict[str | None, Stop] = {
+_STOPS: dict[str, Stop] = {
+    "end_turn": "end",
+    "stop_sequence": "end",
+    "tool_use": "end",
     "max_tokens": "length",
     "pause_turn": "length",
     "refusal": "refusal",
@@ -27,6 +30,8 @@ _STOPS: dict[str | None, Stop] = {
 
 
 class _Reader(Reader):
+    stops = _STOPS
+
     def __init__(self, model: str) -> None:
         super().__init__(model)
         self._blocks: dict[int, Json] = {}
@@ -58,7 +63,8 @@ class _Reader(Reader):
             for name in ("input", "output", "cache_read_input", "cache_creation_input")
         )
         parts = tuple(part for index in sorted(self._blocks) for part in self._parts(index))
-        return ModelResponse(parts, Usage(fresh + read + written, output, read, written), _STOPS.get(self._stop, "end"))
+        usage = Usage(fresh + read + written, output, read, written)
+        return self._stopped(parts, usage, self._stop)
 
     def _count(self, holder: Json) -> None:
         """Counts are running totals."""

@@ -24,7 +24,22 @@ _ECHOED = (
 """What servers want back in an assistant message. Not every unknown field: they also stream some that they refuse."""
 _FRAGMENTED = {"reasoning.text": "text", "reasoning.summary": "summary", "thinking": "thinking"}
 """The kinds of list item that stream in fragments, and the field that grows."""
-_STOPS: dict[str, Stop] = {"length": "length", "content_filter": "refusal"}
+_STOPS: dict[str, Stop] = {
+    "stop": "end",
+    "tool_calls": "end",
+    "length": "length",
+    "content_filter": "refusal",
+    # Compatible servers have their own words, and gateways pass on those of the model behind them.
+    "eos": "end",
+    "eos_token": "end",
+    "stop_sequence": "end",
+    "end_turn": "end",
+    "tool_use": "end",
+    "STOP": "end",
+    "max_tokens": "length",
+    "MAX_TOKENS": "length",
+    "refusal": "refusal",
+}
 _CONTEXT_FULL = ("model_length", "model_context_window_exceeded")
 _FAILED = ("error", "abort", "insufficient_system_resource")
 
@@ -38,6 +53,8 @@ class _Call:
 
 
 class _Reader(Reader):
+    stops = _STOPS
+
     def __init__(self, model: str) -> None:
         super().__init__(model)
         self._text: list[str] = []
@@ -45,7 +62,7 @@ class _Reader(Reader):
         self._calls: list[_Call] = []
         self._open: dict[int | None, _Call] = {}
         self._usage: Json | None = None
-        self._stop: Stop = "end"
+        self._reason: str | None = None
 
     def add(self, event: Json) -> str:
         self._usage = event.get("usage") or self._usage
@@ -59,12 +76,12 @@ class _Reader(Reader):
         for fragment in delta.get("tool_calls") or ():
             self._extend_call(fragment)
         if delta.get("refusal"):
-            self._stop = "refusal"
+            self._reason = "refusal"
         if reason := choice.get("finish_reason"):
             if reason in _FAILED:
                 raise StreamFailed(choice.get("error") or f"The server gave up on the reply: {reason}.")
-            self._stop, self.is_complete = _STOPS.get(reason, self._stop), True
-            self.is_context_full = reason in _CONTEXT_FULL
+            self._finish(reason)
+            self.is_context_full |= reason in _CONTEXT_FULL
         self._text.append(_text_of(delta.get("content")) + (delta.get("refusal") or ""))
         return self._text[-1]
 
@@ -77,7 +94,16 @@ class _Reader(Reader):
             is_special = bool(call.id) and not is_portable_id(call.id)
             made = ToolCall(call.id, call.name, "".join(call.arguments))
             parts += with_fields(self.model, made, call.fields, always=is_special)
-        return ModelResponse(tuple(parts), usage(self._usage, "prompt_tokens", "completion_tokens"), self._stop)
+        counts = usage(self._usage, "prompt_tokens", "completion_tokens")
+        return self._stopped(parts, counts, self._reason)
+
+    def _finish(self, reason: str) -> None:
+        self.is_complete = True
+        if reason == "function_call" and self._calls:
+            reason = "tool_calls"
+        # A gateway may close each stream with a `stop` of its own, which must not hide the reason.
+        if self._reason is None or _STOPS.get(self._reason) == "end":
+            self._reason = reason
 
     def _extend_call(self, fragment: Json) -> None:
         id, called = fragment.get("id") or "", fragment.get("function") or {}

@@ -12,14 +12,22 @@ from harness.models.transcript import Entry, Json, with_fields
 
 _ENCRYPTED = "reasoning.encrypted_content"
 _IN_OUR_SCHEMA = ("type", "role", "content", "call_id", "name", "arguments")
+_WRITTEN_ITEMS = ("message", "function_call", "custom_tool_call")
+_STOPS: dict[str, Stop] = {
+    "completed": "end",
+    "max_output_tokens": "length",
+    "content_filter": "refusal",
+}
 
 
 class _Reader(Reader):
+    stops = _STOPS
+
     def __init__(self, model: str) -> None:
         super().__init__(model)
         self._items: dict[int, Json] = {}
         self._final: Json = {}
-        self._stop: Stop = "end"
+        self._status = ""
 
     def add(self, event: Json) -> str:
         match event.get("type"):
@@ -29,10 +37,10 @@ class _Reader(Reader):
                 self._items[event["output_index"]] = event["item"]
             case "response.completed":
                 self._final, self.is_complete = event["response"], True
+                self._status = self._final.get("status") or "completed"
             case "response.incomplete":
                 self._final, self.is_complete = event["response"], True
-                reason = (self._final.get("incomplete_details") or {}).get("reason")
-                self._stop = "refusal" if reason == "content_filter" else "length"
+                self._status = "incomplete"
             case "response.failed":
                 raise StreamFailed(event["response"].get("error"))
             case "error":
@@ -44,9 +52,20 @@ class _Reader(Reader):
         items = self._final.get("output") or [self._items[index] for index in sorted(self._items)]
         done = {item["id"]: item for item in self._items.values() if item.get("id") and item["type"] == "reasoning"}
         parts = tuple(part for item in items for part in self._parts(done.get(item.get("id"), item)))
-        refused = any(each.get("type") == "refusal" for item in items for each in _content(item))
         counts = usage(self._final.get("usage"), "input_tokens", "output_tokens")
-        return ModelResponse(parts, counts, "refusal" if refused else self._stop)
+        return self._stopped(parts, counts, self._reason(items))
+
+    def _reason(self, items: list[Json]) -> object:
+        if any(each.get("type") == "refusal" for item in items for each in _content(item)):
+            return "content_filter"
+        details = self._final.get("incomplete_details") or {}
+        if details.get("reason") or self._status != "completed":
+            return details.get("reason") or self._status
+        # A gateway may call the response completed, and mark only the item that was cut off.
+        for item in items:
+            if item["type"] in _WRITTEN_ITEMS and item.get("status") == "incomplete":
+                return "incomplete"
+        return "completed"
 
     def _parts(self, item: Json) -> list[Part]:
         fields = {name: value for name, value in item.items() if name not in _IN_OUR_SCHEMA}

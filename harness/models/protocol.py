@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
 from harness.models.messages import Message, Part, Usage
 
-Stop: TypeAlias = Literal["end", "length", "refusal"]
+Stop: TypeAlias = Literal["end", "length", "refusal", "incomplete"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,13 @@ class ModelResponse:
     parts: tuple[Part, ...]
     usage: Usage = field(default_factory=Usage)
     stop: Stop = "end"
-    """`end` also when it stopped to call tools; `length` when it ran out of tokens."""
+    """Only `end` means that the reply is complete, be it an answer or calls of tools.
+
+    `length` means that the model ran out of tokens, and `refusal` that it declined. With any other
+    value the engine discards the reply and fails the turn.
+    """
+    stop_detail: str = ""
+    """The provider's own word for why an `incomplete` reply stopped, for the error message."""
 
 
 class ModelError(Exception):

@@ -3,15 +3,15 @@
 import copy
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import httpx2
 
 from harness.models.failures import failure, redact
-from harness.models.messages import Message, Opaque, ToolCall, ToolResult
-from harness.models.protocol import ModelError, ModelRequest, ModelResponse, ToolSpec
+from harness.models.messages import Message, Opaque, Part, ToolCall, ToolResult, Usage
+from harness.models.protocol import ModelError, ModelRequest, ModelResponse, Stop, ToolSpec
 from harness.models.summaries import for_summary
 from harness.models.transcript import Entry, Json, clean, fresh_start, prepare, valid_unicode, without_calls
 from world import Invalid
@@ -27,6 +27,9 @@ class StreamFailed(Exception):
 class Reader(ABC):
     """Builds a response from the events of one stream."""
 
+    stops: ClassVar[Mapping[str, Stop]]
+    """The API's stop reasons that are known. Any other, or none, makes the reply `incomplete`."""
+
     def __init__(self, model: str) -> None:
         self.model = model
         self.is_complete = False
@@ -40,6 +43,12 @@ class Reader(ABC):
 
     @abstractmethod
     def response(self) -> ModelResponse: ...
+
+    def _stopped(self, parts: Iterable[Part], usage: Usage, reason: object) -> ModelResponse:
+        """Return the response for a reply that stopped for this reason, in the API's words."""
+        if isinstance(reason, str) and reason in self.stops:
+            return ModelResponse(tuple(parts), usage, self.stops[reason])
+        return ModelResponse(tuple(parts), usage, "incomplete", str(reason or "none given"))
 
 
 class Provider(ABC):
@@ -223,8 +232,8 @@ async def _read(stream: Any, reader: Reader, events: list[Json] | None) -> str |
 
 
 def _with_safe_calls(response: ModelResponse) -> ModelResponse:
-    """A call that the model did not finish, or that its provider blocked, must not run."""
-    if response.stop == "refusal":
+    """Drop the calls of a refused or incomplete reply, and never complete a cut-off call."""
+    if response.stop not in ("end", "length"):
         return replace(response, parts=tuple(without_calls(response.parts)))
     parts = list(response.parts)
     for index, part in enumerate(parts):

@@ -77,6 +77,17 @@ class WireChecks:
             assert (await (await session.send("Three")).result(120)).text == "Fine."
         assert len(rig.server.requests) == 3
 
+    @pytest.mark.parametrize("stop", ["server_timeout", "length"])
+    async def test_a_reply_that_is_not_complete_runs_no_tool(self, rig, monkeypatch, stop):
+        rig.server.script(Reply(self.shell("touch made"), stop=stop))
+        rig.server.then = "Fine."
+        async with self.serve(rig, monkeypatch) as runtime:
+            session = await runtime.session("coder")
+            await session.send("One")
+            assert (await (await session.send("Two")).result(120)).text == "Fine."
+            assert list(await session.files()) == []
+        assert {event.data["kind"] for event in await events_of(session, "intent")} == {"model"}
+
     async def test_the_mirror_does_not_grow_with_each_update_of_a_running_tool(self, rig, monkeypatch):
         sizes, export = [], self.conversation.export
 

@@ -84,7 +84,7 @@ class ProgramSession(SessionProgram):
         if turn.is_cancelled or turn.failure or len(self._errors) >= MAX_FAILED_STARTS:
             return await self._give_up(state, turn, chunks)
         if turn.answer is not None and self.running is None:
-            await self._end(turn, chunks, Status.COMPLETED)
+            await self._end_with_answer(turn, chunks)
             return True
         if self.running is None and not self.tenure.is_stopping and not _waits(turn):
             assert self._desk is not None
@@ -185,6 +185,8 @@ class _Relay:
 
     async def call(self, chunks: ChunkWriter | None, id: str) -> object:
         data = await respond(self, ModelRequest("", ()), chunks, id)
+        if "discarded" in data:
+            return data
         return {**data, "wire": wires.stored(self._events)}
 
     async def respond(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelResponse:

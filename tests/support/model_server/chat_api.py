@@ -111,7 +111,8 @@ def stream(reply, body, server):
         yield from [part] if isinstance(part, CONTROLS) else map(choice, _deltas(part, calls, body, server))
         calls += isinstance(part, Call)
     ended = "tool_calls" if calls else "stop"
-    yield choice({}, {"end": ended, "length": "length", "refusal": "content_filter"}[reply.stop])
+    reasons = {"end": ended, "refusal": "content_filter"}
+    yield choice({}, reasons.get(reply.stop, reply.stop))
     if body.get("stream_options", {}).get("include_usage"):
         tokens = reply.tokens
         usage = {

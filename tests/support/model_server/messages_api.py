@@ -155,7 +155,7 @@ def stream(reply, body, server):
         yield {"type": "content_block_stop", "index": index}
         index += 1
     ended = "tool_use" if any(isinstance(part, Call) for part in reply.parts) else "end_turn"
-    reason = {"end": ended, "length": "max_tokens", "refusal": "refusal"}[reply.stop]
+    reason = {"end": ended, "length": "max_tokens"}.get(reply.stop, reply.stop)
     usage = {"input_tokens": None, "output_tokens": tokens.output}
     yield {"type": "message_delta", "delta": {"stop_reason": reason, "stop_sequence": None}, "usage": usage}
     yield {"type": "message_stop"}

@@ -130,7 +130,8 @@ def _events(reply, body, server):
     if reply.stop == "end":
         yield {"type": "response.completed", "response": {**response, "status": "completed"}}
     else:
-        details = {"reason": "max_output_tokens" if reply.stop == "length" else "content_filter"}
+        reasons = {"length": "max_output_tokens", "refusal": "content_filter"}
+        details = {"reason": reasons.get(reply.stop, reply.stop)}
         response |= {"status": "incomplete", "incomplete_details": details}
         yield {"type": "response.incomplete", "response": response}
 

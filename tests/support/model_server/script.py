@@ -86,7 +86,10 @@ class Tokens:
 
 
 class Reply:
-    """Strings are text, streamed a word at a time. `stop` is `end`, `length` or `refusal`."""
+    """Strings are text, streamed a word at a time.
+
+    `stop` is `end`, `length` or `refusal`. Any other, None too, is sent to the client as it is.
+    """
 
     def __init__(self, *parts, stop="end", tokens=None):
         self.parts = parts
