@@ -19,7 +19,7 @@ from world import Invalid
 
 TOKEN_VARIABLE = "DURABLE_WORLD_TOKEN"
 
-Host = Annotated[str, typer.Option(help=f"Off loopback it needs a token: {TOKEN_VARIABLE}, or one is made.")]
+Host = Annotated[str, typer.Option(help=f"Clients need the printed token, or {TOKEN_VARIABLE}.")]
 Port = Annotated[int, typer.Option(min=0, max=65535)]
 Names = Annotated[
     list[str] | None, typer.Option("--allow-host", help="A host name that it is reached by. Can be repeated.")
@@ -74,19 +74,20 @@ async def work(runtime: Runtime, health_address: str | None) -> None:
 
 async def _serve(runtime: Runtime, agent: Agent | None, host: str, port: int, names: list[str]) -> None:
     from harness.web import Access, Grant, chat_app, guard, health, problems, viewer
+    from harness.web.access import operator_grant
 
     from starlette.responses import RedirectResponse  # isort: skip
     from starlette.routing import Mount, Route  # isort: skip
 
     def _anybody(access: Access) -> Grant:
         """The guard has let them in, as an operator."""
-        return Grant("operator", session_id=access.id)
+        return operator_grant("operator", session_id=access.id)
 
     async def to_chat(request: Any) -> RedirectResponse:
         return RedirectResponse(f"/chat/?{request.url.query}")
 
     given = os.environ.get(TOKEN_VARIABLE, "").strip()
-    token = given or (None if guard.is_loopback(host) and not names else secrets.token_urlsafe(24))
+    token = given or secrets.token_urlsafe(24)
     chat = (
         []
         if agent is None
@@ -98,7 +99,11 @@ async def _serve(runtime: Runtime, agent: Agent | None, host: str, port: int, na
     routes = [health.health_route(runtime), *chat, *viewer.viewer_routes(runtime)]
     app = guard.Guard(problems.application(runtime, routes), token, [host, *names])
     async with runtime, _listening(app, host, port) as url:
-        say(f"{url}/" + ("" if token is None else f"?token={f'${TOKEN_VARIABLE}' if given else token}"))
+        if given:
+            # A token that outlives this process stays out of its logs.
+            say(f"{url}/?token=${TOKEN_VARIABLE}")
+        else:
+            say(f"{url}/?token={token}")
         await (asyncio.Event().wait() if runtime._worker is None else runtime.serve())
 
 

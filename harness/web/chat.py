@@ -17,10 +17,11 @@ from harness.client.views import RunInfo
 from harness.client.workflow_run import WorkflowRun
 from harness.log.codec import digest
 from harness.log.patience import patiently
-from harness.models import Image, Message
+from harness.models import Image
 from harness.runtime import Runtime
 from harness.web import bodies, frames
 from harness.web.access import Access, Action, Authorize, Grant, ask, checked
+from harness.web.history import read_messages
 from harness.web.problems import application, be_impatient, body_of, query_of, reply
 from world import Conflict, Invalid, NotFound, Run, check_name
 from world.limits import check_number
@@ -83,26 +84,28 @@ class ChatRoutes:
             id = grant.session_id or self._new_id(grant, key)
             with suppress(Conflict):
                 await self._runtime.session(self._agent, id=id, context=grant.context, labels=grant.labels)
-        session, _ = await self._session(request, "send", id or "")
+        session, grant = await self._session(request, "send", id or "")
         turn = await session.send(
             body.text, key=key, images=images, when_busy="queue" if body.kind == "prompt" else body.kind
         )
-        return frames.events(session.id, turn, None)
+        return frames.events(session.id, turn, None, grant)
 
     async def resume(self, request: Request, query: bodies.Resume) -> Response:
         """Stream the rest of a turn, or with no cursor the open turn from its start. After the end it gives 204."""
-        session, _ = await self._session(request, "stream", query.session_id)
+        session, grant = await self._session(request, "stream", query.session_id)
         if (cursor := request.headers.get("last-event-id") or query.cursor) is None:
             ids = await session._open_ids(due_only=True)
-            return frames.events(session.id, await session.turn(ids[0]) if ids else None, None)
+            turn = await session.turn(ids[0]) if ids else None
+            return frames.events(session.id, turn, None, grant)
         if cursor.endswith(frames.END):
             return Response(status_code=204)
         turn_id, place = frames.parse_cursor(cursor)
-        return frames.events(session.id, await session.turn(turn_id) if turn_id else None, place)
+        turn = await session.turn(turn_id) if turn_id else None
+        return frames.events(session.id, turn, place, grant)
 
     async def history(self, request: Request, query: bodies.About) -> Response:
         """The whole conversation, and the requests that wait for a person."""
-        session, _ = await self._session(request, "history", query.session_id)
+        session, grant = await self._session(request, "history", query.session_id)
         waiting = [
             {
                 "callId": each.call_id,
@@ -113,7 +116,8 @@ class ChatRoutes:
             }
             for each in await session.approvals()
         ]
-        messages = list(map(_message, await session.messages(full=True)))
+        world, run = self._runtime._host.world, await session._refresh()
+        messages = await read_messages(world, run, shows_errors=grant.can_see_errors)
         return reply({"messages": messages, "approvals": waiting, "status": await session.status()})
 
     async def approve(self, request: Request, body: bodies.Answer) -> Response:
@@ -200,21 +204,6 @@ class ChatRoutes:
             return await handler(request, *given, *([await body_of(request, body, self._max_body)] if body else []))
 
         return Route(path, endpoint, methods=["POST" if body else "GET"])
-
-
-def _message(message: Message) -> dict[str, object]:
-    return {
-        "role": message.role,
-        "text": message.text,
-        "images": [
-            {"mediaType": part.media_type, "data": part.base64} for part in message.parts if isinstance(part, Image)
-        ],
-        "toolCalls": message.tool_calls,
-        "toolResults": [
-            {"id": each.call_id, "text": each.content, "isError": each.is_error} for each in message.tool_results
-        ],
-        "interrupted": message.interrupted,
-    }
 
 
 def _openapi(table: list[Any], root: str) -> dict[str, Any]:

@@ -9,8 +9,10 @@ from urllib.parse import quote
 from starlette.responses import StreamingResponse
 
 from harness.agent.chunks import Chunk
+from harness.agent.responses import INCOMPLETE
 from harness.client.turn import Turn
 from harness.errors import TurnFailed
+from harness.web.access import Grant
 from harness.web.problems import as_json
 from world import Invalid, NotFound, WorldError
 
@@ -18,6 +20,21 @@ KEEP_ALIVE_SECONDS = 15.0
 END = ";end"
 
 _FAILED, _IDLE = "failed", "idle"
+_HINT = "The session takes further messages."
+
+_PUBLIC_MESSAGES = {
+    "Cancelled": "The turn was cancelled.",
+    "Withdrawn": "The message was withdrawn before its turn started.",
+    "Busy": "Another turn was open.",
+    "TooManyModelCalls": "The turn reached its limit of model calls.",
+    "BudgetExceeded": "The session reached its token budget.",
+    "InvalidOutput": "The reply did not have the required form.",
+    "ContextOverflow": "The message is too long for the model.",
+    "RejectedRequest": "The model's provider refused the message.",
+    "ModelError": "The model call failed.",
+    INCOMPLETE: "The model did not finish its reply.",
+}
+"""What any client is told of a failure, by type. A stored message may quote an exception."""
 
 
 def parse_cursor(cursor: str) -> tuple[str, str]:
@@ -32,17 +49,23 @@ def parse_cursor(cursor: str) -> tuple[str, str]:
         raise Invalid("That is not a cursor. Send the id of the last event that you got.") from None
 
 
-def events(session_id: str, turn: Turn | None, after: str | None) -> StreamingResponse:
+def events(
+    session_id: str,
+    turn: Turn | None,
+    after: str | None,
+    grant: Grant,
+) -> StreamingResponse:
     """Each reader pulls at its own pace, so a slow one holds up nobody."""
     headers = {
         "x-session-id": quote(session_id, safe="!#$&'()*+,/:;=?@[] "),
         "cache-control": "no-store",
         "x-accel-buffering": "no",
     }
-    return StreamingResponse(_kept_alive(_frames(turn, after)), headers=headers, media_type="text/event-stream")
+    frames = _kept_alive(_frames(turn, after, grant))
+    return StreamingResponse(frames, headers=headers, media_type="text/event-stream")
 
 
-async def _frames(turn: Turn | None, after: str | None) -> AsyncGenerator[str, None]:
+async def _frames(turn: Turn | None, after: str | None, grant: Grant) -> AsyncGenerator[str, None]:
     name = "" if turn is None else base64.urlsafe_b64encode(turn.id.encode()).decode().rstrip("=")
 
     def frame(place: str, **data: object) -> str:
@@ -55,11 +78,14 @@ async def _frames(turn: Turn | None, after: str | None) -> AsyncGenerator[str, N
             async with aclosing(turn.stream(after=after)) as chunks:
                 async for chunk in chunks:
                     yield frame(chunk.cursor, **_fields(chunk))
-            await turn.result()
+            reply = await turn.result()
+            if reply.stop != "end":
+                yield frame(_FAILED, **_public_error(INCOMPLETE), stop=reply.stop)
     except TurnFailed as error:
-        yield frame(
-            _FAILED, type="error", code=error.type, message=error.message, hint="The session takes further messages."
-        )
+        fields = _public_error(error.type)
+        if grant.can_see_errors:
+            fields.update(code=error.type, message=error.message)
+        yield frame(_FAILED, **fields)
     except NotFound:
         yield frame(_FAILED, type="error", code="NotFound", message="The session is gone.", hint="Start another.")
     except WorldError:
@@ -68,6 +94,13 @@ async def _frames(turn: Turn | None, after: str | None) -> AsyncGenerator[str, N
     if after != _IDLE:
         yield frame(_IDLE, type="idle")
     yield f"id: {name}.{_IDLE}{END}\nevent: end\ndata: {{}}\n\n"
+
+
+def _public_error(error_type: str) -> dict[str, str]:
+    if error_type not in _PUBLIC_MESSAGES:
+        return {"type": "error", "code": "TurnFailed", "message": "The turn failed.", "hint": _HINT}
+    message = _PUBLIC_MESSAGES[error_type]
+    return {"type": "error", "code": error_type, "message": message, "hint": _HINT}
 
 
 def _fields(chunk: Chunk) -> dict[str, object]:

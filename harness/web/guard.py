@@ -1,5 +1,6 @@
-"""Who can reach the viewer: this machine's own pages, or whoever has the token."""
+"""Who can reach the viewer: whoever has the token, on loopback too."""
 
+import hashlib
 import hmac
 import ipaddress
 from collections.abc import Sequence
@@ -20,12 +21,8 @@ _HEADERS = {
 }
 
 
-def is_loopback(host: str) -> bool:
-    return host == "localhost" or (_is_address(host) and ipaddress.ip_address(host).is_loopback)
-
-
 class Guard:
-    def __init__(self, app: ASGIApp, token: str | None, hosts: Sequence[str]) -> None:
+    def __init__(self, app: ASGIApp, token: str, hosts: Sequence[str]) -> None:
         self._app, self._token, self._hosts = app, token, {host.lower() for host in hosts}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -44,27 +41,26 @@ class Guard:
         except ValueError:
             name = came_from = ""
         # Another site can point its own name at this machine, but not an address.
-        if not (is_loopback(name) or name in self._hosts or (self._token and _is_address(name))):
+        if not (name == "localhost" or name in self._hosts or _is_address(name)):
             return reply({"error": "This host name is not served. Allow it with --allow-host."}, 403)
         if came_from != host or (
             request.headers.get("sec-fetch-site") in ("cross-site", "same-site") and request.url.path != "/"
         ):
             return reply({"error": "Pages of other origins may not use this one."}, 403)
-        if self._token is None:
-            return None
+        # A browser shares cookies between a host's ports, and each server has its own token.
+        cookie = f"{_COOKIE}_{hashlib.sha256(host.encode()).hexdigest()[:8]}"
         if self._is_token(request.query_params.get("token", "")) and request.url.path == "/":
             response = RedirectResponse("/", 303)
-            response.set_cookie(
-                _COOKIE, self._token, httponly=True, samesite="lax", secure=request.url.scheme == "https"
-            )
+            is_tls = request.url.scheme == "https"
+            response.set_cookie(cookie, self._token, httponly=True, samesite="lax", secure=is_tls)
             return response
         bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
-        if self._is_token(bearer) or self._is_token(request.cookies.get(_COOKIE, "")):
+        if self._is_token(bearer) or self._is_token(request.cookies.get(cookie, "")):
             return None
-        return reply({"error": "Open /?token=TOKEN, or send it as a bearer token."}, 401)
+        return reply({"error": "Open the printed link, or send its token as a bearer token."}, 401)
 
     def _is_token(self, given: str) -> bool:
-        return self._token is not None and hmac.compare_digest(given.encode(errors="replace"), self._token.encode())
+        return hmac.compare_digest(given.encode(errors="replace"), self._token.encode())
 
 
 def _is_address(host: str) -> bool:

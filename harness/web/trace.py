@@ -35,6 +35,8 @@ def row(entry: Entry) -> dict[str, Any]:
         name: fields[name] for name in _SHOWN if fields.get(name)
     }
     match record:
+        case events.Result(value={"discarded": [error, text], "stop": "incomplete"}):
+            return made | {"error": error, "text": _text(text)}
         case events.Result() if is_model_call(record.call) or record.call.startswith(("summary:", "aside:")):
             response = responses.from_log(record.value)
             message = Message("assistant", response.parts)

@@ -23,7 +23,7 @@ from harness.log.reader import read_log
 from harness.runtime import Runtime
 from harness.status import Status
 from harness.transfer.into_world import place
-from harness.web.access import Grant
+from harness.web.access import operator_grant
 from harness.web.chat import MAX_BODY, ChatRoutes
 from harness.web.problems import be_impatient, body_of, query_of, reply
 from harness.web.trace import row
@@ -50,7 +50,8 @@ class _About(BaseModel):
 
 
 def viewer_routes(runtime: Runtime) -> list[BaseRoute]:
-    viewer, chat = _Viewer(runtime), ChatRoutes(runtime, None, lambda access: Grant("viewer"), MAX_BODY)
+    viewer = _Viewer(runtime)
+    chat = ChatRoutes(runtime, None, lambda access: operator_grant("viewer"), MAX_BODY)
 
     def get(path: str, handler: Callable[[Any], Awaitable[object]], model: type[BaseModel]) -> Route:
         async def endpoint(request: Request) -> Response:

@@ -38,7 +38,8 @@ async def all_of(response):
 def tenants(access):
     user = access.request.headers.get("x-user")
     if user and (access.session is None or access.session.labels.get("user") == user):
-        return Grant(user, context=user, labels={"user": user}, session_id="s" if access.id == "s" else None)
+        session_id = "s" if access.id == "s" else None
+        return Grant(user, user, {"user": user}, session_id, can_approve=True, can_signal=True)
     return None
 
 
@@ -161,9 +162,10 @@ async def test_a_quiet_stream_is_kept_alive(served, monkeypatch):
 
 @pytest.mark.parametrize("variables", ["postgres"], indirect=True)
 async def test_a_client_goes_on_at_another_server_process_from_every_cursor(cli, variables):
-    servers = [cli.start("serve", ROOT / "examples/on_call.py", "--port", 0, MODEL="", **variables) for _ in range(2)]
-    first, second = [server.stdout.readline().strip() + "chat/" for server in servers]
-    async with httpx2.AsyncClient(trust_env=False, timeout=60) as http:
+    variables = {**variables, "MODEL": "", "DURABLE_WORLD_TOKEN": "t0ken"}
+    servers = [cli.start("serve", ROOT / "examples/on_call.py", "--port", 0, **variables) for _ in range(2)]
+    first, second = [server.stdout.readline().partition("?")[0] + "chat/" for server in servers]
+    async with httpx2.AsyncClient(trust_env=False, timeout=60, headers={"authorization": "Bearer t0ken"}) as http:
         events = await all_of(await http.post(first, json={"text": "Check d-42", "sessionId": "s"}))
         assert {"tool_start", "tool_end", "text"} < {event["data"].get("type") for event in events}
         for index, event in enumerate(events):

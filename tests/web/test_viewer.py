@@ -40,7 +40,9 @@ async def test_sending_a_kill_in_mid_stream_an_approval_and_a_fork(cli, page):
         await client.session("ops", id="a/b #1")
     worker, asked = cli.start("worker", "tests.web.app"), []
     page.on("request", lambda request: asked.append(request.url))
-    await page.goto(url := viewer(cli))
+    entrance = viewer(cli)
+    url = entrance.partition("?")[0]
+    await page.goto(entrance)
     await page.get_by_label("Search by id").fill("b #")
     await page.get_by_role("link", name="a/b #1").click()
     await page.get_by_label("Message").fill("Fix d-42")
@@ -83,18 +85,23 @@ async def test_a_run_of_ten_thousand_events_opens_with_its_last_few(cli, page):
     await expect(page.locator("main > header .badge")).to_have_text("pending")
 
 
-def test_host_origin_and_token(cli):
+@pytest.mark.parametrize("options", [(), ("--allow-host", "viewer.example")])
+def test_host_origin_and_token(cli, options):
+    entrance = viewer(cli, *options)
+    url = entrance.partition("?")[0]
     with httpx2.Client(trust_env=False) as http:
-        url = viewer(cli)
+        for path in ("", "api/runs", "?token=no", "?token="):
+            assert http.get(url + path).status_code == 401
+        assert http.post(f"{url}api/chat/approve", json={}).status_code == 401
+        assert http.get(f"{url}health").status_code == 200
+
+        assert http.get(entrance).status_code == 303
+        # Opening another server's link must not log the browser out of this one.
+        assert http.get(viewer(cli)).status_code == 303
+        assert http.get(f"{url}api/runs").status_code == 200
         assert "default-src 'self'" in http.get(url).headers["content-security-policy"]
         for headers in ({"host": "evil.example"}, {"origin": "http://evil.example"}, {"origin": "null"}):
             assert http.get(f"{url}api/runs", headers=headers).status_code == 403
-        entrance = viewer(cli, "--allow-host", "viewer.example")
-        url = entrance.partition("?")[0]
-        assert [http.get(each).status_code for each in (url, f"{url}api/runs", f"{url}?token=no", f"{url}health")] == [
-            401
-        ] * 3 + [200]
-        assert (http.get(entrance).status_code, http.get(f"{url}api/runs").status_code) == (303, 200)
     assert "Choose another" in cli("ui", "--port", url.rstrip("/").rpartition(":")[2], status=1)[1]
 
 
