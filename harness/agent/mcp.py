@@ -1,11 +1,10 @@
 """The tools of a Model Context Protocol server, as an agent's."""
 
-import asyncio
 import base64
 import importlib.util
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,14 +13,11 @@ import orjson
 from harness.agent.content import tool_output
 from harness.agent.tools import Tool
 from harness.durations import Duration, positive_seconds
-from harness.errors import PossiblyRan, summarise
 from harness.host import Host
 from harness.models import Image, ToolSpec
 from harness.replay.calls import Call, current_call
 from harness.replay.policy import Policy
-from world import Invalid, Unavailable
-
-_CONNECT_SECONDS = 60
+from world import Invalid
 
 
 class MCPServer:
@@ -63,12 +59,9 @@ class MCPServer:
     async def prepare(self, host: Host) -> None:
         if importlib.util.find_spec("mcp") is None:
             raise Invalid("MCPServer needs its extra: pip install 'durable-world[mcp]'")
-        client, listed, cursor = await host.shared(_Connections).client(self), list[Any](), None
-        while not listed or cursor:
-            page = await client.list_tools(cursor=cursor)
-            listed, cursor = [*listed, *page.tools], page.next_cursor
-            if not page.tools:
-                break
+        from harness.agent.mcp_connection import Connections
+
+        listed = await host.shared(Connections).list_tools(self)
         named = self._safe | (set() if isinstance(self._approval, bool) else self._approval)
         if unknown := named - {each.name for each in listed}:
             raise Invalid(f"The MCP server {self.name} has no tool {min(unknown)!r}.")
@@ -85,23 +78,10 @@ class MCPServer:
         )
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> object:
-        from mcp import MCPError, SessionNotFoundError, types
+        from harness.agent.mcp_connection import Connections
 
-        connections = current_call()._host.shared(_Connections)
-        client = await connections.client(self)
-        try:
-            result = await client.call_tool(name, arguments)
-        except Exception as error:
-            if isinstance(error, MCPError) and error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND):
-                raise
-            # Other sessions' calls are on this connection too.
-            if (
-                not isinstance(error, MCPError)
-                or error.code == types.CONNECTION_CLOSED
-                or isinstance(error, SessionNotFoundError)
-            ):
-                connections.drop(self, client)
-            raise PossiblyRan(f"its MCP server gave no result ({summarise(error)})") from None
+        connections = current_call()._host.shared(Connections)
+        result = await connections.call_tool(self, name, arguments, self._timeout)
         items = list(map(_item, result.content)) or [orjson.dumps(result.structured_content).decode()]
         output = tool_output(
             name, items if any(isinstance(item, Image) for item in items) else "\n".join(map(str, items))
@@ -123,56 +103,6 @@ class _RemoteTool(Tool[..., Any]):
 
     def call(self, id: str, arguments: dict[str, Any]) -> Call:
         return Call(id, "tool", self.name, self.policy, partial(self._function, arguments))
-
-
-class _Connections:
-    """One a server and runtime, each owned by a task, as the SDK's contexts must end in the task that began them."""
-
-    def __init__(self) -> None:
-        self._open: dict[MCPServer, tuple[asyncio.Future[Any], asyncio.Task[None]]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
-
-    async def client(self, server: MCPServer) -> Any:
-        if server not in self._open or self._open[server][1].done():
-            ready: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-            self._open[server] = ready, (task := asyncio.create_task(_hold(server, ready)))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
-        client = await asyncio.shield(self._open[server][0])
-        if isinstance(client, Exception):
-            raise Unavailable(f"Cannot connect to the MCP server {server.name}. {summarise(client)}")
-        return client
-
-    def drop(self, server: MCPServer, client: Any) -> None:
-        if server in self._open and (ready := self._open[server][0]).done() and ready.result() is client:
-            self._open.pop(server)[1].cancel()
-
-    async def close(self) -> None:
-        for _, task in self._open.values():
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-
-
-async def _hold(server: MCPServer, ready: asyncio.Future[Any]) -> None:
-    import httpx2
-    from mcp import Client, StdioServerParameters
-    from mcp.client.streamable_http import streamable_http_client
-
-    try:
-        async with asyncio.timeout(_CONNECT_SECONDS) as limit, AsyncExitStack() as stack:
-            target: Any
-            if isinstance(server.server, str):
-                http = await stack.enter_async_context(httpx2.AsyncClient(headers=server.headers, timeout=None))
-                target = streamable_http_client(server.server, http_client=http)
-            else:
-                command, *args = map(str, server.server)
-                target = StdioServerParameters(command=command, args=args, env=server.env)
-            ready.set_result(await stack.enter_async_context(Client(target)))
-            limit.reschedule(None)
-            await asyncio.Event().wait()
-    except Exception as error:
-        if not ready.done():
-            ready.set_result(error)
 
 
 def _item(block: Any) -> str | Image:
