@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import shlex
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -44,7 +45,14 @@ def code(
     ] = None,
     harness: Annotated[str | None, typer.Option(help=f"Another harness's loop: {', '.join(HARNESSES)}.")] = None,
     is_virtual: Annotated[bool, typer.Option("--virtual", help="A shell with no real programs.")] = False,
-    network: Annotated[bool, typer.Option("--network", help="Let commands use the host's network.")] = False,
+    network: Annotated[
+        bool,
+        typer.Option("--network", help="Let commands reach other machines."),
+    ] = False,
+    host_network: Annotated[
+        bool,
+        typer.Option("--host-network", help="Let them reach loopback and link-local addresses too."),
+    ] = False,
     expose: Annotated[list[Path] | None, typer.Option(help="A path that commands may read. Can be repeated.")] = None,
     yes: Annotated[bool, typer.Option("--yes", help="Apply the diff without asking.")] = False,
     env_file: EnvFile = None,
@@ -58,6 +66,8 @@ def code(
         "network": network,
         "expose": [str(path.resolve()) for path in expose or ()],
     }
+    if host_network:
+        given["network"] = "host"
     execute(lambda: _code(task, session, {name: value for name, value in given.items() if value}, yes))
 
 
@@ -144,17 +154,13 @@ async def _options(id: str | None, given: dict[str, Any], *, must_exist: bool) -
 
 
 def _agent(id: str, options: dict[str, Any], root: Path) -> Agent:
-    patterns = root / ".gitignore"
-    ignore = patterns.read_text("utf-8-sig", "replace").splitlines() if patterns.is_file() else []
     if options.get("virtual"):
-        workspace = virtual(seed=root, ignore=[*ignore, ".git"])
+        workspace = virtual(seed=root, ignore=[".git"])
     else:
-        workspace = sandbox(
-            seed=root,
-            ignore=[*ignore, "!/.git/", "!/.git/**"],
-            network=options.get("network", False),
-            expose=options.get("expose", ()),
-        )
+        network = options.get("network", False)
+        workspace = sandbox(seed=root, network=network, expose=options.get("expose", ()))
+        # What the agent builds is no part of its diff.
+        workspace = replace(workspace, unstored=_ignore_patterns(root))
     # A name of its own keeps this command from taking up another's session, with other options.
     name, make = f"code-{digest(id)[:12]}", Agent
     if (harness := options.get("harness")) is not None:
@@ -170,6 +176,13 @@ def _agent(id: str, options: dict[str, Any], root: Path) -> Agent:
         workspace=workspace,
         max_model_calls=200,
     )
+
+
+def _ignore_patterns(root: Path) -> tuple[str, ...]:
+    patterns = root / ".gitignore"
+    if not patterns.is_file():
+        return ()
+    return tuple(patterns.read_text("utf-8-sig", "replace").splitlines())
 
 
 async def _applied_at(session: Session) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import json
 import os
 import shutil
 import sys
@@ -10,17 +11,21 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from harness.errors import PossiblyRan
-from harness.workspace import watchdog
+from harness.workspace import network, watchdog
 from harness.workspace.folder import Folder
 from harness.workspace.output import Clipped
 from harness.workspace.protocol import ROOT, File, Finished, Stat
 from world import Invalid
+from world.limits import check_number
 
+_PYTHON = (sys.executable, "-I", "-S")
+_RESOLVER = "/etc/resolv.conf"
 _PREFIX = "durable-world-sandbox-"
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
-_FOR_NETWORK = ("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", "/etc/ssl/certs", "/etc/pki/tls/certs")
+_FOR_NETWORK = ("/etc/hosts", "/etc/nsswitch.conf", "/etc/ssl/certs", "/etc/pki/tls/certs")
 _ENVIRONMENT = {
     "PATH": "/usr/local/bin:/usr/bin:/bin",
     "HOME": "/tmp",
@@ -32,38 +37,64 @@ _ENVIRONMENT = {
 
 @dataclass(frozen=True, slots=True)
 class Confinement:
-    network: bool
+    network: bool | Literal["host"]
     expose: Sequence[str]
     env: Mapping[str, str]
+    max_memory: int
+    max_processes: int
+    max_disk: int
 
-    def command(self, workspace: Path, more: Sequence[str], argv: Sequence[str]) -> list[str]:
-        if (program := shutil.which("bwrap")) is None:
+    def __post_init__(self) -> None:
+        if not isinstance(self.network, bool) and self.network != "host":
+            raise Invalid(f'network= takes False, True or "host", not {self.network!r}.')
+        check_number("value of max_memory=", self.max_memory, 1)
+        check_number("value of max_processes=", self.max_processes, 2)
+        check_number("value of max_disk=", self.max_disk, 1)
+
+    def command(self, home: Path, more: Sequence[str], argv: Sequence[str]) -> list[str]:
+        """Return the bubblewrap command that runs `argv` on the workspace in `home`."""
+        program = shutil.which("bwrap")
+        if program is None:
             raise Invalid(
-                "sandbox() needs bubblewrap, on Linux, and never runs commands without it. Install it, as with "
-                "`apt install bubblewrap`, or use virtual()."
+                "sandbox() needs bubblewrap, on Linux, and never runs commands without it. "
+                "Install it, as with `apt install bubblewrap`, or use virtual()."
             )
-        options = ["--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL", "--hostname", "sandbox"]
-        options += ["--share-net"] * self.network + ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
-        for path in (*_SYSTEM, *(_FOR_NETWORK if self.network else ())):
+        options = ["--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
+        options += ["--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
+        for path in _SYSTEM:
             options += "--ro-bind-try", path, path
+        if self.network:
+            for path in _FOR_NETWORK:
+                options += "--ro-bind-try", path, path
+        if self.network == "host":
+            options += "--share-net", "--ro-bind-try", _RESOLVER, _RESOLVER
         for path in self.expose:
             options += "--ro-bind", path, path
+        if self.network is True:
+            options += "--ro-bind", str(home / "resolv.conf"), _RESOLVER
         for name, value in {**_ENVIRONMENT, **self.env}.items():
             options += "--setenv", name, value
-        return [
-            program,
-            *options,
-            "--bind",
-            str(workspace),
-            ROOT,
-            *more,
-            "--remount-ro",
-            "/",
-            "--chdir",
-            ROOT,
-            "--",
-            *argv,
-        ]
+        options += "--bind", str(home / "workspace"), ROOT, *more
+        return [program, *options, "--remount-ro", "/", "--chdir", ROOT, "--", *argv]
+
+    def plan(self, home: Path, deadline_pipe: int, deadline: float) -> watchdog.Plan:
+        connect = []
+        if self.network is True:
+            connect = [*_PYTHON, network.__file__, *map(_network_program, network.PROGRAMS)]
+        limits = self.max_memory, self.max_processes, self.max_disk
+        return watchdog.Plan(deadline_pipe, deadline, *limits, str(home), connect)
+
+
+def _network_program(name: str) -> str:
+    # Some systems keep `ip` where only root's PATH looks.
+    program = shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
+    if program is None:
+        raise Invalid(
+            f"sandbox(network=True) needs {name}, to keep commands from this host's loopback and "
+            f"link-local addresses. Install it, as with `apt install {network.PROGRAMS[name]}`. "
+            'Only if commands may reach those too, pass network="host".'
+        )
+    return program
 
 
 class Bubblewrap:
@@ -75,6 +106,8 @@ class Bubblewrap:
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         (self.home / "workspace").mkdir()
         self._folder = Folder(self.home / "workspace", is_ours=True)
+        if confinement.network is True:
+            (self.home / "resolv.conf").write_text(network.resolver_settings())
 
     async def run(self, command: str, *, timeout: float, max_output: int, alive_until: Callable[[], float]) -> Finished:
         output = Clipped(max_output)
@@ -102,10 +135,12 @@ class Bubblewrap:
         errors: int = asyncio.subprocess.STDOUT,
     ) -> AsyncIterator[asyncio.subprocess.Process]:
         """A confined program. It and all that it starts are gone when the block ends, or the lease does."""
-        command, pipe = self._confinement.command(self._folder.root, options, argv), asyncio.subprocess.PIPE
+        command = self._confinement.command(self.home, options, argv)
+        pipe = asyncio.subprocess.PIPE
         theirs, ours = os.pipe()
         try:
-            watched = sys.executable, "-I", "-S", watchdog.__file__, str(theirs), str(alive_until()), *command
+            plan = self._confinement.plan(self.home, theirs, alive_until())
+            watched = *_PYTHON, watchdog.__file__, json.dumps(plan), *command
             process = await asyncio.create_subprocess_exec(
                 *watched, stdin=pipe, stdout=pipe, stderr=errors, pass_fds=[theirs], start_new_session=True, limit=2**26
             )
@@ -150,7 +185,8 @@ async def check(confinement: Confinement) -> None:
     if finished.exit_code != 0:
         raise Invalid(
             f"bubblewrap cannot confine a command here: {finished.output.strip()} It needs user namespaces, which a "
-            "container or AppArmor may forbid, and each path in expose=. Allow them, or use virtual()."
+            "container or AppArmor may forbid, each path in expose=, and for network=True the use "
+            "of /dev/net/tun. Allow them, or use virtual()."
         )
 
 

@@ -7,16 +7,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from harness.agent.tools import Tool
 from harness.durations import Duration, positive_seconds
+from harness.workspace.paths import folders_above, is_git
 from harness.workspace.protocol import Sandbox
 from harness.workspace.tools import make_tools
 from world import Invalid
 from world.limits import check_number
 
 Seed: TypeAlias = str | os.PathLike[str] | Callable[[Any], str | os.PathLike[str] | None] | None
+
+MAX_MEMORY = 4_000_000_000
+MAX_PROCESSES = 1024
+MAX_DISK = 10_000_000_000
 
 IGNORED = (
     *(".workflow-data/", ".env", ".venv/", "node_modules/"),
@@ -38,6 +43,8 @@ class Workspace:
     max_file_size: int
     max_total_size: int
     drive: Path | None = None
+    unstored: tuple[str, ...] = ()
+    """Patterns for new files that are not checkpointed. They have no say in what is seeded."""
 
     def __post_init__(self) -> None:
         check_number("value of max_output=", self.max_output, 100, 2**24)
@@ -51,7 +58,27 @@ class Workspace:
         return make_tools(self)
 
     def is_ignored(self, path: str, is_folder: bool) -> bool:
-        return bool(self._patterns.match_file(f"{path}/" if is_folder else path))
+        return bool(self._patterns.match_file(_as_matched(path, is_folder)))
+
+    def is_included(self, path: str, is_folder: bool) -> bool:
+        """Return whether a `!` pattern in `ignore` asks for the path, or for a folder above it."""
+        return self._patterns.check_file(_as_matched(path, is_folder)).include is False
+
+    def is_named(self, path: str, is_folder: bool) -> bool:
+        """Return whether a `!` pattern in `ignore` asks for the path itself."""
+        if not self.is_included(path, is_folder):
+            return False
+        pattern = self._patterns.check_file(_as_matched(path, is_folder)).index
+        above = [self._patterns.check_file(f"{folder}/").index for folder in folders_above(path)]
+        return pattern not in above
+
+    def is_unstored(self, path: str, is_folder: bool) -> bool:
+        """Return whether a checkpoint leaves the path out if it is new."""
+        if self.is_virtual:
+            return False
+        if self.is_ignored(path, is_folder):
+            return True
+        return not is_git(path) and bool(self._unstored.match_file(_as_matched(path, is_folder)))
 
     def seed_for(self, context: Any) -> Path | None:
         seed = self.seed(context) if callable(self.seed) else self.seed
@@ -71,15 +98,29 @@ class Workspace:
 
     @cached_property
     def _patterns(self) -> Any:
-        from pathspec import GitIgnoreSpec
+        return _compile(self.ignore)
 
-        def is_valid(line: str) -> bool:
-            """Git passes over a malformed pattern too."""
-            with suppress(ValueError):
-                return GitIgnoreSpec.from_lines([line]) is not None
-            return False
+    @cached_property
+    def _unstored(self) -> Any:
+        return _compile(self.unstored)
 
-        return GitIgnoreSpec.from_lines(filter(is_valid, self.ignore))
+
+def _compile(patterns: Iterable[str]) -> Any:
+    from pathspec import GitIgnoreSpec
+
+    def is_valid(line: str) -> bool:
+        """Git passes over a malformed pattern too."""
+        with suppress(ValueError):
+            return GitIgnoreSpec.from_lines([line]) is not None
+        return False
+
+    return GitIgnoreSpec.from_lines(filter(is_valid, patterns))
+
+
+def _as_matched(path: str, is_folder: bool) -> str:
+    if is_folder:
+        return f"{path}/"
+    return path
 
 
 def virtual(
@@ -113,7 +154,7 @@ def sandbox(
     seed: Seed = None,
     ignore: Iterable[str] = (),
     approval: Iterable[str] = (),
-    network: bool = False,
+    network: bool | Literal["host"] = False,
     expose: Iterable[str | os.PathLike[str]] = (),
     env: Mapping[str, str] | None = None,
     drive: str | os.PathLike[str] | None = None,
@@ -122,18 +163,30 @@ def sandbox(
     max_output: int = 30_000,
     max_file_size: int = 64_000_000,
     max_total_size: int = 1_000_000_000,
+    max_memory: int = MAX_MEMORY,
+    max_processes: int = MAX_PROCESSES,
+    max_disk: int = MAX_DISK,
 ) -> Workspace:
     """Real programs under bubblewrap, or in the `Sandbox` that `provider` makes. `bash` is a `never` tool here.
 
     Only /workspace lasts: it is checkpointed after each call, but for what `ignore` names, into the World or onto the
     shared folder `drive`. Commands see the system's programs and the paths in `expose`, read-only, and only `env`.
+
+    `network=True` reaches other machines, but not the host's loopback or link-local addresses.
+    `network="host"` shares the host's whole network. A command that passes `max_memory`,
+    `max_processes` or `max_disk` is stopped.
     """
     from harness.workspace import bubblewrap
 
     exposed = [str(Path(path).absolute()) for path in _names(expose)]
-    if provider is not None and (network or exposed or env):
-        raise Invalid("network=, expose= and env= set up bubblewrap. Give them to your provider instead.")
-    confinement = bubblewrap.Confinement(bool(network), exposed, dict(env or {}))
+    usage = max_memory, max_processes, max_disk
+    is_limited = usage != (MAX_MEMORY, MAX_PROCESSES, MAX_DISK)
+    if provider is not None and (network or exposed or env or is_limited):
+        raise Invalid(
+            "network=, expose=, env=, max_memory=, max_processes= and max_disk= set up bubblewrap. "
+            "Give them to your provider instead."
+        )
+    confinement = bubblewrap.Confinement(network, exposed, dict(env or {}), *usage)
     make = provider or partial(bubblewrap.Bubblewrap, confinement)
     check = _no_check if provider else partial(bubblewrap.check, confinement)
     limits = positive_seconds("timeout=", timeout), max_output, max_file_size, max_total_size

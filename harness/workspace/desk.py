@@ -13,9 +13,9 @@ from harness.log.patience import FOREVER
 from harness.replay.calls import Call
 from harness.replay.journal import Journal
 from harness.workspace.content import ContentReader, ContentWriter
-from harness.workspace.folder import Folder
 from harness.workspace.manifest import Manifest
 from harness.workspace.protocol import File, WorkspaceError
+from harness.workspace.seed import SeedFolder
 from harness.workspace.tools import CURRENT_SANDBOX, READ_ONLY, CommandTimedOut
 from harness.workspace.working_copy import IdleCopies, WorkingCopy, check_limits
 
@@ -101,11 +101,11 @@ class Desk:
     async def _seed_files(self) -> AsyncIterator[tuple[str, File | None]]:
         seed: Path | None = self.workspace.seed_for(unpack(self._journal.context))
         if seed is not None:
-            folder = Folder(seed)
-            stats = await asyncio.to_thread(folder.scan, self.workspace.is_ignored)
+            folder = SeedFolder(seed, self.workspace)
+            stats = await asyncio.to_thread(folder.scan)
             check_limits(self.workspace, {path: stat.size for path, stat in stats.items()})
             for path in sorted(stats):
-                yield path, await asyncio.to_thread(folder.read, path, self.workspace.max_file_size)
+                yield path, await asyncio.to_thread(folder.read, path)
 
 
 async def _told(body: Callable[[], Awaitable[Any]]) -> dict[str, Any]:

@@ -41,9 +41,9 @@ def _describe_bash(workspace: "Workspace") -> str:
     told = f"Run a bash command in /workspace, for {workspace.timeout:g} s at most. Each runs in a new shell."
     if workspace.is_virtual:
         return f"{told} The shell has the usual text tools, and no other programs and no network."
-    return (
-        f"{told} Its processes end with it. Only /workspace is kept, and these may vanish: {' '.join(workspace.ignore)}"
-    )
+    patterns = " ".join(workspace.ignore + workspace.unstored)
+    kept = f"Only /workspace is kept, and these may vanish: {patterns}"
+    return f"{told} Its processes end with it. {kept}"
 
 
 class _Operations:
@@ -75,7 +75,7 @@ class _Operations:
         if found is not None and found.kind == "folder":
             raise WorkspaceError(f"{path!r} is a folder.")
         await _sandbox().write({place: File(found.kind if found else "file", _encoded(content))})
-        is_lost = not self._workspace.is_virtual and self._workspace.is_ignored(place, False)
+        is_lost = found is None and self._workspace.is_unstored(place, False)
         return f"Wrote {place}." + " It matches an ignore pattern, so it is not kept." * is_lost
 
     async def edit(self, path: str, old: str, new: str, replace_all: bool = False) -> str:

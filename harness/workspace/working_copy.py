@@ -26,7 +26,8 @@ class WorkingCopy:
         if missing := differences(self._entries, entries):
             async for batch in content.batches(missing):
                 await self.sandbox.write(batch)
-            self._entries, self._stats = dict(entries), await self.sandbox.scan(self._skip)
+            self._entries = dict(entries)
+            self._stats = await self.sandbox.scan(self._skip)
 
     async def changes(self) -> AsyncIterator[tuple[str, File | None]]:
         """What differs from the last look. Raises `WorkspaceError` past a limit, before it gives anything."""
@@ -35,9 +36,6 @@ class WorkingCopy:
         for path in sorted(stats.keys() | self._entries.keys()):
             stat, known = stats.get(path), self._entries.get(path)
             if stat is None:
-                # A pattern that was added later must not delete what is stored.
-                if known is None or self._is_hidden(path, known):
-                    continue
                 file = None
             elif (stat.kind == "folder" and known == FOLDER) or (
                 stat.stamp is not None and stat == self._stats.get(path)
@@ -53,11 +51,9 @@ class WorkingCopy:
                 yield path, file
         self._stats = stats
 
-    def _is_hidden(self, path: str, entry: Entry) -> bool:
-        return self._skip(path, entry == FOLDER)
-
     def _skip(self, path: str, is_folder: bool) -> bool:
-        return not self._workspace.is_virtual and self._workspace.is_ignored(path, is_folder)
+        """As with a file that git tracks, no pattern hides what is stored already."""
+        return path not in self._entries and self._workspace.is_unstored(path, is_folder)
 
 
 def check_limits(workspace: "Workspace", sizes: Mapping[str, int]) -> None:

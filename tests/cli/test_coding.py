@@ -1,5 +1,5 @@
-import shutil
-from pathlib import Path
+import os
+import subprocess
 
 import pytest
 
@@ -58,8 +58,30 @@ def test_bad_options_say_what_to_do(cli):
 def test_another_harness_does_the_work(cli, server, bubblewrap):
     programs = npm.install("pi", "@earendil-works/pi-coding-agent@1.10.0") / ".bin"
     variables = {"HOME": str(cli.folder), "ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_API_KEY": KEY}
-    variables["PATH"] = f"{programs}:{npm.node().parent}:{Path(shutil.which('bwrap')).parent}"
+    variables["PATH"] = f"{programs}:{npm.node().parent}:{os.environ['PATH']}"
     server.script(Reply(Call("write", {"path": "a", "content": "by pi"})), "Done.")
     cli("code", "Do it", "--harness", "pi", "--model", "anthropic/m", "--yes", **variables)
     assert (cli.folder / "a").read_text() == "by pi"
     assert "Choose from" in cli("code", "Do it", "--harness", "vi", "--model", "anthropic/m", status=1)[1]
+
+
+@pytest.mark.parametrize("options", [[], ["--virtual"]], ids=["sandbox", "virtual"])
+def test_the_agent_gets_what_git_tracks_and_no_secret(cli, server, bubblewrap, options):
+    project = cli.folder / "project"
+    (project / "build").mkdir(parents=True)
+    (project / "app").mkdir()
+    (project / ".gitignore").write_text("build/\n!.env.production\n")
+    (project / "app/.gitignore").write_text("*.key\n")
+    (project / "build/tracked").write_text("old\n")
+    for name in (".env.production", "app/a.key", "build/a"):
+        (project / name).write_text("canary\n")
+    remote = ["remote", "add", "origin", "https://canary@example.test/a"]
+    for arguments in (["init"], remote, ["add", "--force", "build/tracked"]):
+        subprocess.run(["git", *arguments], cwd=project, check=True, capture_output=True)
+    variables = {"HOME": str(cli.folder), "ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_API_KEY": KEY}
+    command = "cat .env.production app/a.key build/* .git/config > seen; echo new > build/tracked"
+    server.script(Reply(Call("bash", {"command": command})), "Done.")
+    cli("code", "Look", "--dir", project, "--model", "anthropic/m", "--yes", *options, **variables)
+    seen = (project / "seen").read_text()
+    assert ("old" in seen, "canary" in seen) == (True, False)
+    assert (project / "build/tracked").read_text() == "new\n"

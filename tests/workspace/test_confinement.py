@@ -31,7 +31,7 @@ async def test_a_command_reaches_no_host_file_variable_or_listener(
 
 async def test_what_is_allowed_is_reached_and_only_the_workspace_lasts(runtime, coder, bubblewrap, tmp_path, listener):
     (tmp_path / "shown").write_text("visible")
-    async with runtime(agent := coder(sandbox(network=True, expose=[tmp_path], env={"GIVEN": "yes"}))) as running:
+    async with runtime(agent := coder(sandbox(network="host", expose=[tmp_path], env={"GIVEN": "yes"}))) as running:
         session = await running.session(agent)
         command = f"cat {tmp_path}/shown; echo $GIVEN; echo hi > /dev/tcp/127.0.0.1/{listener.getsockname()[1]}"
         assert await said(session, command) == "visibleyes\n"
