@@ -9,8 +9,7 @@ from harness.agent import responses
 from harness.agent.chunks import ChunkWriter
 from harness.agent.fold import REJECTED, TOO_LONG
 from harness.errors import describe, storable
-from harness.models import Message, Model, ModelError, ModelRequest, ModelResponse
-from harness.models.transcript import without_calls
+from harness.models import Message, Model, ModelError, ModelRequest, ModelResponse, ToolCall
 from harness.replay.calls import CallError, current_call
 
 
@@ -59,7 +58,8 @@ def _to_store(request: ModelRequest, response: ModelResponse) -> dict[str, Any]:
     if response.stop == "length":
         return data
     if response.stop == "refusal":
-        return responses.to_data(replace(response, parts=tuple(without_calls(response.parts))))
+        parts = tuple(part for part in response.parts if not isinstance(part, ToolCall))
+        return responses.to_data(replace(response, parts=parts))
     message = (
         f"The model did not finish its reply (stop reason: {reason}). "
         "The reply was discarded, and none of its tool calls ran."
