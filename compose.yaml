@@ -4,7 +4,7 @@
 #   export WORKFLOW_MONGODB_URI=mongodb://127.0.0.1:27017
 #   export WORKFLOW_REDIS_URI=redis://127.0.0.1:6379
 #   export WORKFLOW_TURSO_DATABASE_URL="http://127.0.0.1:8080?close=0"
-#   export WORKFLOW_TARGET_WORLD=postgres
+#   export WORKFLOW_TARGET_WORLD=postgres    # needed when several of the URLs are set
 services:
   postgres:
     image: postgres:18

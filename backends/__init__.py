@@ -2,7 +2,17 @@
 
 from backends import paging, refusals, transitions
 from backends.select import open_world
+from backends.settings import read_settings
 from backends.store import Store, StreamWrite
 from backends.store_world import StoreWorld
 
-__all__ = ["Store", "StoreWorld", "StreamWrite", "open_world", "paging", "refusals", "transitions"]
+__all__ = [
+    "Store",
+    "StoreWorld",
+    "StreamWrite",
+    "open_world",
+    "paging",
+    "read_settings",
+    "refusals",
+    "transitions",
+]

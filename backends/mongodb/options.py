@@ -24,6 +24,7 @@ class Options:
     client: Any
     database: str | None
     timeout: float
+    allow_data_loss: bool
 
     @property
     def location(self) -> str:

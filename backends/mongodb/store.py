@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
+from backends.durability import require_durable
 from backends.mongodb import creation, deletion, durability, events, inbox, queue, records, schema, streams
 from backends.mongodb.connection import connect
 from backends.mongodb.documents import READABLE
@@ -49,6 +50,8 @@ class MongoStore(Store):
         requests = Requests(self.location, self._options.timeout)
         async with AsyncExitStack() as stack:
             self._space = Space(await connect(self._options, requests, stack), requests, namespace)
+            risks = await self.warnings()
+            require_durable(risks, self.location, allow_data_loss=self._options.allow_data_loss)
             await schema.migrate(self._space)
             self._relay = Relay(self._space, hints)
             self._relay.start()

@@ -4,6 +4,7 @@ import math
 
 import asyncpg
 
+from backends.durability import allows_data_loss
 from backends.postgres.options import Options, check_url
 from backends.postgres.store import PostgresStore
 from backends.settings import required_url, setting
@@ -23,11 +24,14 @@ def create_world(
     pool_size: int = 10,
     timeout: float = 30.0,
     pooler: bool | None = None,
+    allow_data_loss: bool | None = None,
 ) -> World:
     """A World at `url` (or WORKFLOW_POSTGRES_URL), or on the application's `pool`, which it never closes.
 
     `listen_url` (or WORKFLOW_POSTGRES_LISTEN_URL) is a direct connection for hints. `timeout` is the seconds that a
     request may take. `pooler` says whether something like PgBouncer is in between; None finds out.
+    `allow_data_loss` (or WORKFLOW_ALLOW_DATA_LOSS) accepts a server that can lose acknowledged
+    writes.
     """
     if pool is None:
         url = required_url(url, "WORKFLOW_POSTGRES_URL", "postgresql://user:password@localhost/database")
@@ -41,4 +45,6 @@ def create_world(
     check_number("pool_size", pool_size, 1, 10_000)
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise Invalid(f"The timeout must be a positive number of seconds, not {timeout!r}.")
-    return StoreWorld(PostgresStore(Options(url, pool, listen_url, pool_size, timeout, pooler)), namespace)
+    accepted = allows_data_loss(allow_data_loss)
+    options = Options(url, pool, listen_url, pool_size, timeout, pooler, accepted)
+    return StoreWorld(PostgresStore(options), namespace)

@@ -16,7 +16,7 @@ OLDEST_SERVER = 14
 _ATTEMPTS = 3
 _PROBE = """
 SELECT pg_backend_pid(), current_setting('transaction_isolation'), current_setting('server_encoding'),
-    current_setting('server_version_num')::integer / 10000
+    current_setting('server_version_num')::integer / 10000, current_setting('synchronous_commit')
 """
 
 Mode = Literal["cached", "replanned", "script"]
@@ -28,6 +28,8 @@ class Database:
         self.behind_pooler = True
         self._options = options
         self._needs_begin = False
+        self._synchronous_commit = "on"
+        """The server's own level, unless that is off: every other level waits for the disk."""
         self._pool = self._make_pool()
 
     async def open(self) -> None:
@@ -36,7 +38,8 @@ class Database:
             async with asyncio.timeout(CONNECT_SECONDS):
                 connection = await self._pool.acquire()
                 try:
-                    [(pid, isolation, encoding, version)] = await self._send(connection, _PROBE, (), "replanned")
+                    [probed] = await self._send(connection, _PROBE, (), "replanned")
+                    pid, isolation, encoding, version, synchronous_commit = probed
                     # A pooler greets its client with a process id of its own making.
                     detected = pid != connection.get_server_pid()
                 finally:
@@ -51,12 +54,14 @@ class Database:
             raise Invalid(
                 f"The database's encoding is {encoding} ({self.location}). Use one made with ENCODING 'UTF8'."
             )
+        if synchronous_commit != "off":
+            self._synchronous_commit = synchronous_commit
         self.behind_pooler = detected if self._options.pooler is None else self._options.pooler
         if self._options.pool is None and not self.behind_pooler:
             await self._pool.close()
             self._pool = self._make_pool()
         else:
-            self._needs_begin = isolation != "read committed"
+            self._needs_begin = isolation != "read committed" or synchronous_commit == "off"
 
     async def close(self) -> None:
         await self._pool.close()
@@ -87,7 +92,7 @@ class Database:
             try:
                 if not self._needs_begin:
                     return await self._send(connection, sql, arguments, mode)
-                async with _read_committed(connection):
+                async with _transaction(connection, self._synchronous_commit):
                     return await self._send(connection, sql, arguments, mode)
             except (asyncpg.DeadlockDetectedError, asyncpg.SerializationError) as error:
                 # Both are rolled back whole. The second shows that the default isolation changed since we opened.
@@ -112,14 +117,23 @@ class Database:
         if options.pool is not None:
             return BorrowedPool(options.pool)
         assert options.url is not None
-        return OwnPool(options.url, options.pool_size, direct=not self.behind_pooler)
+        return OwnPool(
+            options.url,
+            options.pool_size,
+            direct=not self.behind_pooler,
+            synchronous_commit=self._synchronous_commit,
+        )
 
 
 @asynccontextmanager
-async def _read_committed(connection: Connection) -> AsyncIterator[None]:
-    """asyncpg's own transaction would, after a timeout, wait without limit for its ROLLBACK."""
+async def _transaction(connection: Connection, synchronous_commit: str) -> AsyncIterator[None]:
+    """Run a block at READ COMMITTED and sync its commit, leaving no setting in the session.
+
+    asyncpg's own transaction would, after a timeout, wait without limit for its ROLLBACK.
+    """
     try:
-        await connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+        sync = f"SET LOCAL synchronous_commit = '{synchronous_commit}'"
+        await connection.execute(f"BEGIN ISOLATION LEVEL READ COMMITTED; {sync}")
         yield
         await connection.execute("COMMIT")
     except BaseException:

@@ -20,6 +20,7 @@ class Options:
     pool_size: int
     timeout: float
     pooler: bool | None
+    allow_data_loss: bool
 
     @property
     def location(self) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeAlias, cast
 
 import asyncpg
@@ -18,15 +19,19 @@ Connection: TypeAlias = "asyncpg.Connection[asyncpg.Record]"
 IDLE_SECONDS = 240
 
 
-async def connect(url: str, *, direct: bool) -> Connection:
+async def connect(url: str, *, direct: bool, synchronous_commit: str = "on") -> Connection:
     """Unless `direct`, the connection has no named statements, and no start-up settings that a pooler refuses."""
+    settings = {
+        "default_transaction_isolation": "read committed",
+        "synchronous_commit": synchronous_commit,
+    }
     try:
         return await asyncpg.connect(
             url,
             timeout=CONNECT_SECONDS,
             statement_cache_size=100 if direct else 0,
             max_cached_statement_lifetime=0,
-            server_settings={"default_transaction_isolation": "read committed"} if direct else None,
+            server_settings=settings if direct else None,
         )
     except Exception as error:
         raise translate_connect(error, redact(url)) from None
@@ -44,9 +49,8 @@ async def disconnect(connection: Connection) -> None:
 class OwnPool:
     """Connects on demand. asyncpg's pool starts a task for each release, which a lone writer would wait for."""
 
-    def __init__(self, url: str, size: int, *, direct: bool) -> None:
-        self._url = url
-        self._direct = direct
+    def __init__(self, url: str, size: int, *, direct: bool, synchronous_commit: str) -> None:
+        self._dial = partial(connect, url, direct=direct, synchronous_commit=synchronous_commit)
         self._slots = asyncio.Semaphore(size)
         self._idle: list[tuple[Connection, float]] = []
         self._busy: set[Connection] = set()
@@ -97,7 +101,7 @@ class OwnPool:
 
     async def _connect(self) -> Connection:
         if not self._closed:
-            connection = await connect(self._url, direct=self._direct)
+            connection = await self._dial()
             if not self._closed:
                 return connection
             connection.terminate()

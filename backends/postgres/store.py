@@ -8,6 +8,7 @@ import asyncpg
 import orjson
 
 from backends import paging, refusals
+from backends.durability import require_durable
 from backends.postgres import schema
 from backends.postgres.database import Database
 from backends.postgres.listener import Listener
@@ -68,6 +69,8 @@ class PostgresStore(Store):
             stack.push_async_callback(self._database.close)
             stack.push_async_callback(self._listener.close)
             await self._database.open()
+            risks = await self.warnings()
+            require_durable(risks, self.location, allow_data_loss=self._options.allow_data_loss)
             await schema.migrate(self._database, self._schema)
             await self._listener.start(behind_pooler=self._database.behind_pooler)
             self._opened = stack.pop_all()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from backends.durability import require_durable
 from backends.redis.client import Client
 from backends.redis.options import ALLOW_EVICTION
 from world import Invalid
@@ -25,19 +26,34 @@ async def read_settings(client: Client) -> Settings:
     return {name: value for name, value in shown.items() if value} | dict(zip(words[::2], words[1::2], strict=True))
 
 
-def check(settings: Settings, location: str, *, allow_eviction: bool) -> None:
+def check(
+    settings: Settings,
+    location: str,
+    *,
+    allow_eviction: bool,
+    allow_data_loss: bool = False,
+) -> None:
+    """Refuse a server that is too old, or that can lose writes in a way that was not accepted."""
     major = settings.get("version", "").partition(".")[0]
     if major.isdigit() and int(major) < OLDEST_SERVER:
         raise Invalid(f"The server is Redis {major} ({location}). Upgrade it to {OLDEST_SERVER} or later.")
     policy = settings.get("maxmemory-policy", "noeviction")
-    if policy != "noeviction" and not allow_eviction:
+    if policy != "noeviction" and not (allow_eviction or allow_data_loss):
         raise Invalid(
             f"Redis evicts keys when it is full ({location}): its maxmemory-policy is {policy}. Set it to noeviction, "
             f"or accept that with allow_eviction=True or {ALLOW_EVICTION}=1."
         )
+    if allow_eviction:
+        require_durable(_sync_risks(settings), location, allow_data_loss=allow_data_loss)
+    else:
+        require_durable(risks(settings), location, allow_data_loss=allow_data_loss)
 
 
 def risks(settings: Settings) -> list[str]:
+    return _eviction_risks(settings) + _sync_risks(settings)
+
+
+def _eviction_risks(settings: Settings) -> list[str]:
     found = []
     policy = settings.get("maxmemory-policy")
     if policy is None:
@@ -45,6 +61,11 @@ def risks(settings: Settings) -> list[str]:
     # The volatile policies evict only keys that expire, and ours never do.
     elif policy != "noeviction" and not policy.startswith("volatile-"):
         found.append(f"Redis has maxmemory-policy {policy}, so it loses runs when it is full: set it to noeviction.")
+    return found
+
+
+def _sync_risks(settings: Settings) -> list[str]:
+    found = []
     if settings.get("appendonly") == "no":
         found.append(
             "Redis has no append-only file, so a crash loses every write since its last snapshot: "

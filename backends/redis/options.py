@@ -8,7 +8,6 @@ from urllib.parse import parse_qs, urlsplit
 
 from redis.asyncio.connection import parse_url
 
-from backends.settings import setting
 from world import Invalid
 
 URL = "WORKFLOW_REDIS_URI"
@@ -18,7 +17,6 @@ CONNECT_SECONDS = 5.0
 # The driver's other options would re-send writes, decode payloads or cut requests short.
 _URL_OPTIONS = ("db", "username", "password", "client_name")
 _TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs", "ssl_check_hostname")
-_SWITCH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -27,6 +25,7 @@ class Options:
     address: Mapping[str, Any]
     """The driver's arguments for a connection, with the password."""
     allow_eviction: bool
+    allow_data_loss: bool
     pool_size: int
     timeout: float
 
@@ -55,10 +54,3 @@ def parse_address(url: str) -> Mapping[str, Any]:
             f"and with rediss:// also {', '.join(_TLS_OPTIONS)}."
         )
     return address
-
-
-def allows_eviction(given: bool | None) -> bool:
-    found = _SWITCH.get((setting(ALLOW_EVICTION) or "0").lower()) if given is None else given
-    if not isinstance(found, bool):
-        raise Invalid(f"allow_eviction must be True or False, and {ALLOW_EVICTION} must be 1 or 0.")
-    return found

@@ -75,9 +75,12 @@ class RedisStore(Store):
         except TimeoutError as error:
             raise translate(error, self.location) from None
         settings = await durability.read_settings(self._client)
-        durability.check(settings, self.location, allow_eviction=self._options.allow_eviction)
-        for risk in durability.risks(settings):
-            logger.warning("%s (%s)", risk, self.location)
+        durability.check(
+            settings,
+            self.location,
+            allow_eviction=self._options.allow_eviction,
+            allow_data_loss=self._options.allow_data_loss,
+        )
 
     async def close(self) -> None:
         try:

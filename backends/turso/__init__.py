@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from backends.durability import allows_data_loss
 from backends.settings import required_url, setting
 from backends.store_world import StoreWorld
 from backends.turso.address import URL_VARIABLE, parse_address
@@ -24,11 +25,14 @@ def create_world(
     auth_token: str | None = None,
     client: Any = None,
     timeout: float = 30.0,
+    allow_data_loss: bool | None = None,
 ) -> World:
     """A World at `url` (or WORKFLOW_TURSO_DATABASE_URL), or on the application's libsql `client`, never closed here.
 
     `auth_token` (or WORKFLOW_TURSO_AUTH_TOKEN) is for servers. `timeout` is the seconds that a request may take, with
     its wait for the write lock.
+    `allow_data_loss` (or WORKFLOW_ALLOW_DATA_LOSS) accepts a server that can lose acknowledged
+    writes.
     """
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise Invalid(f"The timeout must be a positive number of seconds, not {timeout!r}.")
@@ -41,7 +45,8 @@ def create_world(
         from backends.turso.libsql import BorrowedClient
 
         transport = BorrowedClient(client)
-    return StoreWorld(TursoStore(transport, timeout), namespace)
+    store = TursoStore(transport, timeout, allows_data_loss(allow_data_loss))
+    return StoreWorld(store, namespace)
 
 
 def _transport_to(url: str | os.PathLike[str] | None, auth_token: str | None) -> Transport:

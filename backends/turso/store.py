@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from backends.durability import require_durable
 from backends.store import Store, StreamWrite
 from backends.turso import claims, deletion, events, inbox, runs, schema, streams
 from backends.turso.database import Database
@@ -37,15 +38,18 @@ _RISKS: dict[tuple[str, object], str] = {
 class TursoStore(Store):
     """SQLite has no notifications, so other processes' writes are found by polling."""
 
-    def __init__(self, transport: Transport, timeout: float) -> None:
+    def __init__(self, transport: Transport, timeout: float, allow_data_loss: bool = False) -> None:
         self.location = transport.errors.location
         self._transport = transport
         self._timeout = timeout
+        self._allow_data_loss = allow_data_loss
 
     async def open(self, namespace: str, hints: Hints) -> None:
         self._database = Database(self._transport, namespace, self._timeout)
         try:
             await self._database.open()
+            risks = await self.warnings()
+            require_durable(risks, self.location, allow_data_loss=self._allow_data_loss)
             await schema.migrate(self._database)
         except BaseException:
             await self._database.close()

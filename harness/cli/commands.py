@@ -29,8 +29,10 @@ Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_
 
 
 @cli.callback()
-def root(env_file: EnvFile = None, version: Version = False) -> None:
-    """Durable agents and workflows. WORKFLOW_TARGET_WORLD chooses the storage; the default is local files."""
+def root(context: typer.Context, env_file: EnvFile = None, version: Version = False) -> None:
+    """Durable agents and workflows. WORKFLOW_* variables choose the storage; the default is local files."""
+    if context.invoked_subcommand in ("worker", "serve"):
+        show_logs(logging.INFO, "%(asctime)s %(levelname)s %(message)s")
 
 
 @cli.command()
@@ -52,7 +54,6 @@ def worker(
     env_file: EnvFile = None,
 ) -> None:
     """Execute APP's runs until SIGTERM or Ctrl-C."""
-    show_logs(logging.INFO, "%(asctime)s %(levelname)s %(message)s")
     execute(lambda: serving.work(load_app(app), health))
 
 

@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import io
 import os
 import sys
 import traceback
@@ -10,9 +9,8 @@ from pathlib import Path
 from types import ModuleType
 
 from dotenv import dotenv_values
-from dotenv.parser import parse_stream
 
-from backends import open_world
+from backends import open_world, read_settings
 from harness.errors import summarise
 from harness.projection.definition import Projection
 from harness.replay.program import Definition
@@ -21,8 +19,9 @@ from world import Invalid, World
 
 
 def load_env_file(path: Path) -> None:
-    """Variables that are set already win."""
-    for name, value in _read_env_file(path).items():
+    """Add a file's variables to the environment, for APP and its SDKs. Those set already win."""
+    os.environ.update(read_settings(path))
+    for name, value in _other_variables(path).items():
         os.environ.setdefault(name, value)
 
 
@@ -30,45 +29,37 @@ def other_world(target: str | None, env_file: Path | None, namespace: str | None
     """A second World. A file's variables replace all the WORKFLOW_ ones, so that none leaks over from the first."""
     if env_file is None:
         return open_world(target, namespace=namespace)
-    ours, theirs = dict(os.environ), _read_env_file(env_file)
-    if target is None and not theirs.get("WORKFLOW_TARGET_WORLD"):
-        raise Invalid(f"{env_file} does not set WORKFLOW_TARGET_WORLD.")
-    if ours.get("WORKFLOW_NAMESPACE", "").strip() not in ("", "default") and not (
-        namespace or theirs.get("WORKFLOW_NAMESPACE")
-    ):
-        raise Invalid(f"The source has a namespace. Name the target's too, in {env_file} or with --to-namespace.")
+    original = dict(os.environ)
+    ours = read_settings()
     try:
-        for name in [name for name in ours if name.startswith("WORKFLOW_")]:
-            del os.environ[name]
-        os.environ.update(theirs)
+        for name in ours:
+            os.environ.pop(name, None)
+        theirs = read_settings(env_file)
+        if target is None and not theirs.get("WORKFLOW_TARGET_WORLD"):
+            raise Invalid(f"{env_file} does not set WORKFLOW_TARGET_WORLD.")
+        has_namespace = ours.get("WORKFLOW_NAMESPACE", "").strip() not in ("", "default")
+        if has_namespace and not (namespace or theirs.get("WORKFLOW_NAMESPACE")):
+            raise Invalid(f"The source has a namespace. Name the target's too, in {env_file} or with --to-namespace.")
+        # A blank variable is unset, and also keeps the one in ./.env from being read.
+        os.environ.update(dict.fromkeys(ours, "") | theirs | _other_variables(env_file))
         return open_world(target, namespace=namespace)
     finally:
-        for name in theirs:
-            os.environ.pop(name, None)
-        os.environ.update(ours)
+        for name in os.environ.keys() - original.keys():
+            del os.environ[name]
+        os.environ.update(original)
 
 
-def _read_env_file(path: Path) -> dict[str, str]:
-    """A line that does not parse is an error, as it may choose the database."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise Invalid(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise Invalid(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    for line in parse_stream(io.StringIO(text)):
-        if line.error or (line.key is not None and line.value is None):
-            blank = line.original.string[: -len(line.original.string.lstrip())].count("\n")
-            raise Invalid(
-                f"Line {line.original.line + blank} of {path} is not NAME=value. Mend it, or start it with #."
-            )
-    variables = {name: value or "" for name, value in dotenv_values(stream=io.StringIO(text)).items()}
+def _other_variables(path: Path) -> dict[str, str]:
+    """Return the variables that are not settings, of a file that `read_settings` has accepted."""
+    variables = {
+        name: value
+        for name, value in dotenv_values(path, encoding="utf-8-sig").items()
+        if value is not None and "=" not in name and not name.startswith("WORKFLOW_")
+    }
     try:
         os.fsencode("".join([*variables, *variables.values()]))
     except UnicodeEncodeError:
-        raise Invalid(f"{path} holds text that this locale cannot encode. Set PYTHONUTF8=1.") from None
+        raise Invalid(f"This locale cannot encode the text in {path}. Set PYTHONUTF8=1.") from None
     return variables
 
 

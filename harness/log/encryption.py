@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import world as contract
+from backends import read_settings
 from harness.log.envelope import ENCRYPTED, KEYS_VARIABLE, WrongKey, key_name, lacks_key
 from world import (
     MAX_BATCH,
@@ -43,8 +44,9 @@ def new_key(name: str) -> str:
 
 
 def with_keys(world: World, keys: str | None) -> World:
-    """The World itself, if neither `keys` nor the environment has any."""
-    keys = os.environ.get(KEYS_VARIABLE, "") if keys is None else keys
+    """Wrap the World in encryption, if `keys` or else the environment or `.env` has any keys."""
+    if keys is None:
+        keys = read_settings().get(KEYS_VARIABLE, "")
     if not isinstance(keys, str):
         raise Invalid(f"encryption_keys= takes a string. {_HOW}")
     return _EncryptingWorld(world, _Keys(_parse(keys))) if keys.strip() else world
@@ -187,3 +189,6 @@ class _EncryptingWorld(World):
 
     async def destroy(self) -> None:
         await self._world.destroy()
+
+    async def warnings(self) -> Sequence[str]:
+        return await self._world.warnings()

@@ -57,6 +57,8 @@ class Worker:
         self._wants_slot = False
         self._stopping = False
         self._trouble: str | None = None
+        world = host.world
+        logger.info("The worker uses %s (namespace %s).", world.location, world.namespace)
         self._claimer = self._spawn(self._keep_claiming())
         self._duties = [self._spawn(self._keep_renewing()), self._spawn(self._wake_blocked())]
 

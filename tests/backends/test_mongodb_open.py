@@ -5,6 +5,7 @@ import socket
 import sys
 import traceback
 from contextlib import closing
+from urllib.parse import urlsplit
 
 import pytest
 from bson.raw_bson import RawBSONDocument
@@ -139,7 +140,12 @@ async def test_a_newer_format_is_refused(mongodb_url):
 
 async def test_opening_an_existing_namespace_writes_nothing(mongodb_url):
     async with watched(mongodb_url) as (first, client, commands), mongodb(client=client, namespace=first.namespace):
-        assert [next(iter(command)) for command in commands.take()] == ["hello", "find"]
+        assert [next(iter(command)) for command in commands.take()] == [
+            "hello",
+            "serverStatus",
+            "replSetGetConfig",
+            "find",
+        ]
 
 
 async def test_a_destroyed_namespace_is_named_as_such(mongodb_url):
@@ -149,7 +155,7 @@ async def test_a_destroyed_namespace_is_named_as_such(mongodb_url):
             await leased(world)
 
 
-async def test_a_replica_set_gets_majority_writes_and_is_reported_if_it_does_not_journal_them():
+async def test_a_replica_set_gets_majority_writes_and_is_refused_if_it_does_not_journal_them():
     with running(MongoDB(replica_set=True)) as server:
         async with watched(server.url, w=1) as (world, client, commands):
             await leased(world)
@@ -159,7 +165,19 @@ async def test_a_replica_set_gets_majority_writes_and_is_reported_if_it_does_not
             changed = {**config, "version": config["version"] + 1, "writeConcernMajorityJournalDefault": False}
             await client.admin.command("replSetReconfig", changed, force=True)
             [warning] = await world.warnings()
+        with pytest.raises(Invalid, match=r"JournalDefault.*WORKFLOW_ALLOW_DATA_LOSS=1"):
+            await mongodb(server.url).open()
+        async with mongodb(server.url, allow_data_loss=True) as accepted:
+            await leased(accepted)
     assert "writeConcernMajorityJournalDefault" in warning
+
+
+async def test_a_weak_write_concern_in_the_url_is_overridden(mongodb_url):
+    url = urlsplit(mongodb_url)._replace(path="/", query="w=0&journal=false").geturl()
+    async with watched(url) as (world, _, commands):
+        await leased(world)
+        concerns = [command["writeConcern"] for command in commands.take()]
+    assert concerns == [{"w": 1, "j": True}] * 2
 
 
 OPENERS = """

@@ -9,7 +9,7 @@ import pytest
 from backends.postgres import database
 from conformance.servers import Postgres, running
 from tests.backends.postgres_support import Link, admin, leased, message, postgres, schema, until, until_blocked
-from world import DUE, Batch, Unavailable, inbox_topic
+from world import DUE, Batch, Invalid, Unavailable, inbox_topic
 
 
 async def test_acknowledged_writes_survive_a_killed_server_and_the_world_recovers(own_postgres):
@@ -125,12 +125,32 @@ async def test_the_error_of_a_full_disk_is_unavailable_and_leaves_no_half_append
         assert (run.last_seq, run.status) == (0, "running")
 
 
-async def test_settings_that_can_lose_writes_are_reported():
-    with running(Postgres(fsync="off", synchronous_commit="off")) as server:
-        async with postgres(server.url) as world:
-            fsync, commit = await world.warnings()
-    assert "set fsync = on" in fsync
-    assert "set synchronous_commit = on" in commit
+async def test_a_server_that_does_not_sync_is_refused_unless_accepted():
+    with running(Postgres(fsync="off", full_page_writes="off")) as server:
+        advice = "set fsync = on.*set full_page_writes = on.*WORKFLOW_ALLOW_DATA_LOSS=1"
+        with pytest.raises(Invalid, match=advice):
+            await postgres(server.url).open()
+        async with postgres(server.url, allow_data_loss=True) as world:
+            assert len(await world.warnings()) == 2
+
+
+@pytest.mark.parametrize("route", ["direct", "pooler", "own pool"])
+async def test_commits_are_synced_even_where_synchronous_commit_is_off(route):
+    # With this delay, the server would not write an asynchronous commit before it is killed.
+    with running(Postgres(synchronous_commit="off", wal_writer_delay="10s")) as server:
+        async with asyncpg.create_pool(server.url, min_size=1, max_size=1) as pool:
+            routes = {
+                "direct": {"url": f"{server.url}?synchronous_commit=off"},
+                "pooler": {"url": server.url, "pooler": True},
+                "own pool": {"pool": pool},
+            }
+            async with postgres(**routes[route]) as world:
+                await leased(world)
+            assert await pool.fetchval("SHOW synchronous_commit") == "off"
+        await asyncio.to_thread(server.kill)
+        await asyncio.to_thread(server.start)
+        async with postgres(server.url, namespace=world.namespace) as recovered:
+            assert (await recovered.runs.get("run")).held
 
 
 async def test_a_borrowed_connection_that_falls_silent_in_a_transaction_times_out(postgres_url, monkeypatch):

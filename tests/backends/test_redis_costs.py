@@ -13,7 +13,7 @@ from world import Batch, NewRun, NotFound, Parent, RunQuery
 @pytest.fixture(scope="module")
 def url():
     """A server on which nothing else runs commands."""
-    with running(Redis(appendonly="no")) as server:
+    with running(Redis()) as server:
         yield server.url
 
 

@@ -62,6 +62,7 @@ async def test_the_environment_names_the_server(redis_url, monkeypatch):
         ({"url": "redis://127.0.0.1", "timeout": 0}, "timeout"),
         ({"url": "redis://127.0.0.1", "pool_size": 0}, "pool_size"),
         ({"url": "redis://127.0.0.1", "allow_eviction": "no"}, "allow_eviction"),
+        ({"url": "redis://127.0.0.1", "allow_data_loss": "no"}, "allow_data_loss"),
     ],
 )
 def test_a_wrong_setting_is_refused_before_connecting(settings, named, monkeypatch):
@@ -144,9 +145,17 @@ async def test_an_evicting_policy_is_refused_unless_overridden(redis_url, monkey
         ({"no_appendfsync_on_rewrite": "yes"}, "no-appendfsync-on-rewrite no"),
     ],
 )
-async def test_a_server_that_does_not_sync_gets_a_warning(redis_url, settings, named, caplog):
-    async with configured(redis_url, **settings), world_at(redis_url) as world:
-        [warning] = await world.warnings()
+async def test_a_server_that_does_not_sync_is_refused_unless_accepted(redis_url, settings, named, caplog, monkeypatch):
+    async with configured(redis_url, **settings) as server:
+        for refused in (world_at(redis_url), world_at(redis_url, allow_eviction=True)):
+            with pytest.raises(Invalid, match=f"{named}.*WORKFLOW_ALLOW_DATA_LOSS=1"):
+                await refused.open()
+            assert await server.keys(key(refused, "*")) == []
+        monkeypatch.setenv("WORKFLOW_ALLOW_DATA_LOSS", "1")
+        with pytest.raises(Invalid, match=named):
+            await world_at(redis_url, allow_data_loss=False).open()
+        async with world_at(redis_url) as world:
+            [warning] = await world.warnings()
     assert named in warning
     [(logger, level, logged)] = caplog.record_tuples
     assert (logger, level) == ("durable_world", logging.WARNING)
@@ -159,9 +168,11 @@ async def test_a_durable_server_gets_no_warning(redis_url, caplog):
     assert caplog.records == []
 
 
-async def test_without_config_the_policy_is_still_checked(redis_url):
+async def test_a_server_that_hides_its_settings_is_refused_unless_accepted(redis_url):
     async with user(redis_url, "~*", "&*", "+@all", "-config") as url:
-        async with world_at(url) as world:
+        with pytest.raises(Invalid, match=r"does not show.*WORKFLOW_ALLOW_DATA_LOSS=1"):
+            await world_at(url).open()
+        async with world_at(url, allow_data_loss=True) as world:
             [warning] = await world.warnings()
             assert "does not show whether it syncs" in warning
         async with configured(redis_url, maxmemory_policy="allkeys-lfu"):
@@ -171,11 +182,12 @@ async def test_without_config_the_policy_is_still_checked(redis_url):
 
 async def test_the_documented_rights_suffice_even_without_hints(redis_url):
     rights = "~durable_world:* +@connection +@scripting +@hash +@sortedset +exists +unlink +scan +time"
+    rights += " +info +config|get"
     async with user(redis_url, *rights.split()) as url, world_at(url) as world:
         lease = await leased(world)
         await world.events.append(Batch(lease, 0, [b"1"]))
         assert (await world.runs.get("run")).last_seq == 1
-        assert ["does not show" in warning for warning in await world.warnings()] == [True, True]
+        assert await world.warnings() == []
         await world.destroy()
 
 

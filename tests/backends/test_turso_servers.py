@@ -278,9 +278,12 @@ async def test_the_applications_client_is_left_open_and_is_needed_open(server):
         (["synchronous = OFF", "journal_mode = OFF"], ["synchronous off", "journal_mode off"]),
     ],
 )
-async def test_warnings_name_each_setting_that_weakens_durability(server, pragmas, expected):
+async def test_each_setting_that_weakens_durability_is_refused_unless_accepted(server, pragmas, expected):
     server.pragmas = pragmas
-    async with connect(server) as world:
+    for words in expected:
+        with pytest.raises(Invalid, match=f"{words}.*WORKFLOW_ALLOW_DATA_LOSS=1"):
+            await connect(server).open()
+    async with connect(server, allow_data_loss=bool(expected)) as world:
         warnings = await world.warnings()
     assert [words in warning for words, warning in zip(expected, warnings, strict=True)] == [True] * len(expected)
 

@@ -1,12 +1,14 @@
 import json
 import shlex
 import signal
+import subprocess
+import sys
 import tomllib
 
 import pytest
 
 from harness import Runtime
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, clean_environment
 from tests.support.waiting import until, written
 
 EXAMPLE = ROOT / "examples" / "on_call.py"
@@ -114,3 +116,31 @@ def test_the_environment_beats_the_env_file_which_beats_dot_env(cli, tmp_path):
     assert "my data (namespace file)" in cli("list", "--env-file", "other")[1]
     assert "my data (namespace file)" in cli("--env-file", "other", "list")[1]
     assert "(namespace own)" in cli("list", "--env-file", "other", WORKFLOW_NAMESPACE="own")[1]
+
+
+def test_a_script_and_the_command_use_the_store_that_dot_env_names(cli, tmp_path):
+    (tmp_path / ".env").write_text("source other.sh\nWORKFLOW_TURSO_DATABASE_URL=file:runs.db\n")
+    script = (
+        "import asyncio\nfrom harness import Runtime\n"
+        "async def main():\n"
+        "    async with Runtime(worker=False) as runtime:\n"
+        "        await runtime.session('ops', id='from-script')\n"
+        "asyncio.run(main())"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=clean_environment(), check=True)
+    assert "from-script" in cli("list")[0]
+    assert not (tmp_path / ".workflow-data").exists()
+
+
+def test_dot_env_does_not_leak_into_the_target_of_a_copy(cli, tmp_path):
+    (tmp_path / ".env").write_text("WORKFLOW_LOCAL_DATA_DIR=source")
+    (tmp_path / "target.env").write_text("WORKFLOW_TARGET_WORLD=local")
+    out, _ = cli("copy", "--to-env-file", "target.env")
+    assert f"to {tmp_path / '.workflow-data'} (namespace default)" in out
+
+
+@pytest.mark.parametrize("arguments", [["worker"], ["serve", "--port", "0"]])
+def test_a_worker_says_at_start_which_store_it_uses(cli, tmp_path, arguments):
+    worker = cli.start(*arguments, EXAMPLE, WORKFLOW_NAMESPACE="billing")
+    expected = f"The worker uses {tmp_path / '.workflow-data'} (namespace billing)."
+    assert expected in worker.stderr.readline()
