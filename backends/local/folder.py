@@ -12,6 +12,7 @@ from pathlib import Path
 
 from backends import refusals
 from backends.local import disk
+from backends.local.gitignore import ignore_in_git
 from backends.local.log import Log
 from backends.local.state import State
 from backends.local.wakes import Wakes
@@ -76,6 +77,7 @@ class Folder:
             raise refusals.newer_format(str(self.root), int(found), FORMAT)
         if not os.access(self.root, os.W_OK):
             raise PermissionError(errno.EACCES, "it is not writable")
+        ignore_in_git(self.root)
         disk.sync_paths([self.root])
 
     def destroy(self) -> None:

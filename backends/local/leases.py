@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 
 from backends import refusals, transitions
-from backends.local import deletion, disk, reading
+from backends.local import deletion, disk, reading, repair
 from backends.local.commits import Change, commit, commit_all, remove_dropped
 from backends.local.folder import Folder, now
 from backends.local.log import Log
@@ -31,12 +31,14 @@ class Leases:
         self._damaged: set[str] = set()
         """Runs that claims leave alone until the next sweep, so that each is not read and reported at every poll."""
         self._next_sweep = 0.0
+        self._index_check = repair.IndexCheck(folder)
 
     def claim(self, definitions: Sequence[str], limit: int, lease_ms: int) -> list[Claim]:
         if time.monotonic() >= self._next_sweep:
             self._next_sweep = time.monotonic() + _PAUSE_SECONDS
             self._damaged = set()
             deletion.sweep(self._folder)
+        self._index_check.advance()
         claims: list[Claim] = []
         failures: list[Unavailable] = []
         due = self._due(definitions)
@@ -146,6 +148,9 @@ class Leases:
     def _clear(self, wake: Wake) -> None:
         """Remove an entry that its run does not name, once it is certain that no commit ever will."""
         folder = self._folder
+        # The commit that named it may have been lost, along with the entry that it replaced.
+        with suppress(Unavailable):
+            repair.restore_wake(folder, wake.uid)
         with folder.reading(wake.uid) as (_, _, state):
             dead = state is not None and state.wake != wake.name and state.generation >= wake.generation
 

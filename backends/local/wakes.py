@@ -88,6 +88,10 @@ class Wakes:
         extended = self._extended(state.wake)
         return replace(run, due_at=extended) if extended > run.due_at else run
 
+    def is_missing(self, state: State) -> bool:
+        """Whether the entry that the run's log names is gone."""
+        return state.wake is not None and not (self._directory / state.wake).exists()
+
     def age(self, name: str) -> float:
         try:
             return time.time() - (self._directory / name).stat().st_ctime

@@ -67,7 +67,8 @@ def send(folder: Folder, uid: str, message: NewMessage) -> Receipt:
                 return None
         run = transitions.sent(state.run, moment)
         receipt = Receipt(run.inbox_length, message.digest)
-        return Change(run, receiving(message, state.run.inbox_length), [message.payload])
+        received = receiving(message, state.run.inbox_length)
+        return Change(run, received, [message.payload], new_wake=folder.wakes.is_missing(state))
 
     commit(folder, uid, decide)
     return receipt

@@ -327,7 +327,8 @@ async def assert_all_is_cleared_away(directory):
             patch.setattr(deletion, "ABANDONED_SECONDS", -1)
             patch.setattr("backends.local.leases.now", lambda: 10**13)
             assert await claimed(world) == []
-    assert [path.name for path in directory.rglob("*") if path.is_file()] == ["format"]
+    files = sorted(path.name for path in directory.rglob("*") if path.is_file())
+    assert files == [".gitignore", "format"]
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
