@@ -78,11 +78,11 @@ async def _run(target: str | None, checks: Sequence[Check], stop_early: bool) ->
             passed[_facet(check)] += 1
             print(".", end="", flush=True)
     print("".join(f"\n\nFAILED {_inert(failure)}" for failure in failures))
-    print(f"\n{'facet':12}{'passed':>8}{'failed':>8}")
+    print(f"\n{'facet':14}{'passed':>8}{'failed':>8}")
     for facet in dict.fromkeys([*_FACETS, *map(_facet, checks)]):
         if passed[facet] or failed[facet]:
-            print(f"{facet:12}{passed[facet]:8}{failed[facet]:8}")
-    print(f"{'all':12}{passed.total():8}{failed.total():8}    in {time.monotonic() - began:.0f} s")
+            print(f"{facet:14}{passed[facet]:8}{failed[facet]:8}")
+    print(f"{'all':14}{passed.total():8}{failed.total():8}    in {time.monotonic() - began:.0f} s")
     return 1 if failures else 0
 
 

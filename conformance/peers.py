@@ -54,19 +54,21 @@ class Peer:
         await self._stack.aclose()
 
 
-class _ProcessPeer(Peer):
+class ProcessPeer(Peer):
+    module = __name__
+    """The module whose `main` the process runs."""
     _process: asyncio.subprocess.Process | None = None
 
     async def start(self) -> None:
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
         pipe = asyncio.subprocess.PIPE
         self._process = await asyncio.create_subprocess_exec(
-            sys.executable, "-c", f"import {__name__} as peer; peer.main()", stdin=pipe, stdout=pipe, env=environment
+            sys.executable, "-c", f"import {self.module} as peer; peer.main()", stdin=pipe, stdout=pipe, env=environment
         )
-        await self._ask((self._namespace.target, self._namespace.settings))
+        await self.ask((self._namespace.target, self._namespace.settings))
 
     async def call(self, function: Callable[..., Awaitable[T]], *args: object) -> T:
-        result: T = await self._ask((function, *args))
+        result: T = await self.ask((function, *args))
         return result
 
     async def kill(self) -> None:
@@ -75,9 +77,9 @@ class _ProcessPeer(Peer):
                 self._process.kill()
             await self._process.wait()
 
-    async def _ask(self, request: object) -> Any:
+    async def ask(self, request: object) -> Any:
         assert self._process and self._process.stdin and self._process.stdout
-        self._process.stdin.write(_frame(request))
+        self._process.stdin.write(frame(request))
         try:
             result, error = await _read(self._process.stdout)
         except asyncio.IncompleteReadError:
@@ -97,7 +99,7 @@ def can_share(namespace: Namespace) -> bool:
 
 @asynccontextmanager
 async def peers(namespace: Namespace, count: int) -> AsyncIterator[list[Peer]]:
-    started = [(_ProcessPeer if can_share(namespace) else Peer)(namespace) for _ in range(count)]
+    started = [(ProcessPeer if can_share(namespace) else Peer)(namespace) for _ in range(count)]
     try:
         await together(*(peer.start() for peer in started))
         yield started
@@ -105,7 +107,7 @@ async def peers(namespace: Namespace, count: int) -> AsyncIterator[list[Peer]]:
         await together(*(peer.close() for peer in started))
 
 
-def _frame(message: object) -> bytes:
+def frame(message: object) -> bytes:
     data = pickle.dumps(message)
     return len(data).to_bytes(4) + data
 
@@ -127,7 +129,7 @@ async def _serve() -> None:
     peer = Peer(namespace)
     reply: tuple[object, str | None] = None, None
     while True:
-        replies.write(_frame(reply))
+        replies.write(frame(reply))
         replies.flush()
         request = await _read(reader)
         try:

@@ -5,6 +5,7 @@ from types import MappingProxyType
 
 from conformance.checks import (  # noqa: F401
     claims,
+    commit_points,
     deletion,
     events,
     fencing,

@@ -2,7 +2,11 @@
 
 import asyncio
 import os
+import sys
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
+from pathlib import Path
 
 from backends import StoreWorld, open_world
 from backends.memory import MemoryStore
@@ -258,6 +262,43 @@ def append_forgets_labels_of_runs_with_mail(world, store):
         append(replace(batch, labels=None) if store._leased(batch.lease).run.inbox_length else batch)
 
 
+@caught_by("commit_points.the_queue_changes_whole")
+def send_wakes_in_a_second_commit(world, store):
+    @around(store, "send")
+    async def _(send, uid, message):
+        due_at = store._live(uid).run.due_at
+        receipt = await send(uid, message)
+        woken_at = store._live(uid).run.due_at
+        change(store, uid, due_at=due_at)
+        await asyncio.sleep(0)
+        change(store, uid, due_at=woken_at)
+        return receipt
+
+
+@caught_by("commit_points.the_queue_changes_whole")
+def release_queues_in_a_second_commit(world, store):
+    """No read shows this one: the record is right, and only the index of due runs is late."""
+
+    @around(store, "release")
+    async def _(release, lease, how):
+        await release(lease, how)
+        store._with_due_time.pop(lease.uid, None)
+        await asyncio.sleep(0)
+        change(store, lease.uid)
+
+
+@caught_by("commit_points.readers_never_see_half_a_write")
+def append_releases_in_a_second_commit(world, store):
+    @around(store, "append")
+    async def _(append, group):
+        outcomes = await append([replace(batch, release=None) for batch in group])
+        await asyncio.sleep(0)
+        for batch, refusal in zip(group, outcomes, strict=True):
+            if batch.release and not refusal:
+                await store.release(batch.lease, batch.release)
+        return outcomes
+
+
 def write_behind_world(*, namespace, data_dir):
     """Acknowledges stream chunks at once, and stores them a little later."""
     world, tasks = open_world("local", namespace=namespace, data_dir=data_dir), []
@@ -290,3 +331,97 @@ def process_cache_world(*, namespace, data_dir):
 
 
 _SENT_HERE = set()
+
+SECOND_COMMITS = [
+    # The operation, what it stores late, the check that must catch it, and the write that it names.
+    ("create", "/inbox", "runs_are_created_and_deleted_whole", "a create with"),
+    ("create", "id/", "runs_are_created_and_deleted_whole", "a create with"),
+    ("create", ["due_at"], "runs_are_created_and_deleted_whole", "a create with"),
+    ("create", ["parent"], "runs_are_created_and_deleted_whole", "a create of a leased fork"),
+    ("delete", "runs", "runs_are_created_and_deleted_whole", "a delete"),
+    ("append", "/events", "batches_are_stored_whole", "an append"),
+    ("append", "/inbox", "batches_are_stored_whole", "an append that also"),
+    ("append", ["held", "due_at"], "batches_are_stored_whole", "an append that also"),
+    ("append", ["labels"], "batches_are_stored_whole", "an append that also"),
+    ("write", "/chunks/", "streams_change_whole", "an append of chunks"),
+    ("close_stream", "/end/", "streams_change_whole", "a close"),
+    ("drop_stream", "/end/", "streams_change_whole", "a drop"),
+    ("send", ["due_at"], "the_queue_changes_whole", "a send"),
+    ("send", "/key/", "the_queue_changes_whole", "a send"),
+    ("claim", ["due_at"], "the_queue_changes_whole", "a claim"),
+    ("claim_run", ["due_at"], "the_queue_changes_whole", "a claim_run"),
+    ("renew", ["held"], "the_queue_changes_whole", "a renew"),
+    ("release", ["due_at"], "the_queue_changes_whole", "a release"),
+]
+_LATE = ContextVar("what the operation stores in a second transaction", default=None)
+
+
+def two_transactions_world(*, namespace, path, operation, late):
+    """The example backend, with one operation that stores a part in a second transaction.
+
+    `late` is a piece of the names of those keys, or a list of the record's fields. The second
+    transaction follows at once on the same thread, so no cancellation can come between the two.
+    """
+    example = str(Path(__file__).parents[2] / "examples/backend")
+    if example not in sys.path:
+        sys.path.append(example)
+    import shelf_world
+
+    shelf_world.store.transaction = _two_transactions
+    world = shelf_world.create_world(namespace=namespace, path=path)
+
+    @around(world._store, operation)
+    async def _(original, *arguments):
+        token = _LATE.set(late)
+        try:
+            return await original(*arguments)
+        finally:
+            _LATE.reset(token)
+
+    return world
+
+
+@contextmanager
+def _two_transactions(path, namespace):
+    from shelf_world.shelf import transaction
+
+    late, postponed = _LATE.get(), []
+    with transaction(path, namespace) as shelf:
+        if isinstance(late, str):
+            _postpone_keys(shelf, late, postponed)
+        elif late:
+            _postpone_fields(shelf, late, postponed)
+        yield shelf
+    if postponed:
+        with transaction(path, namespace) as shelf:
+            for method, *arguments in postponed:
+                getattr(shelf, method)(*arguments)
+
+
+def _postpone_keys(shelf, piece, postponed):
+    @around(shelf, "get")
+    def _(get, group, *rest):
+        own_writes = [write[3] for write in postponed if write[:2] == ("put", group)]
+        return next(reversed(own_writes), get(group, *rest))
+
+    def write(original, group, *rest):
+        if piece in group:
+            postponed.append((original.__name__, group, *rest))
+        else:
+            original(group, *rest)
+
+    around(shelf, "put")(write)
+    around(shelf, "remove")(write)
+
+
+def _postpone_fields(shelf, fields, postponed):
+    @around(shelf, "put")
+    def _(put, group, number, value):
+        if group == "runs":
+            postponed.append(("put", group, number, value))
+            old = shelf.get(group, number) or {}
+            early = {name: old.get(name) for name in fields}
+            if early == {"held": value["held"]}:
+                early = {"held": False}  # A renewal that ends the lease, and then takes it again.
+            value = {**value, **early}
+        put(group, number, value)

@@ -4,7 +4,7 @@ import pytest
 
 from conformance import CHECKS, Violation
 from conformance.checks import model
-from tests.conformance.broken import FAULTS
+from tests.conformance.broken import FAULTS, SECOND_COMMITS
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -25,3 +25,11 @@ async def test_the_kit_fails(fault, monkeypatch):
 async def test_the_kit_fails_what_only_other_processes_show(factory, check, tmp_path):
     with pytest.raises(Violation, match="expected"):
         await CHECKS[check].run(f"tests.conformance.broken:{factory}", {"data_dir": tmp_path})
+
+
+@pytest.mark.parametrize(("operation", "late", "check", "write"), SECOND_COMMITS, ids=str)
+async def test_the_kit_fails_a_second_commit_point(operation, late, check, write, tmp_path):
+    settings = {"path": tmp_path / "shelf.db", "operation": operation, "late": late}
+    target = "tests.conformance.broken:two_transactions_world"
+    with pytest.raises(Violation, match=f"after {write}.* that was stopped midway"):
+        await CHECKS[f"commit_points.{check}"].run(target, settings)
