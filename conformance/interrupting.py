@@ -65,7 +65,7 @@ def _count_waits(
     error: BaseException | None = None
     while True:
         try:
-            if error is None:  # noqa: SIM108
+            if error is None:
                 awaited = write.send(None)
             else:
                 awaited = write.throw(error)

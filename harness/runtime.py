@@ -26,9 +26,10 @@ from harness.client.workflow_run import WorkflowRun
 from harness.durations import Duration, instant, positive_seconds, seconds
 from harness.entity.definition import Entity
 from harness.entity.handle import EntityHandle, open_run
+from harness.errors import summarise
 from harness.host import CrashPoint, Host, logger, random_id
-from harness.kin.labels import checked_labels
-from harness.log.classes import NO_CLASSES
+from harness.kin.labels import check_same_labels, checked_labels
+from harness.log.classes import NO_CLASSES, noting_imports
 from harness.log.encryption import with_keys
 from harness.log.events import Started
 from harness.log.patience import patiently
@@ -38,6 +39,7 @@ from harness.replay.loop import refuse_workflow_code
 from harness.replay.program import Definition, stored_name
 from harness.replay.workflows import Workflow, pack_arguments
 from harness.status import Status
+from harness.worker.forking import plain_signals_in_children
 from harness.worker.worker import HAND_BACK_SECONDS, Worker
 from world import Bell, Conflict, Invalid, NewRun, Run, RunQuery, World
 from world.limits import check_number
@@ -55,7 +57,7 @@ Deps = AbstractAsyncContextManager[Any] | Callable[[], AbstractAsyncContextManag
 class Runtime:
     """Does no I/O until it is entered with `async with`. Leaving lets calls in flight end, and hands leases back.
 
-    world        Where runs are stored. By default the one that the environment names.
+    world        Where runs are stored. By default the one that the environment or `.env` names.
     worker       Whether this process also executes runs of `definitions`.
     concurrency  How many runs it executes at once. Runs that wait do not count.
     lease        How long after a worker's death its runs can be taken over.
@@ -114,6 +116,7 @@ class Runtime:
         self._concurrency = concurrency
         self._grace = 0.0 if grace == 0 else positive_seconds("grace=", grace)
         self._deps = deps
+        self._has_used_deps = False
         self._keys = encryption_keys
         self._make_host = partial(
             Host,
@@ -144,6 +147,7 @@ class Runtime:
                 from harness.telemetry import Telemetry
 
                 host.telemetry = Telemetry()
+            stack.enter_context(noting_imports())
             if self._is_worker and self._definitions:
                 await self._start_worker(stack, host)
         except BaseException:
@@ -163,12 +167,29 @@ class Runtime:
         stack.push_async_callback(host.close)
         for definition in self._definitions.values():
             await definition.prepare(host)
-        if (deps := self._deps) is not None:
-            host.deps = await stack.enter_async_context(
-                deps if isinstance(deps, AbstractAsyncContextManager) else deps()
-            )
+        stack.enter_context(plain_signals_in_children())
+        if self._deps is not None:
+            host.deps = await self._enter_deps(stack, self._deps)
         self._worker = Worker(host, self._definitions, self._concurrency)
         stack.push_async_callback(self._stop_worker)
+
+    async def _enter_deps(self, stack: AsyncExitStack, deps: Deps) -> Any:
+        """A Runtime can be entered many times, as by each `drain`, and its deps are entered with it."""
+        if not isinstance(deps, AbstractAsyncContextManager):
+            return await stack.enter_async_context(deps())
+        # What `@asynccontextmanager` returns works once, but can make another like itself.
+        fresh = getattr(deps, "_recreate_cm", lambda: deps)()
+        try:
+            entered = await stack.enter_async_context(fresh)
+        except Exception as error:
+            if fresh is deps and self._has_used_deps:
+                raise Invalid(
+                    f"deps= cannot be entered a second time ({summarise(error)}). "
+                    "Pass a function that makes it, as in deps=httpx.AsyncClient."
+                ) from error
+            raise
+        self._has_used_deps = True
+        return entered
 
     async def _stop_worker(self) -> None:
         if self._worker is not None and not self._worker.is_stopped:
@@ -223,7 +244,7 @@ class Runtime:
             for number in (signal.SIGTERM, signal.SIGINT):
                 loop.add_signal_handler(number, bell.ring)
                 handlers.callback(loop.remove_signal_handler, number)
-            logger.info("Serving %s on %s.", ", ".join(self._definitions), self.world.location)
+            logger.info("Serving %s.", ", ".join(self._definitions))
             await bell.wait()
             logger.info("Stopping. Calls in flight have %g s to end; signal again to cut them off.", self._grace)
             tasks = [asyncio.create_task(self._worker.stop(self._grace)), asyncio.create_task(bell.wait())]
@@ -237,6 +258,8 @@ class Runtime:
     @property
     def world(self) -> World:
         """Where the runs are. It is open while the runtime is entered."""
+        if self._entered is not None:
+            return self._entered.world
         if self._world is None:
             self._world = open_world()
         return self._world
@@ -282,13 +305,13 @@ class Runtime:
     ) -> WorkflowRun[Any]:
         """Start a run, which is stored when this returns. The same id and input give the same run.
 
-        Raises `Conflict` if the id was used with other arguments, another context or another workflow.
+        Raises `Conflict` if the id was used with other arguments, labels or context, or another workflow.
         """
         host, name = self._host, self._name(Workflow, workflow)
         known = workflow if isinstance(workflow, Workflow) else self._definitions.get(name)
         arguments = (known.pack_arguments if isinstance(known, Workflow) else pack_arguments)(args, kwargs)
-        started = Started(host.ids(), pack_input("The context", context), arguments)
-        message = new_message(host, Started.type, started, [started.context, arguments])
+        started = Started(host.ids(), pack_input("The context", context), arguments.stored)
+        message = new_message(host, Started.type, started, [started.context, arguments.plain])
         new = partial(
             NewRun, host.ids() if id is None else id, name, Status.PENDING.value, checked_labels(labels), message
         )
@@ -299,6 +322,7 @@ class Runtime:
             created = await patiently(partial(host.world.runs.create, new()))
         if not created.new:
             await self._check_same(created.run, name, message.digest, "other arguments or another context")
+            check_same_labels(created.run, checked_labels(labels))
         return WorkflowRun(host, created.run, known.returns if isinstance(known, Workflow) else NO_CLASSES, execution)
 
     async def run(self, id: str) -> WorkflowRun[Any]:
@@ -330,7 +354,7 @@ class Runtime:
     ) -> Session:
         """Open the session with this id, creating it unless `create` is False.
 
-        Raises `Conflict` if it belongs to another agent, or if a `context` is given and it has another.
+        Raises `Conflict` if it belongs to another agent, or was made with other `labels` or another `context`.
         """
         host, name = self._host, self._name(Agent, agent)
         started = Started(host.ids(), pack_input("The context", context))
@@ -346,6 +370,7 @@ class Runtime:
         else:
             run = await patiently(partial(host.world.runs.get, id))
         await self._check_same(run, name, None if context is None else message.digest, "another context")
+        check_same_labels(run, checked_labels(labels))
         return Session(host, run, agent)
 
     async def entity(

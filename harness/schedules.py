@@ -13,18 +13,18 @@ from zoneinfo import ZoneInfo
 
 from harness.agent.agent import Agent
 from harness.agent.content import pack_message
-from harness.client.messages import new_message, pack_input, send
+from harness.client.messages import first_digest, new_message, pack_input, send
 from harness.client.views import moment
 from harness.host import Host, logger
 from harness.kin import effects
-from harness.kin.labels import checked_labels
+from harness.kin.labels import checked_labels, own_labels
 from harness.log.classes import Classes
 from harness.log.events import Input, Record, Scheduled, Started, Ticked
 from harness.log.patience import FOREVER, patiently
 from harness.replay.folding import Fold, FoldedProgram
 from harness.replay.journal import Journal
 from harness.replay.program import Definition, Program, Rest, stored_name
-from harness.replay.workflows import Workflow
+from harness.replay.workflows import Arguments, Workflow
 from harness.status import Status
 from world import Invalid, NewRun, NotFound, Run, check_name
 
@@ -64,6 +64,7 @@ class Schedule(Definition):
             next(CronSim(cron, datetime.now(UTC)))
         except (CronSimError, StopIteration, AttributeError) as error:
             raise Invalid(f"{cron!r} is not a cron expression that comes due, such as '0 9 * * MON'. {error}") from None
+        self._arguments: Arguments | None
         if isinstance(target, Workflow) and session is None:
             self._arguments, self._text = target.pack_arguments(args, {}), None
         elif isinstance(target, Agent) and len(args) == 1:
@@ -87,14 +88,18 @@ class Schedule(Definition):
 
     async def fire(self, host: Host, tick: int) -> None:
         key = f"{self.name}@{moment(tick):%Y-%m-%dT%H:%M:%SZ}"
-        started = Started(host.ids(), self._context, self._arguments)
+        started = Started(host.ids(), self._context, self._arguments and self._arguments.stored)
         status = Status.PENDING if self._text is None else Status.IDLE
-        content = self._context if self._text is not None else [self._context, self._arguments]
+        content = self._context if self._arguments is None else [self._context, self._arguments.plain]
         message = new_message(host, Started.type, started, content)
         new = NewRun(self._session or key, self._target, status.value, self._labels, message)
         run: Run = (await patiently(partial(host.world.runs.create, new), FOREVER)).run
         if not run.definition.endswith(self._target):
             logger.error("The schedule %r skips a tick: the id %r belongs to a %s.", self.name, run.id, run.definition)
+        elif self._labels and own_labels(run.labels) != self._labels:
+            logger.error("The schedule %r skips a tick: the id %r was used with other labels.", self.name, run.id)
+        elif self._context is not None and await first_digest(host, run, FOREVER) != message.digest:
+            logger.error("The schedule %r skips a tick: the id %r was used with another context.", self.name, run.id)
         elif self._text is not None:
             try:
                 await effects.post(host, run, key, Input(key, self._text))

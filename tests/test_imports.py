@@ -24,7 +24,7 @@ def test_drivers_and_sdks_are_imported_on_first_use():
 
 
 @pytest.mark.parametrize("package", ["harness", "conformance"])
-def test_backends_are_reached_through_open_world_alone(package):
+def test_backends_are_reached_through_open_world_and_its_settings_alone(package):
     nodes = [node for path in (ROOT / package).rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
     imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module == "backends"]
-    assert {alias.name for node in imports for alias in node.names} == {"open_world"}
+    assert {alias.name for node in imports for alias in node.names} <= {"open_world", "read_settings"}

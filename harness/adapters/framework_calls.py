@@ -76,9 +76,9 @@ async def journalled(
 
     arguments = pack(key)
     identity = f"{name}:{digest(arguments)}"
-    call = Call(f"{identity}:{program.occurrence(identity)}", "step", name, policy, attempt, arguments)
+    call = Call(program.call_id(identity), "step", name, policy, attempt, arguments, returns=classes)
     try:
-        return await program.call(call, classes)
+        return await program.call(call)
     except StepFailed as failure:
         if (error := rebuilt(failure.message)) is None:
             raise

@@ -22,7 +22,8 @@ from harness.adapters.framework_calls import Policies, journalled, possibly_ran
 from harness.adapters.openai_agents_model import JournalledModel, JournalledProvider
 from harness.durations import Duration
 from harness.errors import PossiblyRan, Unencodable
-from harness.log.classes import Classes, annotations_of
+from harness.log.annotations import annotations_of
+from harness.log.classes import Classes
 from harness.log.codec import pack, unpack
 from harness.replay.policy import Policy
 from harness.replay.workflow_program import running_workflow
@@ -187,7 +188,7 @@ def _journalling(tool: FunctionTool, invoke: _Invoke) -> _Invoke:
     function = getattr(tool, "__wrapped__", None)
     returns = function and annotations_of(function).get("return")
     outputs = (returns, agents.ToolOutputText, agents.ToolOutputImage, agents.ToolOutputFileContent)
-    classes = Classes.exact(outputs)
+    classes = Classes.of(outputs, function)
 
     async def call(context: ToolContext[Any], arguments: str) -> Any:
         async def body() -> object:
@@ -213,6 +214,6 @@ def _journalling(tool: FunctionTool, invoke: _Invoke) -> _Invoke:
 def _storable(output: object, classes: Classes) -> object:
     """The model is shown `str(output)`. An output that would read otherwise once stored is stored as that text."""
     try:
-        return output if str(unpack(pack(output), classes)) == str(output) else str(output)
+        return output if str(unpack(pack(output, classes), classes)) == str(output) else str(output)
     except Unencodable:
         return str(output)

@@ -24,7 +24,7 @@ from harness.adapters.process.program_kind import Conversation, ProgramKind, ins
 from harness.agent.agent import Agent
 from harness.client.listing import KINDS
 from harness.log.encoding import encode
-from harness.log.encryption import _EncryptingWorld, with_keys
+from harness.log.encryption import with_keys
 from harness.log.envelope import ENCRYPTED, key_name, lacks_key
 from harness.log.events import Note
 from harness.log.patience import patiently
@@ -74,8 +74,7 @@ async def serve_storage(
     with the keys in WORKFLOW_ENCRYPTION_KEYS.
     """
     try:
-        if not isinstance(world, _EncryptingWorld):
-            world = with_keys(world, encryption_keys)
+        world = with_keys(world, encryption_keys)
         stored = await _send_history(world, lease.uid, stream, writer)
         # An empty line ends the history, and from then on each one is a receipt.
         writer.write(b"\n")

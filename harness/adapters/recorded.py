@@ -21,7 +21,7 @@ from harness.agent.requests import ApprovalRequest
 from harness.agent.session_program import SessionProgram
 from harness.agent.state import CallState, SessionState, TurnState
 from harness.agent.tool_calls import ToolCalls
-from harness.agent.tools import Tool
+from harness.agent.tools import Tool, asks_for_approval
 from harness.durations import Duration
 from harness.errors import PossiblyRan, summarise
 from harness.host import Host
@@ -289,10 +289,10 @@ class _Calls(ToolCalls):
         mark, approval, name = _mark(self._program.state), self._program.recorded.approval, call.call.name
         if mark["call"] == "bridged":
             return super()._tool(call)
-        asks = mark["call"] == "asking" and (
-            approval(name, json.loads(call.call.arguments)) if callable(approval) else approval
-        )
-        return _ForeignTool(partial(self._release, mark["turn"]), name, Policy("never"), None, bool(asks))
+        asks = mark["call"] == "asking" and approval is not False
+        if asks and callable(approval):
+            asks = asks_for_approval(name, lambda: approval(name, json.loads(call.call.arguments)))
+        return _ForeignTool(partial(self._release, mark["turn"]), name, Policy("never"), None, asks)
 
     async def _release(self, turn: str) -> object:
         links, run = self._program.links, current_call().run_id

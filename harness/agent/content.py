@@ -1,11 +1,15 @@
 """Text and images, as a message or a tool's result is stored."""
 
 import base64
-from collections.abc import Iterable
+import operator
+from collections import deque
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from harness.client.messages import pack_input
 from harness.errors import Unencodable, describe
+from harness.log.annotations import kind_of
 from harness.log.codec import Packed, unpack
 from harness.log.events import Input
 from harness.models import Image, Message, Part, Text, ToolResult
@@ -34,17 +38,76 @@ def user_message(sent: Input) -> Message:
 
 def tool_output(tool: str, value: object) -> Any:
     """A string as it is, images as images, and anything else as JSON."""
-    from pydantic_core import to_json
-
     items = list(value) if isinstance(value, list | tuple) else [value]
     if images := [[item.media_type, item.base64] for item in items if isinstance(item, Image)]:
-        texts = [tool_output(tool, item) for item in items if not isinstance(item, Image)]
-        return {"text": "\n".join(map(str, texts)), "images": images}
+        items = [item for item in items if not isinstance(item, Image)]
+    else:
+        items = [value]
+    found: list[Image] = []
     try:
-        return value if isinstance(value, str) else to_json(value).decode()
+        text = "\n".join(_as_text(item, found) for item in items)
     except Exception as error:
         message = f"The tool {tool!r} ran, but its result cannot be stored. {describe(error)}"
         raise CallError(Unencodable.__name__, message) from None
+    images += ([image.media_type, image.base64] for image in found)
+    if images:
+        return {"text": text, "images": images}
+    return text
+
+
+def _as_text(value: object, images: list[Image]) -> str:
+    """Bytes within the value become notes. Those that are images are added to `images`."""
+    from pydantic_core import to_json
+
+    value = _without_bytes(value, images)
+    if isinstance(value, str):
+        return value
+    return to_json(value, fallback=_from_numpy).decode()
+
+
+def _without_bytes(value: Any, images: list[Image]) -> Any:
+    """The very same value, if it holds no bytes."""
+    from pydantic import TypeAdapter
+
+    if isinstance(value, Image):
+        images.append(value)
+        return f"[Image {len(images)}, attached]"
+    if isinstance(value, bytes | bytearray | memoryview):
+        return _note_of(bytes(value), images)
+    if isinstance(value, Mapping):
+        before, keys = list(value.values()), list(value)
+    elif isinstance(value, list | tuple | set | frozenset | deque):
+        before, keys = list(value), None
+    elif kind_of(type(value)) == "object":
+        fields = TypeAdapter(Any).dump_python(value, by_alias=True, warnings=False)
+        noted = _without_bytes(fields, images)
+        if noted is fields:
+            return value
+        return noted
+    else:
+        return value
+    after = [_without_bytes(item, images) for item in before]
+    if all(map(operator.is_, before, after)):
+        return value
+    if keys is None:
+        return after
+    return dict(zip(keys, after, strict=True))
+
+
+def _note_of(data: bytes, images: list[Image]) -> str:
+    with suppress(UnicodeDecodeError):
+        if b"\0" not in data:
+            return data.decode()
+    with suppress(Invalid):
+        note: str = _without_bytes(Image(data), images)
+        return note
+    return f"[{len(data)} bytes of binary data, which cannot be shown]"
+
+
+def _from_numpy(value: Any) -> Any:
+    if type(value).__module__.partition(".")[0] == "numpy":
+        return value.tolist()
+    raise TypeError(f"A {type(value).__name__} has no JSON form.")
 
 
 def tool_result(call_id: str, value: Packed) -> ToolResult:

@@ -154,7 +154,8 @@ def _within_turn(state: SessionState, turn: TurnState, record: events.Record) ->
             turn.corrections += 1
             turn.answer = None
         case events.ApprovalRequested():
-            turn.calls[record.call].request = record
+            asking = turn.calls[record.call]
+            asking.request, asking.is_approved, asking.is_announced = record, False, False
         case events.Answered():
             for request in state.requests():
                 if request.id == record.id and record.verdict == "approved":

@@ -10,7 +10,7 @@ from harness.client.messages import inbox_key
 from harness.client.views import moment
 from harness.host import Host
 from harness.kin.labels import own_labels
-from harness.log.codec import digest, unpack
+from harness.log.codec import Packed, digest, unpack
 from harness.log.encoding import encode
 from harness.log.events import Answered, ApprovalRequested
 from harness.log.patience import CLIENT_PATIENCE, patiently
@@ -23,7 +23,7 @@ class ApprovalRequest:
     """Names this call with these arguments in this session, and nothing else."""
     tool: str
     arguments: Mapping[str, Any]
-    """As the model gave them."""
+    """What the call will run with, as JSON data: validated, and with its defaults filled in."""
     session_id: str
     """The session that makes the call, which may be a sub-task."""
     labels: Mapping[str, str]
@@ -34,10 +34,27 @@ class ApprovalRequest:
 
     @classmethod
     def of(cls, run: Run, record: ApprovalRequested) -> "ApprovalRequest":
-        arguments = unpack(record.arguments)
+        arguments = as_json(record.arguments)
         times = moment(record.at), None if record.expires_at is None else moment(record.expires_at)
         question = arguments["question"] if record.is_question else None
         return cls(record.id, record.tool, arguments, run.id, own_labels(run.labels), *times, question)
+
+
+def as_json(arguments: Packed) -> Any:
+    """A request's stored arguments as JSON data, in which a date or a decimal is text."""
+    from pydantic_core import to_jsonable_python
+
+    return to_jsonable_python(_with_plain_leaves(unpack(arguments)), fallback=repr)
+
+
+def _with_plain_leaves(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_plain_leaves(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_plain_leaves(item) for item in value]
+    if isinstance(value, bytes | bytearray):
+        return value.decode(errors="backslashreplace")
+    return value
 
 
 def gist(answer: Answered) -> str:

@@ -1,5 +1,6 @@
 """The agent loop. It decides each next move from the folded state alone, so it resumes wherever the log ends."""
 
+import json
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -9,7 +10,7 @@ from harness.agent.errands import TASK, run_errands
 from harness.agent.file_work import merge_fork
 from harness.agent.fold import SESSION, TOO_LONG, is_projected
 from harness.agent.model_call import as_otel_messages, respond
-from harness.agent.requests import send_answer
+from harness.agent.requests import as_json, send_answer
 from harness.agent.responses import INCOMPLETE
 from harness.agent.state import SessionState, Spawn, TurnState
 from harness.agent.tool_calls import ToolCalls
@@ -97,7 +98,9 @@ class SessionProgram(ProjectingProgram[SessionState]):
             return
         for id, call in turn.calls.items():
             if call.request is not None:
-                chunks.approval(call.request.id, call.call.name, call.call.arguments)
+                chunks.approval(
+                    call.request.id, call.call.name, json.dumps(as_json(call.request.arguments), ensure_ascii=False)
+                )
             if call.result or call.subtasks or self.journal.has_started(id):
                 chunks.tool_start(id, call.call.name, call.call.arguments)
         for id, call in turn.calls.items():

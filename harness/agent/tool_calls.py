@@ -1,6 +1,5 @@
 """Deciding each open tool call of a response: run it, ask a person, or hand it to sub-tasks."""
 
-import json
 from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -8,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from harness.agent import budget
 from harness.agent.file_work import merge_subtasks
 from harness.agent.ready_tools import ask_user, subtask
-from harness.agent.requests import ApprovalRequest
+from harness.agent.requests import ApprovalRequest, as_json
 from harness.agent.state import CallState, SessionState, TurnState
-from harness.agent.tools import Tool
+from harness.agent.tools import Arguments, Tool
 from harness.errors import describe, summarise
 from harness.kin.labels import OWNER
 from harness.log.codec import digest, pack, unpack
@@ -53,13 +52,15 @@ class ToolCalls:
                 continue
             try:
                 tool = self._tool(call)
-                arguments = tool.parse(call.call.arguments)
+                arguments = self._arguments(id, call, tool)
                 if tool is subtask:
-                    delegations[id] = self._within_limits(state, arguments, delegations)
-                elif tool is ask_user or not (call.is_approved or journal.has_started(id) or tool.is_free(arguments)):
-                    self._ask(id, call, tool)
+                    delegations[id] = self._within_limits(state, arguments.values, delegations)
+                elif self._must_ask(id, call, tool, arguments):
+                    self._ask(id, call, tool, arguments)
                 elif self._may_start(id, call, tool):
-                    made = tool.call(id, arguments)
+                    made = tool.call(id, arguments.values)
+                    if tool.policy.replay == "safe" or tool.policy.verify is not None:
+                        made.arguments = arguments.pinned
                     made.shown = partial(str, call.call.arguments)
                     journal.request(desk.wrap(made, state.files) if desk is not None and uses_files else made)
             except Exception as error:
@@ -81,7 +82,10 @@ class ToolCalls:
                 wanted.add(id := f"hook:{request.call}")
                 if not journal.is_awaited(id):
                     body = partial(_tell, hook, ApprovalRequest.of(journal.tenure.run, request))
-                    journal.request(Call(id, "hook", "on_approval", _HOOK_POLICY, body))
+                    hook_call = Call(id, "hook", "on_approval", _HOOK_POLICY, body)
+                    if request.replaces is not None:
+                        hook_call.idempotency_key = digest(request.id)
+                    journal.request(hook_call)
         for id in journal.open_calls():
             if id.startswith("hook:") and id not in wanted and not journal.is_stopping(id):
                 if journal.is_awaited(id):
@@ -101,7 +105,8 @@ class ToolCalls:
                 try:
                     if not journal.is_awaited(id):
                         # An earlier worker started it. The journal needs the call, to verify it.
-                        journal.request((tool := self._tool(call)).call(id, tool.parse(call.call.arguments)))
+                        tool = self._tool(call)
+                        journal.request(tool.call(id, self._arguments(id, call, tool).values))
                     journal.withdraw(id)
                 except Exception:
                     journal.record(Abandoned(id))
@@ -125,15 +130,37 @@ class ToolCalls:
             raise Invalid(f"There is no tool named {call.call.name!r}. The tools are: {', '.join(tools) or 'none'}.")
         return tool
 
-    def _ask(self, id: str, call: CallState, tool: Tool[..., Any]) -> None:
+    def _arguments(self, id: str, call: CallState, tool: Tool[..., Any]) -> Arguments:
+        """What was reviewed, or what the first attempt ran with, stays the same after a deploy."""
+        if call.request is not None:
+            return tool.resolve(call.call.arguments, call.request.pinned)
+        return tool.resolve(call.call.arguments, self._journal.first_arguments(id))
+
+    def _must_ask(self, id: str, call: CallState, tool: Tool[..., Any], arguments: Arguments) -> bool:
+        if tool is ask_user:
+            return True
+        if call.request is None:
+            return not self._journal.has_started(id) and tool.needs_approval(arguments.values)
+        reviewed, shown = call.request.arguments, arguments.shown
+        if digest(reviewed) == digest(shown) or as_json(reviewed) == as_json(shown):
+            return False
+        if self._journal.has_started(id):
+            raise Invalid("The tool has changed, and would run with arguments that were not approved.")
+        return True
+
+    def _ask(self, id: str, call: CallState, tool: Tool[..., Any], arguments: Arguments) -> None:
         journal, run = self._journal, self._journal.tenure.run
-        arguments = pack(json.loads(call.call.arguments.strip() or "{}"))
-        name = f"{id}-{digest([journal.seed, id, tool.name, arguments])[:12]}"
+        earlier = None
+        if call.request is not None:
+            earlier = call.request.id
+        name = f"{id}-{digest([journal.seed, id, tool.name, arguments.shown, earlier])[:12]}"
         # A sub-task's request can be answered through any of its owners.
         name += f"@{run.id}" if OWNER in run.labels else ""
         limit = tool.approval_timeout or self._agent.approval_timeout
         expires_at = None if limit is None else journal.log.now() + round(limit * 1000)
-        journal.record(ApprovalRequested(id, name, tool.name, arguments, expires_at, tool is ask_user), hint=True)
+        request = ApprovalRequested(id, name, tool.name, arguments.shown, expires_at, tool is ask_user)
+        request.pinned, request.replaces = arguments.pinned, earlier
+        journal.record(request, hint=True)
 
     def _within_limits(
         self, state: SessionState, arguments: Mapping[str, Any], others: Mapping[str, Mapping[str, Any]]

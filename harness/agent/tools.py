@@ -1,16 +1,23 @@
 """`@tool`: a function that a model may call. Its schema comes from its signature and docstring."""
 
+import asyncio
 import copy
 import functools
 import inspect
+import json
 import re
-from collections.abc import Callable
-from typing import Annotated, Any, Generic, ParamSpec, TypeVar, overload
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from harness.agent.content import tool_output
-from harness.agent.replies import faults
+from harness.agent.signatures import Companion, Signature
 from harness.durations import Duration, optional_seconds
-from harness.log.classes import annotations_of
+from harness.errors import Diverged, Unencodable
+from harness.host import logger
+from harness.log.codec import Packed, digest, pack, unpack
 from harness.models import ToolSpec
 from harness.replay.calls import Call, bound_body, custom_key
 from harness.replay.policy import Policy, Replay
@@ -24,8 +31,19 @@ T = TypeVar("T")
 _NAME = re.compile("[A-Za-z0-9_-]{1,64}")
 
 
+@dataclass(frozen=True, slots=True)
+class Arguments:
+    """What a call of a tool is to run with."""
+
+    values: dict[str, Any]
+    shown: Packed
+    """All of them as plain data, for a person to review."""
+    pinned: dict[str, Packed] | None
+    """Those that the model's text alone does not fix: defaults, and what validators made."""
+
+
 class Tool(Generic[P, T]):
-    """Calling it directly calls the function, with no journal."""
+    """A function that a model may call. Calling it directly calls the function, with no journal."""
 
     def __init__(
         self,
@@ -46,92 +64,105 @@ class Tool(Generic[P, T]):
         self._approval = approval
         self._function = function
         self._idempotency_key = key
-        self._parameters = list(inspect.signature(function).parameters.values())
-        for parameter in self._parameters:
-            if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-                raise Invalid(f"A model passes arguments by name, so the tool {self.name!r} cannot take {parameter}.")
+        self._signature = Signature(self.name, function)
+        self._is_method = False
+        for option, companion in (("approval=", approval), ("idempotency_key=", key), ("verify=", policy.verify)):
+            if callable(companion):
+                Companion(option, companion, self._signature)
         functools.update_wrapper(self, function, updated=())
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._function(*args, **kwargs)
 
+    def __set_name__(self, owner: type, name: str) -> None:
+        is_defined_here = getattr(self._function, "__qualname__", "").startswith(f"{owner.__qualname__}.")
+        self._is_method |= is_defined_here
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., T]":
+        """The tool of a method, bound to its object."""
+        if instance is None or not self._is_method:
+            return self
+        method = MethodType(self._function, instance)
+        key, approval = self._idempotency_key, self._approval
+        return Tool(method, self.name, self.policy, key, approval, self.approval_timeout)
+
     @functools.cached_property
     def spec(self) -> ToolSpec:
-        from pydantic import PydanticUserError
-
-        try:
-            schema = self._arguments.model_json_schema()
-        except PydanticUserError as error:
-            raise Invalid(
-                f"The parameters of the tool {self.name!r} have no JSON Schema: {error.message.splitlines()[0]} "
-                "Reach clients and pools through current_call().deps."
-            ) from None
-        del schema["title"]
-        for described in schema["properties"].values():
-            described.pop("title", None)
-        return ToolSpec(self.name, self._docstring[0], schema)
+        if self._is_method:
+            raise Invalid(f"The tool {self.name!r} is a method. Give the agent that of an object: shop.{self.name}.")
+        return ToolSpec(self.name, self._signature.description, self._signature.schema())
 
     def parse(self, arguments: str) -> dict[str, Any]:
-        """The model's arguments, validated. Raises `Invalid` with a message for the model."""
-        from pydantic import ValidationError
+        """The model's arguments, validated and with defaults. Raises `Invalid`, for the model."""
+        return self._signature.parse(arguments)
 
-        try:
-            parsed = self._arguments.model_validate_json(arguments.strip() or "{}")
-        except ValidationError as error:
-            raise Invalid(f"Invalid arguments for {self.name}. {faults(error, 'arguments')}") from None
-        return {
-            parameter.name: getattr(parsed, f"field{index}")
-            for index, parameter in enumerate(self._parameters)
-            if f"field{index}" in parsed.model_fields_set or _is_field(parameter.default)
-        }
+    def resolve(self, text: str, pinned: Mapping[str, Packed] | None) -> Arguments:
+        """The arguments of a call. Those that were `pinned` earlier stay as they were then."""
+        values = self.parse(text)
+        given = json.loads(text.strip() or "{}")
+        if type(self).parse is not Tool.parse:
+            return Arguments(values, pack(given), None)
+        shown, pins = {}, {}
+        for name, classes in self._signature.classes.items():
+            if pinned is not None and name in pinned:
+                with suppress(Diverged):
+                    values[name] = unpack(pinned[name], classes)
+            try:
+                shown[name] = pack(values[name])
+                exact = pack(values[name], classes)
+            except Unencodable:
+                shown.setdefault(name, pack(given.get(name, f"<{type(values[name]).__name__}>")))
+                continue
+            if name not in given or digest(exact) != digest(pack(given[name])):
+                pins[name] = exact
+        return Arguments(values, shown, pins or None)
 
-    def is_free(self, arguments: dict[str, Any]) -> bool:
-        """Whether a call with these arguments runs without a person's approval."""
-        return not (self._approval(**copy.deepcopy(arguments)) if callable(self._approval) else self._approval)
+    def needs_approval(self, arguments: dict[str, Any]) -> bool:
+        """A predicate lets the call through only by returning False."""
+        if not callable(self._approval):
+            return self._approval
+        predicate, given = Companion("approval=", self._approval, self._signature).split(arguments)
+        return asks_for_approval(self.name, lambda: predicate(**copy.deepcopy(given)))
 
     def call(self, id: str, arguments: dict[str, Any]) -> Call:
-        verify = self.policy.verify and functools.partial(self._verify, self.policy.verify, arguments)
-        body, key = functools.partial(self._run, arguments), custom_key(self._idempotency_key, **arguments)
-        return Call(id, "tool", self.name, self.policy, body, None, key, verify)
+        call = Call(id, "tool", self.name, self.policy, functools.partial(self._run, arguments))
+        if self._idempotency_key is not None:
+            make, given = Companion("idempotency_key=", self._idempotency_key, self._signature).split(arguments)
+            call.idempotency_key = custom_key(make, **given)
+        if self.policy.verify is not None:
+            verify, given = Companion("verify=", self.policy.verify, self._signature).split(arguments)
+            call.verify = functools.partial(self._verify, verify, given)
+        return call
 
     async def _run(self, arguments: dict[str, Any]) -> object:
-        return tool_output(self.name, await bound_body(self._function, self.policy, (), arguments)())
+        # Each attempt gets a copy of the arguments, but a default may be a client or a sentinel.
+        defaults = {each.name: each.default for each in self._signature.parameters}
+        kept = {name: value for name, value in arguments.items() if value is defaults[name]}
+        given = {name: value for name, value in arguments.items() if name not in kept}
+        function = functools.partial(self._function, **kept)
+        return tool_output(self.name, await bound_body(function, self.policy, (), given)())
 
     async def _verify(self, verify: Callable[..., Any], arguments: dict[str, Any]) -> object:
         answer = await bound_body(verify, self.policy, (), arguments)()
-        return Ran(tool_output(self.name, answer.value)) if isinstance(answer, Ran) else answer
-
-    @functools.cached_property
-    def _docstring(self) -> tuple[str, dict[str, str | None]]:
-        import docstring_parser
-
-        parsed = docstring_parser.parse(inspect.getdoc(self._function) or "")
-        return (parsed.description or "").strip(), {each.arg_name: each.description for each in parsed.params}
-
-    @functools.cached_property
-    def _arguments(self) -> Any:
-        from pydantic import ConfigDict, Field, create_model
-
-        annotations = annotations_of(self._function)
-        fields: dict[str, Any] = {}
-        for index, parameter in enumerate(self._parameters):
-            if parameter.annotation is not parameter.empty and parameter.name not in annotations:
-                raise Invalid(
-                    f"Cannot resolve the type of {parameter.name!r} in the tool {self.name!r}. "
-                    "Define or import it at the top level of its module."
-                )
-            described = {"description": text} if (text := self._docstring[1].get(parameter.name)) else {}
-            # Under an alias, since pydantic reserves names such as `schema` and those with a leading underscore.
-            field = Field(alias=parameter.name, **described)  # type: ignore[call-overload]
-            default = ... if parameter.default is parameter.empty else parameter.default
-            fields[f"field{index}"] = Annotated[annotations.get(parameter.name, Any), field], default
-        return create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
+        if isinstance(answer, Ran):
+            return Ran(tool_output(self.name, answer.value))
+        return answer
 
 
-def _is_field(default: object) -> bool:
-    from pydantic.fields import FieldInfo
-
-    return isinstance(default, FieldInfo)
+def asks_for_approval(tool: str, predicate: Callable[[], object]) -> bool:
+    """Ask an approval predicate. If it raises, or answers with anything but a bool, a person decides."""
+    try:
+        answer = predicate()
+    except (Exception, SystemExit, asyncio.CancelledError):
+        logger.warning("approval= of the tool %r raised, so the call waits for a person.", tool, exc_info=True)
+        return True
+    if isinstance(answer, bool):
+        return answer
+    if inspect.iscoroutine(answer):
+        answer.close()
+    kind = type(answer).__name__
+    logger.warning("approval= of the tool %r returned a %s, not a bool, so the call waits for a person.", tool, kind)
+    return True
 
 
 @overload

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from harness.agent import responses
 from harness.agent.fold import is_model_call, tool_call_ids
 from harness.cli.terminal import one_line, table
-from harness.client.views import moment
+from harness.client.views import arguments_of, moment
 from harness.log import events
 from harness.log.codec import Packed, unpack
 from harness.log.reader import Entry
 from harness.models import Message, ToolCall
 
 _WIDTH = 160
+_OBJECTS = (["$object"], ["$instance"])
 _ALARMING = "bold yellow"
 
 
@@ -36,7 +37,7 @@ class _Timeline:
             case events.Claimed():
                 return "claimed", f"by {record.worker}", "dim"
             case events.Started():
-                args, kwargs = unpack(record.arguments) or ([], {})
+                args, kwargs = arguments_of(record) or ([], {})
                 return "started", _cut(", ".join([*map(_repr, args), *_keywords(kwargs)])), ""
             case events.Intent():
                 return "intent", self._intent(record), "cyan"
@@ -68,7 +69,7 @@ class _Timeline:
             case events.Verified():
                 return "verified", f"{self._names.get(record.call, '')}: {record.verdict.replace('_', ' ')}", "bold"
             case events.Command():
-                name = record.value[1] if isinstance(record.value, list) and record.value[:1] == ["$object"] else ""
+                name = record.value[1] if isinstance(record.value, list) and record.value[:1] in _OBJECTS else ""
                 return "command", f"{name} {_value(record.value)}".strip(), "bold"
             case events.Decided(error=""):
                 made = enumerate(record.events or (), record.seq - len(record.events or ()) + 1)
@@ -97,6 +98,10 @@ class _Timeline:
                 return "BLOCKED", record.reason, "bold red"
             case events.Moved():
                 return "moved", f"to {record.to}", "bold"
+            case events.Checked(error=""):
+                return "checked", record.input, "dim"
+            case events.Checked():
+                return "PASSED OVER", _cut(f"{record.input}: {record.error}"), _ALARMING
             case events.Patched():
                 return "patched", record.name, ""
             case events.Finished(error=""):
@@ -114,7 +119,7 @@ class _Timeline:
         elif intent.call in self._tool_calls:
             call = f"{intent.name} {self._tool_calls[intent.call].arguments}"
         else:
-            call = f"{intent.name}({', '.join(_keywords(unpack(intent.arguments) or {}))})"
+            call = f"{intent.name}({', '.join(_keywords(arguments_of(intent) or {}))})"
         notes = [intent.replay] if intent.kind != "model" else []
         notes += [f"attempt {intent.attempt}"] if intent.attempt > 1 else []
         return _cut(call) + (f" [{', '.join(notes)}]" if notes else "")

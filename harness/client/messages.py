@@ -3,6 +3,7 @@
 from harness.client.whereabouts import deleted
 from harness.errors import Unencodable
 from harness.host import Host
+from harness.log.classes import NO_CLASSES, Classes
 from harness.log.codec import Packed, digest, pack
 from harness.log.encoding import encode
 from harness.log.encryption import check_readable
@@ -11,9 +12,9 @@ from harness.log.patience import CLIENT_PATIENCE, patiently
 from world import Conflict, NewMessage, NotFound, Run, check_name
 
 
-def pack_input(what: str, value: object) -> Packed:
+def pack_input(what: str, value: object, classes: Classes = NO_CLASSES) -> Packed:
     try:
-        return pack(value)
+        return pack(value, classes)
     except Unencodable as error:
         raise Unencodable(f"{what} cannot be stored. {error}") from None
 

@@ -7,12 +7,13 @@ from typing import Any
 
 from harness.client.whereabouts import DOOMED
 from harness.kin.labels import ASKING, LAGGING, OWNER, own_labels
-from harness.log.codec import unpack
+from harness.log.codec import Packed, unpack
+from harness.log.events import Intent, Started
 from harness.log.reader import Entry
 from harness.status import Status
 from world import Run
 
-_VALUE_FIELDS = frozenset({"value", "context", "arguments", "text", "tasks", "partial", "details", "files"})
+_VALUE_FIELDS = frozenset({"value", "context", "text", "tasks", "partial", "details", "files"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,12 +28,14 @@ class Event:
 
     @classmethod
     def of(cls, entry: Entry) -> "Event":
-        fields = vars(entry.record).items()
-        data = {
-            name: unpack(item) if name in _VALUE_FIELDS else item
-            for name, item in fields
-            if name not in ("at", "state")
-        }
+        data = {}
+        for name, item in vars(entry.record).items():
+            if name == "arguments":
+                data[name] = arguments_of(entry.record)
+            elif name in _VALUE_FIELDS:
+                data[name] = unpack(item)
+            elif name not in ("at", "state", "pinned"):
+                data[name] = item
         return cls(entry.seq, entry.record.type, moment(entry.record.at), entry.token, data)
 
 
@@ -77,6 +80,24 @@ class Ancestor:
     """The id that it had. If it was deleted, another run may have that now."""
     seq: int
     """Its log counts up to here."""
+
+
+def arguments_of(record: Any) -> Any:
+    """The `arguments` of a record as plain data."""
+    if isinstance(record, Started):
+        return _unpack_pair(record.arguments)
+    if isinstance(record, Intent) and (record.kind, record.name) == ("message", "spawn") and record.arguments:
+        others = {name: tree for name, tree in record.arguments.items() if name != "input"}
+        return {**unpack(others), "input": _unpack_pair(record.arguments.get("input"))}
+    return unpack(record.arguments)
+
+
+def _unpack_pair(stored: Packed) -> Any:
+    """A workflow's `[args, kwargs]` is not one packed value: each argument is packed by itself."""
+    match stored:
+        case [list(args), dict(kwargs)]:
+            return [list(map(unpack, args)), unpack(kwargs)]
+    return unpack(stored)
 
 
 def status_of(run: Run) -> Status:

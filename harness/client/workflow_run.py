@@ -8,8 +8,8 @@ from harness.client.messages import pack_input
 from harness.durations import Duration
 from harness.errors import RunFailed
 from harness.host import Host
-from harness.log.classes import Classes
-from harness.log.codec import unpack
+from harness.log.classes import UNCHECKED, Classes
+from harness.log.codec import pack, unpack
 from harness.log.events import CancelRequested, Finished, Intent, Replied, Signal
 from harness.log.reader import last_of, read_log
 from harness.models import Usage
@@ -30,8 +30,8 @@ class WorkflowRun(Handle, Generic[T]):
     async def signal(self, name: str, value: object = None, *, key: str | None = None) -> None:
         """Send a value to `wait_for_signal(name)`. It is stored when this returns. A repeated `key` sends nothing."""
         check_name("signal's name", name)
-        packed = pack_input(f"The value of the signal {name!r}", value)
-        await self._send(self._host.ids() if key is None else key, Signal(name, packed), [name, packed])
+        packed = pack_input(f"The value of the signal {name!r}", value, UNCHECKED)
+        await self._send(self._host.ids() if key is None else key, Signal(name, packed), [name, pack(value)])
 
     async def cancel(self) -> None:
         """Raise `CancelledError` in the workflow, once. It may run steps to clean up. A finished run is unchanged."""

@@ -6,7 +6,7 @@ from harness.entity.handle import EntityHandle, open_run
 from harness.entity.outcomes import Executed, outcome
 from harness.kin import effects
 from harness.kin.labels import address
-from harness.log.codec import digest, unpack
+from harness.log.codec import digest, pack_call, unpack
 from harness.log.events import Command, Decided
 from harness.log.patience import FOREVER
 from harness.replay.calls import CURRENT, CurrentCall
@@ -25,7 +25,8 @@ async def execute(
     check_name("entity's id", id)
     check_name("key", "-" if key is None else key)
     check_number("expected seq", 0 if expected_seq is None else expected_seq)
-    known = {"entity": entity.name, "id": id, "command": entity.pack_command(command), "expected_seq": expected_seq}
+    packed = entity.pack_command(command)
+    known = {"entity": entity.name, "id": id, "command": pack_call(command), "expected_seq": expected_seq}
     if (program := running_workflow()) is None:
         # Not by the command itself: one that differs on a rerun must be a conflict, not a second command.
         call, identity = _current(), digest([entity.name, id, key])
@@ -37,13 +38,12 @@ async def execute(
     async def send(token: str) -> None:
         host, key = journal.tenure.host, digest([journal.seed, token])
         run = await open_run(host, entity.name, id, {}, patience=FOREVER)
-        await effects.post(
-            host, run, key, Command(key, known["command"], expected_seq, [*address(journal.tenure.run), token])
-        )
+        await effects.post(host, run, key, Command(key, packed, expected_seq, [*address(journal.tenure.run), token]))
 
     replied = await program.reply((await program.message("execute", known, send))[0])
     fields = unpack(replied.value) or {"seq": 0, "events": None, "details": None}
-    return outcome(entity.events, id, Decided("", error=replied.error, message=replied.message, **fields))
+    decided = Decided("", error=replied.error, message=replied.message, **fields)
+    return outcome(entity.events, entity.refusals, id, decided)
 
 
 async def state(entity: "Entity[Any, Any, Any]", id: str) -> Any:

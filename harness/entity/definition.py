@@ -10,9 +10,10 @@ from harness.client.messages import pack_input
 from harness.entity import calling
 from harness.entity.event_types import EventTypes
 from harness.entity.fold import EntityFold
-from harness.entity.outcomes import Executed
+from harness.entity.outcomes import Executed, Refusals
 from harness.entity.program import EntityProgram
-from harness.log.classes import Classes, annotations_of
+from harness.log.annotations import annotations_of, kind_of
+from harness.log.classes import Classes
 from harness.log.codec import Packed, unpack
 from harness.replay.journal import Journal
 from harness.replay.program import Definition, Program, stored_name
@@ -77,20 +78,22 @@ class Entity(Definition, Generic[S, E, C]):
     def fold(self) -> EntityFold:
         return EntityFold(self, [type(self.initial()), *_named_by(self.evolve)])
 
+    @cached_property
+    def refusals(self) -> Refusals:
+        return Refusals(self.decide)
+
     def pack_command(self, command: object) -> Packed:
-        packed = pack_input("The command", command)
-        if type(self.unpack_command(packed)) is not type(command):
-            raise Invalid(
-                f"The entity {self.name!r} does not know the command {type(command).__name__}. Add it to commands=."
-            )
-        return packed
+        classes, cls = self._command_classes, type(command)
+        if kind_of(cls) is not None and not issubclass(cls, tuple(classes.reachable)):
+            raise Invalid(f"The entity {self.name!r} does not know the command {cls.__name__}. Add it to commands=.")
+        return pack_input("The command", command, classes)
 
     def unpack_command(self, packed: Packed) -> Any:
         return unpack(packed, self._command_classes)
 
     @cached_property
     def _command_classes(self) -> Classes:
-        return Classes.exact([*self._commands, *_named_by(self.decide)])
+        return Classes.of([*self._commands, *_named_by(self.decide)], self.decide)
 
     def __repr__(self) -> str:
         return f"Entity({self.name!r})"

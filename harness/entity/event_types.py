@@ -6,8 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from harness.errors import UnknownEvent, summarise
-from harness.log.classes import UNSET, Classes, is_model
-from harness.log.codec import Packed, pack, unpack
+from harness.log.annotations import is_model
+from harness.log.classes import Classes
+from harness.log.codec import Packed, digest, pack, unpack, unpack_with
+from harness.log.packing import RESERVED
+from harness.log.unpacking import Unpacker
+from harness.log.validation import validate
 from world import Invalid, check_name
 from world.limits import check_number
 
@@ -48,7 +52,7 @@ class EventTypes:
             if not isinstance(cls, type) or not (dataclasses.is_dataclass(cls) or is_model(cls)):
                 raise Invalid(f"An event is a dataclass or a pydantic model, and {cls!r} is neither.")
             stored = self._stored[cls] = vars(cls).get(_MARK) or _Stored(cls.__name__)
-            if self._by_name.setdefault(stored.name, (cls, Classes(cls)))[0] is not cls:
+            if self._by_name.setdefault(stored.name, (cls, Classes(cls, cls)))[0] is not cls:
                 raise Invalid(f"Two events of the entity {entity!r} are named {stored.name!r}.")
 
     @property
@@ -58,7 +62,7 @@ class EventTypes:
     def dump(self, value: object) -> list[Packed]:
         if (stored := self._stored.get(type(value))) is None:
             raise Invalid(f"decide gave a {type(value).__name__}, which is not in events= of {self._entity!r}.")
-        _, _, *flat = pack(value)
+        _tag, _name, _reference, *flat = pack(value, self._by_name[stored.name][1])
         return [stored.name, stored.version, dict(zip(flat[::2], flat[1::2], strict=True))]
 
     def load(self, dumped: list[Packed]) -> Any:
@@ -75,13 +79,29 @@ class EventTypes:
             raise UnknownEvent(f"{what} of version {version}. Give its class upcast={{{lacking[0]}: function}}.")
         try:
             if version == stored.version:
-                return unpack(["$object", cls.__name__, *(item for pair in fields.items() for item in pair)], classes)
-            plain = unpack(["$object", "", *(item for pair in fields.items() if pair[0] != UNSET for item in pair)])
+                return _rebuilt(cls, classes, fields)
+            plain = unpack(_tree("", {key: fields[key] for key in fields if key not in RESERVED}))
             for older in range(version, stored.version):
                 plain = stored.upcast[older](plain)
-            built = classes.validate(plain)
+            built = validate(plain, classes)
             return built if isinstance(built, cls) else cls(**built)
         except Exception as error:
             raise UnknownEvent(
                 f"{what} of version {version} that does not fit its class. {summarise(error)}"
             ) from error
+
+
+def _tree(name: str, fields: Mapping[str, Packed]) -> Packed:
+    return ["$object", name, *(item for pair in fields.items() for item in pair)]
+
+
+def _rebuilt(cls: type, classes: Classes, fields: Mapping[str, Packed]) -> Any:
+    tree = _tree(cls.__name__, fields)
+    unpacker = Unpacker(classes)
+    built = unpack_with(unpacker, tree, classes)
+    if unpacker.has_drawn and digest(pack(built)) != digest(pack(unpack(tree, classes))):
+        raise ValueError(
+            "A field that it lacks has a default that differs each time, so its state would too. "
+            "Give the field a fixed default, or raise the event's version and upcast it."
+        )
+    return built

@@ -35,7 +35,7 @@ class EntityState:
 class EntityFold(Fold[EntityState]):
     def __init__(self, entity: "Entity[Any, Any, Any]", annotations: list[Any]) -> None:
         self._entity = entity
-        self.classes = Classes.of([EntityState, *annotations])
+        self.classes = Classes.of([EntityState, *annotations], entity.evolve)
         self.version = f"entity 1 {digest(pack([entity.version, entity.events.versions, self.classes.shape()]))}"
 
     def initial(self) -> EntityState:

@@ -13,6 +13,8 @@ from harness.durations import Duration
 from harness.entity.outcomes import Executed, outcome
 from harness.entity.reading import EntityEvent, position, read_events, segments
 from harness.host import Host
+from harness.kin.labels import check_same_labels
+from harness.log.codec import pack
 from harness.log.events import Command, Decided, Record, Started
 from harness.log.patience import CLIENT_PATIENCE, patiently
 from harness.log.reader import last_entry, last_of
@@ -43,6 +45,7 @@ async def open_run(
     if check_live(run).definition != definition:
         info = RunInfo.of(run)
         raise Conflict(f"The id {id!r} belongs to the {info.kind} {info.name!r}. Use another id.")
+    check_same_labels(run, labels)
     await first_digest(host, run, patience)
     return run
 
@@ -72,12 +75,12 @@ class EntityHandle(BaseHandle, Generic[S, E, C]):
 
         async with self._within(timeout):
             with world.hints.listen(run_topic(self._run.uid), bell.ring):
-                place = await self._send(sent.key, sent, [sent.value, expected_seq])
+                place = await self._send(sent.key, sent, [pack(command), expected_seq])
                 while True:
                     run = self._run
                     entry = await last_entry(world, run, is_ours) if run.acknowledged >= place else None
                     if entry is not None and isinstance(entry.record, Decided):
-                        return outcome(self._entity.events, self.id, entry.record)
+                        return outcome(self._entity.events, self._entity.refusals, self.id, entry.record)
                     await bell.wait(self._host.poll)
                     await self._refresh()
 

@@ -10,7 +10,7 @@ from harness.entity.fold import EntityState
 from harness.entity.reading import read_events
 from harness.errors import UnknownEvent
 from harness.kin import effects
-from harness.log.classes import is_model
+from harness.log.annotations import is_model
 from harness.log.codec import pack
 from harness.log.events import Command, Decided, Delivered
 from harness.log.patience import FOREVER
@@ -63,7 +63,7 @@ class EntityProgram(ProjectingProgram[EntityState]):
             events = list(map(entity.events.dump, many))
             pack(events)
         except Exception as error:
-            return outcomes.failed(command.key, seq, error)
+            return outcomes.failed(entity.refusals, command.key, seq, error)
         try:
             entity.fold.evolve(state, events)
         except UnknownEvent as error:
@@ -71,5 +71,5 @@ class EntityProgram(ProjectingProgram[EntityState]):
             await self.journal.log.commit()
             stored = await entity.fold.read(self.tenure.host.world, self.tenure.run, self.journal.log.length)
             state.value, state.seq = stored.value, stored.seq
-            return outcomes.failed(command.key, seq, error)
+            return outcomes.failed(entity.refusals, command.key, seq, error)
         return Decided(command.key, state.seq, events or None)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from harness.log.codec import digest
-from world import Invalid, Run
+from world import Conflict, Invalid, Run
 from world.limits import check_labels
 
 PREFIX = "durable-world."
@@ -53,3 +53,9 @@ def checked_labels(labels: Mapping[str, str] | None) -> Mapping[str, str]:
     if len(own_labels(labels)) < len(labels):
         raise Invalid(f"Labels that start with {PREFIX!r} are the engine's. Choose another name.")
     return labels
+
+
+def check_same_labels(run: Run, labels: Mapping[str, str]) -> None:
+    """Refuse to hand a run to a caller who names other labels, such as another tenant's."""
+    if labels and dict(labels) != own_labels(run.labels):
+        raise Conflict(f"The id {run.id!r} was used with other labels. Use another id.")

@@ -14,8 +14,8 @@ from harness.client.whereabouts import check_live
 from harness.errors import RunFailed, TurnFailed
 from harness.kin import effects
 from harness.kin.labels import address
-from harness.log.classes import NO_CLASSES
-from harness.log.codec import Packed, digest, unpack
+from harness.log.classes import NO_CLASSES, UNCHECKED
+from harness.log.codec import Packed, digest, pack_call, unpack
 from harness.log.events import Input, Record, Signal, Started
 from harness.log.patience import FOREVER, patiently
 from harness.models import Image, Usage
@@ -67,8 +67,8 @@ class Child(Generic[T]):
 
     async def signal(self, name: str, value: object = None) -> None:
         check_name("signal's name", name)
-        packed = pack_input(f"The value of the signal {name!r}", value)
-        await self._post("signal", {"name": name, "value": packed}, lambda call: Signal(name, packed))
+        packed = pack_input(f"The value of the signal {name!r}", value, UNCHECKED)
+        await self._post("signal", {"name": name, "value": pack_call(value)}, lambda call: Signal(name, packed))
 
     async def merge(self, into: "Child[Any] | None" = None) -> Merged:
         """Bring this session's changes to its files, as of its latest result, into the session that it forked."""
@@ -112,7 +112,8 @@ class Child(Generic[T]):
             self._known.seq = max(self._known.seq or 0, fields["seq"])
             value = reply_from(definition, fields["text"], Usage(**replied.usage or {}), fields["seq"], fields["stop"])
         else:
-            value = unpack(replied.value, NO_CLASSES if isinstance(definition, str) else definition.returns)
+            classes = NO_CLASSES if isinstance(definition, str) else definition.returns
+            value = await self._program.decode(f"child:{self._token}", replied.value, classes)
         result: T = value
         return result
 
@@ -163,8 +164,9 @@ async def spawn(
         name, arguments = stored_name(Workflow.kind, definition.name), definition.pack_arguments(args, kwargs)
     source, seq = (fork_of.id, fork_of._known.seq) if isinstance(fork_of, Child) else (fork_of, None)
     # The message tells apart sessions that are spawned in parallel.
-    known = {"definition": name, "id": id, "fork_of": source, "input": arguments or pack_input("The message", args)}
-    token, made = await program.message("spawn", known, partial(_create, program, name, id, arguments, source, seq))
+    stored, given = arguments or (None, pack_input("The message", args))
+    known = {"definition": name, "id": id, "fork_of": source, "input": given}
+    token, made = await program.message("spawn", known, partial(_create, program, name, id, stored, source, seq))
     child: Child[Any] = Child(program, definition, made)
     child._known.source = source
     if arguments is not None:

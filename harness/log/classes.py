@@ -1,231 +1,389 @@
-"""Rebuilding stored objects from annotations.
+"""Which class a stored object belongs to.
 
-A stored object carries its class's bare name. That name only ever chooses among the classes that an annotation leads
-to, and their subclasses: nothing is imported by it.
+An object is stored with its class's name and a *reference*, in one of three forms:
+
+| Reference | The class is |
+|---|---|
+| A number | One that the annotation names at that place. The number lets it be renamed. |
+| `module` or `module:Outer.Name` | Found at that address, if the definition can know the module. |
+| `[address, origin, *arguments]` | A generic pydantic model, made from its origin and arguments. |
+
+Nothing is imported by a stored name, and no class is chosen by the shape of its data. Before a
+value is stored, each reference is resolved as a replay would resolve it. If that gives another
+class, the value is refused.
 """
 
-import dataclasses
-import inspect
 import sys
+import types
 import typing
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from enum import Enum
-from functools import cached_property
-from types import GenericAlias
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from functools import cached_property, reduce
+from operator import or_
+from typing import Any, TypeAlias
+from uuid import UUID
 
-from harness.errors import Diverged, Unencodable
+from harness.errors import Unencodable
+from harness.log.annotations import (
+    Kind,
+    field_annotations,
+    field_names,
+    kind_of,
+    mentions,
+    namespace_of,
+    reachable,
+    underlying,
+)
 
-UNSET = "$unset"
-"""The key under which a pydantic model lists the fields that were left at their defaults."""
+Reference: TypeAlias = int | str | list[Any]
+
+_MAIN = ("__main__", "__mp_main__")
+_PLAIN_TYPES = (
+    *(str, int, float, bool, bytes, list, dict, tuple, set, frozenset, type(None)),
+    *(Decimal, UUID, date, datetime, timedelta, Any),
+)
+_BY_NAME: dict[str, Any] = {each.__name__: each for each in _PLAIN_TYPES} | {"...": ...}
+"""The types that can be a generic model's argument, or a defaultdict's factory, with no address."""
+
+_imported_early: set[str] = set()
+_imported_late: set[str] = set()
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Foreign:
-    """A field of a type that only pydantic can store, such as a URL, in pydantic's JSON form."""
+@contextmanager
+def noting_imports() -> Iterator[None]:
+    """Tell the modules that were imported at start-up from those that are imported in this block.
 
-    data: Any
+    A step's body may import the latter. A worker that only replays the step would lack them.
+    """
+    _imported_early.update(sys.modules.keys() - _imported_late)
+    try:
+        yield
+    finally:
+        _imported_late.update(sys.modules.keys() - _imported_early)
+
+
+class UnknownClass(Unencodable):
+    """A replay would not find the class of a value that is about to be stored."""
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """A value or a field of an object, with the classes that its annotation names."""
+
+    classes: tuple[type, ...] = ()
+    takes_any: bool = True
+
+    def named(self, name: str, kind: Kind) -> list[type]:
+        return [cls for cls in self.classes if cls.__name__ == name and kind_of(cls) == kind]
+
+    def mark(self, cls: type) -> int:
+        """A checksum of the other classes' names, which stays the same if this one is renamed."""
+        kind = kind_of(cls)
+        others = [each.__name__ for each in self.classes if each is not cls and kind_of(each) == kind]
+        return zlib.crc32(" ".join(sorted(others)).encode())
+
+
+ANYWHERE = Place()
 
 
 class Classes:
-    """The dataclasses, enums, named tuples and pydantic models that an annotation leads to."""
+    """The classes that one annotation of a definition can know.
 
-    def __init__(self, annotation: Any) -> None:
-        self._annotation = annotation
-        self._named = _reachable(annotation)
-        self._follows_renames = True
+    They are those that the annotation leads to, and those at the top level of a module that every
+    worker with the definition has loaded. `owner` is the function or class that has the annotation.
+    """
+
+    def __init__(self, annotation: Any, owner: Any = None) -> None:
+        self.annotation = annotation
+        self._owner = None
+        if owner is not None:
+            self._owner = underlying(owner)
+        found = mentions(annotation)
+        self.top = Place(found.classes, found.has_any or annotation is None)
+        self._fields: dict[type, dict[str, Any]] = {}
+        self._others: list[Classes] = []
+        self._marks: dict[tuple[Place, type], int | None] = {}
 
     @classmethod
-    def of(cls, annotations: Sequence[Any]) -> "Classes":
-        return cls(GenericAlias(tuple, tuple(annotations)))
+    def of(cls, annotations: Iterable[Any], owner: Any = None) -> "Classes":
+        """The classes that any of several annotations can know."""
+        return cls(types.GenericAlias(tuple, tuple(annotations)), owner)
 
-    @classmethod
-    def exact(cls, annotations: Sequence[Any]) -> "Classes":
-        """Never takes one class for another of the same shape, as a deposit for a withdrawal."""
-        classes = cls.of(annotations)
-        classes._follows_renames = False
-        return classes
-
-    def object(self, name: str, fields: dict[str, Any]) -> Any:
-        unset = fields.pop(UNSET, ())
-
-        def fits(cls: type) -> bool:
-            return _field_names(cls) == fields.keys()
-
-        kind = self._find(name, lambda cls: dataclasses.is_dataclass(cls) or is_model(cls), fits)
-        if kind is None:
-            return {key: item.data if isinstance(item, Foreign) else item for key, item in fields.items()}
-        return _build_model(kind, fields, unset) if is_model(kind) else _build_dataclass(kind, fields)
-
-    def member(self, name: str, value: Any) -> Any:
-        def fits(cls: Any) -> bool:
-            return any(member.value == value for member in cls)
-
-        kind = self._find(name, lambda cls: issubclass(cls, Enum), fits)
-        try:
-            return value if kind is None else kind(value)
-        except ValueError:
-            raise Diverged(f"The log holds the value {value!r}, which the enum {name} no longer has.") from None
-
-    def named_tuple(self, name: str, items: Sequence[Any]) -> Any:
-        def fits(cls: Any) -> bool:
-            return len(cls._fields) == len(items)
-
-        kind = self._find(name, lambda cls: issubclass(cls, tuple), fits)
-        try:
-            return tuple(items) if kind is None else kind(*items)
-        except TypeError as error:
-            raise Diverged(f"The log holds a {name} that no longer fits its class: {error}") from None
-
-    def validate(self, value: Any) -> Any:
-        """Check input from outside against the annotation, making objects of plain data. Raises a `ValueError`."""
-        return value if self._adapter is None else self._adapter.validate_python(value)
-
-    def shape(self) -> str:
-        """Changes when a class is renamed, or gains or loses a field."""
-        classes = [cls for cls in _reachable(self._annotation) if dataclasses.is_dataclass(cls) or is_model(cls)]
-        fields = sorted((cls.__name__, sorted(_field_names(cls))) for cls in classes)
-        return f"{zlib.crc32(repr(fields).encode()):08x}"
-
-    def __bool__(self) -> bool:
-        return bool(self._named)
+    def beside(self, annotation: Any) -> "Classes":
+        """The classes for another annotation of the same definition."""
+        for known in self._others:
+            if known.annotation == annotation:
+                return known
+        # An annotation that is written inside a function may be a new object at each call.
+        del self._others[:-100]
+        self._others.append(Classes(annotation, self._owner))
+        return self._others[-1]
 
     @cached_property
-    def _adapter(self) -> Any:
-        from pydantic import PydanticUserError, TypeAdapter
+    def reachable(self) -> list[type]:
+        return reachable(self.annotation)
 
-        try:
-            adapter = TypeAdapter(self._annotation)
-        except PydanticUserError:
-            return None
-        return adapter if adapter.pydantic_complete else None
+    def field(self, cls: type, name: str, parent: Place) -> Place:
+        """The place of a field, in an object that is at `parent`."""
+        if cls not in self._fields:
+            self._fields[cls] = {}
+            for field, annotation in field_annotations(cls).items():
+                found = mentions(annotation)
+                place = Place(found.classes, found.has_any)
+                self._fields[cls][field] = place, found.has_type_variable
+        own, is_generic = self._fields[cls].get(name, (ANYWHERE, False))
+        if is_generic:
+            return Place(tuple(dict.fromkeys(own.classes + parent.classes)))
+        return typing.cast(Place, own)
 
-    def _find(self, name: str, is_kind: Callable[[type], bool], fits: Callable[[type], bool]) -> Any:
-        """By name; among namesakes by shape; and for a class that was renamed, by shape if only one has it."""
-        kinds = [cls for cls in self._named if is_kind(cls)]
-        named = [cls for cls in kinds if cls.__name__ == name]
-        if not named:
-            named = [sub for cls in kinds for sub in _subclasses(cls) if sub.__name__ == name]
-            self._named += [cls for sub in named[:1] for cls in _reachable(sub) if cls not in self._named]
-        if named:
-            return named[0] if len(named) == 1 else next(filter(fits, named), named[0])
-        alike = list(filter(fits, kinds))
-        return alike[0] if len(alike) == 1 and self._follows_renames else None
+    def shape(self) -> str:
+        """A checksum that changes when a class is renamed, or gains or loses a field."""
+        objects = [cls for cls in self.reachable if kind_of(cls) == "object"]
+        fields = sorted((cls.__name__, sorted(field_names(cls))) for cls in objects)
+        return f"{zlib.crc32(repr(fields).encode()):08x}"
 
+    def reference_to(self, cls: type, place: Place) -> Reference:
+        """How to store the class. Raises `UnknownClass` if a replay would not find it by that."""
+        mark = self._mark(cls, place)
+        if mark is not None:
+            return mark
+        reference = _address(cls)
+        if self is not UNCHECKED and self.find(cls.__name__, reference, place) is not cls:
+            raise UnknownClass(self._advice(cls, place))
+        return reference
 
-def is_model(cls: type) -> bool:
-    """Whether it is a pydantic model, told without the cost of importing pydantic."""
-    return hasattr(cls, "__pydantic_fields__") and hasattr(cls, "model_construct")
+    def find(self, name: str, reference: Reference, place: Place) -> type | None:
+        """The one class that a stored name and reference stand for, or None."""
+        if isinstance(reference, int):
+            return self._find_annotated(name, reference, place)
+        if isinstance(reference, str):
+            return self._find_at(name, reference, place)
+        address, origin, *arguments = reference
+        annotated = _only(cls for cls in self._annotated(place) if _is_at(cls, name, address))
+        if annotated is not None:
+            return annotated
+        with suppress(LookupError, TypeError):
+            parameters = tuple(self.find_type(each, place) for each in arguments)
+            return typing.cast(type, self.find_type(origin, place)[parameters])
+        return None
 
+    def find_type(self, stored: Any, place: Place) -> Any:
+        """The type that `stored_type` made this of. Raises `LookupError`."""
+        if isinstance(stored, str):
+            return _BY_NAME[stored]
+        head, *rest = stored
+        if head == "|":
+            return reduce(or_, (self.find_type(each, place) for each in rest))
+        if head == "[]":
+            origin, *arguments = (self.find_type(each, place) for each in rest)
+            return origin[tuple(arguments)]
+        found = self.find(head, rest[0], place)
+        if found is None:
+            raise LookupError(head)
+        return found
 
-def annotations_of(owner: Any) -> dict[str, Any]:
-    """A function's or class's annotations. One that cannot be resolved is left out, and does not hide the others."""
-    resolved = {}
-    for source in reversed(owner.__mro__) if isinstance(owner, type) else [inspect.unwrap(owner)]:
-        module = sys.modules.get(getattr(source, "__module__", ""))
-        names = getattr(source, "__globals__", None) or getattr(module, "__dict__", {})
-        own = {source.__name__: source} if isinstance(source, type) else {}
-        for name, annotation in getattr(source, "__annotations__", {}).items():
-            holder = type("Holder", (), {"__annotations__": {name: annotation}})
-            try:
-                resolved[name] = typing.get_type_hints(holder, names, own, include_extras=True)[name]
-            except Exception:
-                continue
-    return resolved
+    def is_meant(self, cls: type) -> bool:
+        """Whether the class is the program's own choice, and not just what a library returned."""
+        if cls.__module__ == self._namespace.get("__name__") or "<locals>" in cls.__qualname__:
+            return True
+        return any(value is cls for value in self._namespace.values())
 
+    def _mark(self, cls: type, place: Place) -> int | None:
+        if (place, cls) not in self._marks:
+            if len(self._marks) > 1000:
+                # A step may make a new class at each call.
+                self._marks.clear()
+            self._marks[place, cls] = None
+            if [each for each in place.classes if each.__name__ == cls.__name__] == [cls]:
+                self._marks[place, cls] = place.mark(cls)
+        return self._marks[place, cls]
 
-def dump_foreign(model: Any, name: str, reason: Unencodable) -> Any:
-    """The field in pydantic's JSON form, if that gives the same value back. A secret's does not."""
-    value = getattr(model, name)
-    try:
-        adapter = _field_adapter(type(model), name)
-        data = adapter.dump_python(value, mode="json", warnings="error")
-        if adapter.validate_python(data) == value:
-            return data
-    except Exception:
-        raise reason from None
-    raise reason
+    def _find_annotated(self, name: str, mark: int, place: Place) -> type | None:
+        """Find a class that the annotation named when the value was stored."""
+        namesakes = [cls for cls in place.classes if cls.__name__ == name]
+        if namesakes:
+            return _only(namesakes)
+        # Either the annotation has changed and the class is still there, or it has a new name.
+        for namespace in self._namespaces(place):
+            kept = _class_at(namespace, name)
+            if kept is not None:
+                return kept
+        return None
 
+    def renamed(self, mark: int, kind: Kind, place: Place) -> type | None:
+        """The class that has taken the place of one that is gone, while the others are unchanged."""
+        return _only(cls for cls in place.classes if kind_of(cls) == kind and self._mark(cls, place) == mark)
 
-def _field_adapter(cls: Any, name: str) -> Any:
-    from pydantic import TypeAdapter
+    def _find_at(self, name: str, address: str, place: Place) -> type | None:
+        module, _, path = address.partition(":")
+        path = path or name
+        # The definition's own module comes first: a notebook's cell may have made the class anew.
+        own = _class_at(self._namespace, path)
+        if own is not None and _is_at(own, name, address):
+            return own
+        for candidates in (place.classes, self.reachable, self._mentioned()):
+            exact = {cls for cls in candidates if _is_at(cls, name, address)}
+            if exact:
+                return _only(exact)
+        at_address = _class_at(getattr(sys.modules.get(module), "__dict__", {}), path)
+        if at_address is not None and self._knows_module(module, at_address, place):
+            return at_address
+        # A script is `__main__` in one process, and has its file's name in another.
+        if own is not None and (module in _MAIN or own.__module__ in _MAIN):
+            return own
+        return self._find_moved(name, place)
 
-    return TypeAdapter(cls.model_fields[name].rebuild_annotation())
+    def _find_moved(self, name: str, place: Place) -> type | None:
+        """Find a class that has moved to another module, among those that fit the annotation."""
+        candidates = [*place.classes]
+        candidates += filter(None, (_class_at(each, name) for each in self._namespaces(place)))
+        for base in place.classes:
+            candidates += (cls for cls in subclasses(base) if cls.__module__ in _imported_early)
+        return _only(
+            cls
+            for cls in candidates
+            if cls.__name__ == name
+            and issubclass(cls, place.classes)
+            and (cls in place.classes or _class_at(namespace_of(cls), cls.__qualname__) is cls)
+        )
 
+    def _knows_module(self, module: str, cls: type, place: Place) -> bool:
+        """Whether every worker that has the definition has also loaded this module."""
+        known = {each.__module__ for each in self._annotated(place)}
+        for value in list(self._namespace.values()):
+            if isinstance(value, types.ModuleType):
+                known.add(value.__name__)
+            elif isinstance(value, type | types.FunctionType):
+                known.add(value.__module__)
+            else:
+                known.add(type(value).__module__)
+        if module in known:
+            return True
+        packages = {str(each).partition(".")[0] for each in known}
+        is_related = module.partition(".")[0] in packages or issubclass(cls, place.classes)
+        return is_related and module in _imported_early
 
-def _build_model(cls: Any, fields: dict[str, Any], unset: Sequence[str]) -> Any:
-    _require(cls, [name for name, field in cls.model_fields.items() if field.is_required()], fields)
-    values = {
-        name: _field_adapter(cls, name).validate_python(item.data) if isinstance(item, Foreign) else item
-        for name, item in fields.items()
-        if name in cls.model_fields or cls.model_config.get("extra") == "allow"
-    }
-    # Validators ran when the object was first made. A second run could change it.
-    model = cls.model_construct(values.keys() - set(unset), **values)
-    model.__dict__.update((name, item) for name, item in values.items() if name in cls.model_fields)
-    return model
+    def _annotated(self, place: Place) -> list[type]:
+        return [*place.classes, *self.reachable]
 
+    def _namespaces(self, place: Place) -> list[dict[str, Any]]:
+        return [self._namespace, *map(namespace_of, place.classes)]
 
-def _build_dataclass(cls: Any, stored: dict[str, Any]) -> Any:
-    fields = dataclasses.fields(cls)
-    missing = dataclasses.MISSING
-    _require(cls, [f.name for f in fields if f.init and f.default is missing and f.default_factory is missing], stored)
-    try:
-        built = cls(**{field.name: stored[field.name] for field in fields if field.init and field.name in stored})
-    except Exception:
-        # Its constructor wants more than its fields, or refuses what they became later.
-        built = object.__new__(cls)
-    # The constructor made the attributes that are not fields, but may have changed those that are.
-    for field in fields:
-        if field.name in stored:
-            object.__setattr__(built, field.name, stored[field.name])
-    return built
+    @property
+    def _namespace(self) -> dict[str, Any]:
+        if self._owner is None:
+            return {}
+        return namespace_of(self._owner)
 
+    def _mentioned(self) -> list[type]:
+        """Classes with no address of their own that the definition's closure or globals hold."""
+        values = [*_closure(self._owner, set()), *self._namespace.values()]
+        classes = [value for value in values if isinstance(value, type)]
+        return [cls for cls in classes if _class_at(namespace_of(cls), cls.__qualname__) is not cls]
 
-def _require(cls: type, required: Sequence[str], stored: dict[str, Any]) -> None:
-    if lacking := [name for name in required if name not in stored]:
-        raise Diverged(f"The log holds a {cls.__name__} without {', '.join(lacking)}. Give new fields a default.")
-
-
-def _field_names(cls: Any) -> set[str]:
-    return set(cls.model_fields) if is_model(cls) else {field.name for field in dataclasses.fields(cls)}
-
-
-def _subclasses(cls: type) -> Iterator[type]:
-    subclasses: list[type] = cls.__subclasses__()
-    for subclass in subclasses:
-        yield subclass
-        yield from _subclasses(subclass)
-
-
-def _reachable(annotation: Any) -> list[type]:
-    found: list[type] = []
-    seen: dict[int, Any] = {}
-    pending = [annotation]
-    while pending:
-        hint = pending.pop()
-        if id(hint) in seen:
-            continue
-        seen[id(hint)] = hint
-        if (origin := typing.get_origin(hint)) is not None:
-            pending += origin, *typing.get_args(hint)
-        elif isinstance(hint, Enum):
-            pending.append(type(hint))
-        elif not isinstance(hint, type):
-            # What an alias, a NewType or a TypeVar stands for.
-            pending += (getattr(hint, name, None) for name in ("__value__", "__supertype__", "__bound__"))
-        elif is_model(hint):
-            found.append(hint)
-            pending += (field.annotation for field in getattr(hint, "model_fields", {}).values())
-        elif issubclass(hint, Enum):
-            found.append(hint)
-        elif dataclasses.is_dataclass(hint) or (issubclass(hint, tuple) and hasattr(hint, "_fields")):
-            found.append(hint)
-            pending += annotations_of(hint).values()
-        elif issubclass(hint, dict):
-            pending += annotations_of(hint).values()
-    return found
+    def _advice(self, cls: type, place: Place) -> str:
+        name = f"{cls.__module__}.{cls.__qualname__}"
+        current = _class_at(namespace_of(cls), cls.__qualname__)
+        if current is not None and current is not cls:
+            return f"The class {name} was defined again since this value was made. Make it anew."
+        where = "its annotation"
+        if self._owner is not None:
+            where = f"the annotations of {self._owner.__qualname__}"
+        return (
+            f"A replay could not find the class {name}. Name {cls.__name__} in {where}, or in "
+            "that of the field that holds it, and define or import it at the top of the module."
+        )
 
 
 NO_CLASSES = Classes(Any)
+"""For data that is read back as plain data: objects as dicts, and enums as their values."""
+
+UNCHECKED = Classes(Any)
+"""For a sender that lacks the definition. Each class is stored by address, for a worker to find."""
+
+
+def stored_type(annotation: Any) -> Any:
+    """A generic model's argument or a defaultdict's factory, as `Classes.find_type` reads it."""
+    if annotation is ...:
+        return "..."
+    origin = typing.get_origin(annotation)
+    arguments = [stored_type(each) for each in typing.get_args(annotation)]
+    if origin in (typing.Union, types.UnionType):
+        return ["|", *arguments]
+    if origin is not None:
+        return ["[]", stored_type(origin), *arguments]
+    name = getattr(annotation, "__name__", "?")
+    if not isinstance(annotation, type) or _BY_NAME.get(name) is annotation:
+        return name
+    return [name, _address(annotation)]
+
+
+def subclasses(cls: type) -> Iterator[type]:
+    children: list[type] = type.__subclasses__(cls)
+    for child in children:
+        yield child
+        yield from subclasses(child)
+
+
+def by_bare_name(name: str, candidates: Sequence[type], fits: Callable[[type], bool]) -> type | None:
+    """Find the class of an object that was stored with a name and no reference, as 0.1.0 did."""
+    named = [cls for cls in candidates if cls.__name__ == name]
+    if not named:
+        named = [sub for cls in candidates for sub in subclasses(cls) if sub.__name__ == name]
+    if len(named) > 1:
+        return next(filter(fits, named), named[0])
+    return _only(named)
+
+
+def _plain_address(cls: type) -> str:
+    if cls.__qualname__ == cls.__name__:
+        return cls.__module__
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def _address(cls: type) -> Reference:
+    generic = getattr(cls, "__pydantic_generic_metadata__", {})
+    if generic.get("origin") is None:
+        return _plain_address(cls)
+    return [_plain_address(cls), *map(stored_type, (generic["origin"], *generic["args"]))]
+
+
+def _is_at(cls: type, name: str, address: str) -> bool:
+    return cls.__name__ == name and _plain_address(cls) == address
+
+
+def _class_at(namespace: dict[str, Any], path: str) -> type | None:
+    """The class at a dotted path. It reads dicts only, so that no module's `__getattr__` runs."""
+    first, *rest = path.split(".")
+    found = namespace.get(first)
+    for part in rest:
+        if not isinstance(found, type):
+            return None
+        found = vars(found).get(part)
+    if isinstance(found, type):
+        return found
+    return None
+
+
+def _closure(function: Any, seen: set[int]) -> Iterator[object]:
+    """What a function closes over, and what the functions among those close over."""
+    if id(function) in seen:
+        return
+    seen.add(id(function))
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):
+            value = cell.cell_contents
+            yield value
+            if callable(value) and not isinstance(value, type):
+                yield from _closure(underlying(value), seen)
+
+
+def _only(classes: Iterable[type]) -> type | None:
+    distinct = set(classes)
+    if len(distinct) == 1:
+        return distinct.pop()
+    return None

@@ -45,11 +45,28 @@ def new_key(name: str) -> str:
 
 def with_keys(world: World, keys: str | None) -> World:
     """Wrap the World in encryption, if `keys` or else the environment or `.env` has any keys."""
+    if isinstance(world, _EncryptingWorld):
+        if keys is None:
+            return world
+        world = world._world
     if keys is None:
         keys = read_settings().get(KEYS_VARIABLE, "")
     if not isinstance(keys, str):
         raise Invalid(f"encryption_keys= takes a string. {_HOW}")
     return _EncryptingWorld(world, _Keys(_parse(keys))) if keys.strip() else world
+
+
+def lock_outside(world: World, payload: bytes) -> bytes:
+    """Return a payload that is kept outside the World, encrypted if the World's payloads are."""
+    if isinstance(world, _EncryptingWorld):
+        return world.keys.lock(payload)
+    return payload
+
+
+def unlock_outside(world: World, payload: bytes) -> bytes:
+    if isinstance(world, _EncryptingWorld):
+        return world.keys.unlock(payload)
+    return payload
 
 
 def check_readable(digest: str) -> str:
@@ -173,6 +190,7 @@ class _Queue(_Facet):
 class _EncryptingWorld(World):
     def __init__(self, world: World, keys: _Keys) -> None:
         super().__init__(world.namespace)
+        self.keys = keys
         self.hints, self.persistent, self._world = world.hints, world.persistent, world
         for name, facet in (("runs", _Runs), ("events", _Events), ("streams", _Streams), ("queue", _Queue)):
             setattr(self, name, facet(world, name, keys))

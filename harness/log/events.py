@@ -159,7 +159,7 @@ class Intent(Record):
     replay: str
     attempt: int
     arguments: Packed = None
-    """A step's, on its first attempt. A tool's are in the model's response."""
+    """A step's, on its first attempt. A tool's are in the model's response, but for its defaults."""
 
 
 @dataclass
@@ -213,6 +213,20 @@ class Signal(Record):
     type = "signal"
     name: str
     value: Packed
+
+
+@dataclass
+class Checked(Record):
+    """What became of an argument, a signal or a result when it was first validated or completed."""
+
+    type = "checked"
+    is_sparse = True
+    input: str
+    is_changed: bool = False
+    value: Packed = None
+    """What the code was handed, if that differs from what was stored."""
+    error: str = ""
+    """Why a signal was passed over."""
 
 
 @dataclass
@@ -379,6 +393,7 @@ class Corrected(Record):
 @dataclass
 class ApprovalRequested(Record):
     type = "approval_requested"
+    is_sparse = True
     call: str
     id: str
     """What an answer names. It is bound to the run, the call and the arguments."""
@@ -386,6 +401,10 @@ class ApprovalRequested(Record):
     arguments: Packed
     expires_at: int | None
     is_question: bool
+    pinned: dict[str, Any] | None = None
+    """The arguments that the model's text alone does not fix, in the form that is rebuilt."""
+    replaces: str | None = None
+    """An approved request for the same call, whose arguments the tool would no longer run with."""
 
 
 @dataclass

@@ -15,6 +15,7 @@ from harness.kin.labels import LAGGING, own_labels
 from harness.log.events import Projected, ProjectionFailed, Record, Reproject
 from harness.projection.book import Book, Progress
 from harness.projection.definition import Change, Projection
+from harness.replay.attempt import is_from_outside
 from harness.replay.calls import CURRENT, Call, CurrentCall, invoke
 from harness.replay.folding import Fold, FoldedProgram
 from harness.replay.journal import Journal
@@ -155,7 +156,9 @@ class ProjectingProgram(FoldedProgram[S]):
                     feed.progress = Progress(count, seq)
             if feed.progress.count == first:
                 feed.error = "The log has fewer events than its fold counted."
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+        except BaseException as error:
+            if is_from_outside(error):
+                raise
             feed.error = f"After seq {feed.progress.seq}: {summarise(error)}"
 
 

@@ -6,6 +6,7 @@ import inspect
 import math
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +14,7 @@ from types import FunctionType
 from typing import Any
 
 from harness.host import Host
+from harness.log.classes import NO_CLASSES, Classes
 from harness.log.codec import Packed, digest, unpack
 from harness.replay.policy import Policy
 from world import Invalid
@@ -31,6 +33,8 @@ class Call:
     verify: Callable[[], Awaitable[object]] | None = None
     shown: Callable[[], str] | None = None
     """Its input, for a span that is to have content."""
+    returns: Classes = NO_CLASSES
+    """What its result is stored and rebuilt by."""
 
 
 class CallError(Exception):
@@ -54,7 +58,7 @@ class CurrentCall:
     _context: Packed = field(repr=False)
     _seed: str = field(repr=False)
     _call: Call = field(repr=False)
-    _threads: int = field(default=0, repr=False)
+    _threads: list[Future[object]] = field(default_factory=list, repr=False)
     """Threads of this attempt that were left running."""
 
     _occurrences: dict[str, int] = field(default_factory=dict, repr=False)
@@ -73,6 +77,16 @@ class CurrentCall:
     def idempotency_key(self) -> str:
         """The same on every attempt at this call, on any worker, and different for every other call."""
         return self._call.idempotency_key or digest([self._seed, self._call.id])
+
+    @property
+    def _has_threads(self) -> bool:
+        return bool(self._threads)
+
+    async def _wait_for_threads(self, timeout: float | None) -> None:
+        if self._threads:
+            ends = [asyncio.wrap_future(thread) for thread in self._threads]
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait(ends, timeout=timeout)
 
 
 CURRENT: ContextVar[CurrentCall] = ContextVar("durable_world.current_call")
@@ -94,17 +108,29 @@ async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
     returned: Future[object] = Future()
 
+    raised: list[BaseException] = []
+
     def run() -> None:
-        returned.set_result(function(*args, **kwargs))
+        # Not in the future, where a `CancelledError` would read as the future's own cancellation.
+        value = None
+        if returned.set_running_or_notify_cancel():
+            try:
+                value = function(*args, **kwargs)
+            except BaseException as error:
+                raised.append(error)
+            returned.set_result(value)
 
     # No limit on threads: a body that queued for one could start long after its lease was checked.
     try:
         await anyio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(math.inf))
     except asyncio.CancelledError:
-        returned.add_done_callback(_discard)
-        if (current := CURRENT.get(None)) is not None:
-            current._threads += 1
+        if not returned.cancel():
+            returned.add_done_callback(_discard)
+            if (current := CURRENT.get(None)) is not None:
+                current._threads.append(returned)
         raise
+    if raised:
+        raise raised.pop()
     value = returned.result()
     return await value if inspect.isawaitable(value) else value
 

@@ -12,7 +12,8 @@ from typing import Generic, TypeVar
 
 from harness.errors import Diverged, Unencodable
 from harness.host import logger
-from harness.log.classes import Classes, is_model
+from harness.log.annotations import is_model
+from harness.log.classes import Classes
 from harness.log.codec import Packed, pack, unpack
 from harness.log.events import Record, Snapshot
 from harness.log.lineage import read_tail
@@ -125,7 +126,9 @@ class FoldedProgram(Program, Generic[S]):
             return
         before = journal.log.size
         try:
-            snapshot = Snapshot(self._fold.version, journal.seed, journal.context, pack(loaded.state), journal.trace)
+            snapshot = Snapshot(
+                self._fold.version, journal.seed, journal.context, pack(loaded.state, self._fold.classes), journal.trace
+            )
             if not self._fold.is_exact and not _is_same(self._fold.restore(snapshot), loaded.state):
                 raise Unencodable("It does not come back the same. Use plain containers and annotated classes.")
             journal.record(snapshot)

@@ -1,8 +1,10 @@
 """The records that a workflow's code is fed: its ancestors' and its own, less what a retry took back."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from harness.log.events import (
+    Checked,
     Failure,
     Finished,
     ForkPoint,
@@ -21,16 +23,34 @@ from harness.log.reader import Entry, read_log
 from world import Run, World
 
 
-async def read_history(world: World, run: Run) -> tuple[list[Record], dict[str, Outcome]]:
-    """Also the outcomes that a retry took back. The code gets them again if it makes those calls again."""
-    records: list[Record] = []
-    salvaged: dict[str, Outcome] = {}
+@dataclass(slots=True)
+class History:
+    records: list[Record] = field(default_factory=list)
+    salvaged: dict[str, Outcome] = field(default_factory=dict)
+    """The outcomes that a retry took back. The code gets them again if it makes those calls again."""
+    intents: dict[str, Intent] = field(default_factory=dict)
+    """The first intent of every call, including those that a retry took back."""
+    checked: list[Checked] = field(default_factory=list)
+    """These outlast a retry, since a salvaged call may have had such a value as an argument."""
+
+    def read(self, entries: Sequence[Entry]) -> list[Record]:
+        for entry in entries:
+            if isinstance(entry.record, Intent):
+                self.intents.setdefault(entry.record.call, entry.record)
+            elif isinstance(entry.record, Checked):
+                self.checked.append(entry.record)
+        return [entry.record for entry in standing(entries, self.salvaged)]
+
+
+async def read_history(world: World, run: Run) -> History:
+    history = History()
+    records = history.records
     for ancestor, seq in reversed([each async for each in ancestors(world, run, FOREVER)]):
-        inherited = standing(await read_log(world, ancestor, until=seq, patience=FOREVER), salvaged)
-        records += (entry.record for entry in inherited if not isinstance(entry.record, Finished))
+        inherited = history.read(await read_log(world, ancestor, until=seq, patience=FOREVER))
+        records += (record for record in inherited if not isinstance(record, Finished))
         records.append(ForkPoint(at=max((record.at for record in records), default=0)))
-    own = standing(await read_log(world, run, until=run.last_seq, patience=FOREVER), salvaged)
-    return records + [entry.record for entry in own], salvaged
+    records += history.read(await read_log(world, run, until=run.last_seq, patience=FOREVER))
+    return history
 
 
 def standing(entries: Sequence[Entry], salvaged: dict[str, Outcome]) -> list[Entry]:

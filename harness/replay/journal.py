@@ -11,6 +11,7 @@ and an outcome is handed over before it is stored, so that it shares a commit wi
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from harness.errors import describe
 from harness.host import Boundary
@@ -58,6 +59,8 @@ class Journal:
         self._withdrawn: dict[str, Call] = {}
         self._attempts: dict[str, Attempts] = {}
         """Every call with an intent and no final outcome, awaited or not."""
+        self._unwinding: set[str] = set()
+        """Cancelled steps whose bodies have yet to end. No other call may overtake their clean-up."""
         self._unannounced: list[str] = []
         self._is_aborted = False
 
@@ -78,6 +81,12 @@ class Journal:
 
     def has_started(self, call_id: str) -> bool:
         return call_id in self._attempts
+
+    def first_arguments(self, call_id: str) -> Packed:
+        """What the first intent of an open call recorded, or None."""
+        if call_id not in self._attempts:
+            return None
+        return self._attempts[call_id].arguments
 
     def is_stopping(self, call_id: str) -> bool:
         """Whether a call that was withdrawn has yet to get its outcome."""
@@ -108,7 +117,7 @@ class Journal:
 
     def next_start(self) -> int | None:
         """When the first call that waits to start may do so."""
-        if not self._grounded:
+        if not self._grounded or self._unwinding:
             return None
         return min(self._attempts[id].retry_at if id in self._attempts else 0 for id in self._grounded)
 
@@ -118,7 +127,10 @@ class Journal:
         self.deliver(record)
         if isinstance(record, Intent):
             earlier = self._attempts.get(record.call)
-            self._attempts[record.call] = Attempts(record, earlier.failures if earlier else 0)
+            if earlier is None:
+                self._attempts[record.call] = Attempts(record, 0, record.arguments)
+            else:
+                self._attempts[record.call] = Attempts(record, earlier.failures, earlier.arguments)
         elif isinstance(record, Failure) and record.retry_at is not None:
             attempts = self._attempts[record.call]
             attempts.failures += 1
@@ -153,6 +165,7 @@ class Journal:
             self.tenure.check()
             call, outcome, verdict = self._landed.popleft()
             del self._flying[call.id]
+            self._unwinding.discard(call.id)
             if verdict is not None:
                 self.record(Verified(call.id, verdict))
             if outcome is None:
@@ -180,6 +193,8 @@ class Journal:
             if call_id not in self._flying:
                 self._close(call, Abandoned(call_id))
                 return True
+            if call.kind == "step":
+                self._unwinding.add(call_id)
             # Behind the task's first turn: one that is cancelled before it would never report back.
             asyncio.get_running_loop().call_soon(self._flying[call_id].cancel)
         for call in self._grounded.values():
@@ -209,6 +224,8 @@ class Journal:
 
     def begin(self) -> None:
         """Record the intent of each call that may start now."""
+        if self._unwinding:
+            return
         for call in list(self._grounded.values()):
             attempts = self._attempts.get(call.id)
             if attempts and attempts.retry_at > self.tenure.host.now():
@@ -254,16 +271,23 @@ class Journal:
         """Run the body, unless there is already an outcome in `doubt`, and verify an outcome that is in doubt."""
         tenure, verdict = self.tenure, None
         current = CurrentCall(tenure.run.id, attempts.intent.attempt, tenure.host, self.context, self.seed, call)
+        is_wanted = partial(self._is_wanted, call.id)
         try:
-            outcome: Outcome | None = doubt or await attempt(tenure, call, current, attempts.failures)
+            outcome: Outcome | None = doubt or await attempt(tenure, call, current, attempts.failures, is_wanted)
         except (Exception, asyncio.CancelledError) as error:
             outcome = self._interrupted(call, error)
+            if call.id in self._unwinding and not self._is_aborted:
+                await current._wait_for_threads(call.policy.timeout)
         if call.verify is not None and outcome is not None and is_verifiable(call, outcome) and not self._is_aborted:
             # A thread that was left behind may still have its effect.
-            may_rerun = attempts.intent.attempt < MAX_CRASHES and not current._threads
+            may_rerun = attempts.intent.attempt < MAX_CRASHES and not current._has_threads
             outcome, verdict = await verify(call, current, outcome, may_rerun)
         self._landed.append((call, outcome, verdict))
         tenure.bell.ring()
+
+    def _is_wanted(self, call_id: str) -> bool:
+        """False once the journal may have cancelled the body."""
+        return call_id in self._awaited and not self._is_aborted
 
     def _interrupted(self, call: Call, error: BaseException) -> Outcome:
         if call.id not in self._awaited:

@@ -9,7 +9,7 @@ import itertools
 import math
 import sys
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from contextvars import Context
 from typing import Any, NoReturn
 
@@ -37,8 +37,23 @@ class _Task(asyncio.Task[Any]):
         return self._number
 
 
+def _set_or_order(items: Iterable[Any] = ()) -> Any:
+    """Stands in for `set` in `asyncio.tasks`, where `as_completed` starts its coroutines from one.
+
+    A coroutine's hash is its address, so that order would differ on replay. Outside workflow code,
+    and for all but bare awaitables, this is `set`.
+    """
+    if type(asyncio._get_running_loop()) is not PrivateLoop:
+        return set(items)
+    listed = list(items)
+    if all(map(asyncio.isfuture, listed)):
+        return set(listed)
+    return dict.fromkeys(listed)
+
+
 class PrivateLoop(asyncio.AbstractEventLoop):
     def __init__(self, owner: Any) -> None:
+        vars(asyncio.tasks).setdefault("set", _set_or_order)
         self.owner = owner
         self._outer = asyncio.get_running_loop()
         self.now = 0

@@ -3,20 +3,16 @@
 import asyncio
 from collections.abc import Awaitable
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
 from typing import Any, TypeVar
 from uuid import UUID
 
 from harness.durations import Duration, seconds
-from harness.log.classes import Classes
-from harness.log.codec import unpack
 from harness.replay.workflow_program import WorkflowProgram, running_workflow
 from world import Invalid, check_name
 
 T = TypeVar("T")
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
-_classes = lru_cache(maxsize=256)(Classes)
 
 
 def current_program(function: str) -> WorkflowProgram:
@@ -34,18 +30,15 @@ async def sleep(duration: Duration) -> None:
 async def wait_for_signal(name: str, *, timeout: Duration | None = None, type: Any = None) -> Any:
     """The value of the next signal with this name, even one sent earlier. Raises `TimeoutError`.
 
-    `type` is an annotation to decode and validate the value by. A value that does not fit is used up, and raises
-    pydantic's `ValidationError`, a `ValueError`.
+    `type` is an annotation to decode and validate the value by. A signal that does not fit it is
+    passed over: the wait goes on, and the signal stays for a wait that takes it.
     """
     program = current_program("wait_for_signal")
     check_name("signal's name", name)
+    classes = program.classes_for(Any if type is None else type)
     # Never 0, which would time out ahead of a signal that is there already.
     async with asyncio.timeout(None if timeout is None else max(seconds("timeout=", timeout), 0.001)):
-        value = await program.signal(name)
-    if type is None:
-        return unpack(value)
-    classes = _classes(type)
-    return classes.validate(unpack(value, classes))
+        return await program.signal(name, classes)
 
 
 async def race(*contenders: Awaitable[T]) -> T:

@@ -12,6 +12,7 @@ A call with a final outcome never comes here: the code is handed that outcome.
 
 from dataclasses import dataclass
 
+from harness.log.codec import Packed
 from harness.log.events import Failure, Intent, Outcome, Uncertain
 from harness.replay.policy import Policy
 
@@ -25,6 +26,8 @@ class Attempts:
     intent: Intent
     """The latest."""
     failures: int = 0
+    arguments: Packed = None
+    """Those of the first intent."""
     failure: Failure | None = None
     """How the latest attempt ended, if it did."""
     is_cleared: bool = False

@@ -8,8 +8,9 @@ from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from harness.durations import Duration
 from harness.errors import Unencodable
-from harness.log.classes import Classes, annotations_of
-from harness.log.codec import digest, pack
+from harness.log.annotations import annotations_of
+from harness.log.classes import Classes
+from harness.log.codec import digest, pack_call
 from harness.replay.calls import Call, bound_body, custom_key, invoke
 from harness.replay.policy import Policy, Replay
 from harness.replay.workflow_program import running_workflow
@@ -52,7 +53,7 @@ class Step(Generic[P, T]):
 
     @functools.cached_property
     def _returns(self) -> Classes:
-        return Classes(annotations_of(self._function).get("return"))
+        return Classes(annotations_of(self._function).get("return"), self._function)
 
     def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mapping[str, Any]:
         if not kwargs and self._positional is not None and len(args) == len(self._positional):
@@ -66,7 +67,7 @@ class Step(Generic[P, T]):
             value = await invoke(self._function, *args, **kwargs)
             return value
         try:
-            arguments = pack(self._by_name(args, kwargs))
+            arguments = pack_call(self._by_name(args, kwargs))
         except Unencodable as error:
             raise Unencodable(f"The arguments of the step {self.name!r} cannot be stored. {error}") from None
         identity = f"{self.name}:{digest(arguments) if key is None else '=' + key}"
@@ -74,7 +75,7 @@ class Step(Generic[P, T]):
             # A body that changed the workflow's own objects would do so live and not on replay.
             args, kwargs = copy.deepcopy((args, kwargs))
         call = Call(
-            f"{identity}:{program.occurrence(identity)}",
+            program.call_id(identity),
             "step",
             self.name,
             self._policy,
@@ -82,8 +83,9 @@ class Step(Generic[P, T]):
             arguments,
             None if self._idempotency_key is None else custom_key(self._idempotency_key, *args, **kwargs),
             self._policy.verify and bound_body(self._policy.verify, self._policy, args, kwargs),
+            returns=self._returns,
         )
-        value = await program.call(call, self._returns)
+        value = await program.call(call)
         return value
 
 
@@ -145,7 +147,12 @@ def function_name(kind: str, function: object, given: str | None) -> str:
         raise Invalid(f"@{kind} goes on a function, and takes its options by keyword; it got {function!r}.")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise Invalid(f"A {kind} returns one value, so {function!r} cannot be a generator.")
-    name = getattr(function, "__name__", None) if given is None else given
+    name = given
+    while name is None and isinstance(function, functools.partial):
+        name = getattr(function, "__name__", None)
+        function = function.func
+    if name is None:
+        name = getattr(function, "__name__", None)
     if name is None:
         raise Invalid(f"This {kind} has no name of its own; give it one with name=.")
     check_name(f"{kind}'s name", name)

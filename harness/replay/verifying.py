@@ -8,7 +8,7 @@ from harness.errors import summarise
 from harness.host import logger
 from harness.log.codec import pack
 from harness.log.events import Abandoned, Outcome, Result, Uncertain
-from harness.replay.attempt import unstorable
+from harness.replay.attempt import is_from_outside, unstorable
 from harness.replay.calls import CURRENT, Call, CurrentCall
 
 VERIFY_SECONDS = 60.0
@@ -49,12 +49,14 @@ async def verify(call: Call, current: CurrentCall, doubt: Outcome, may_rerun: bo
             raise TypeError(f"It returned a {type(answer).__name__}, not Ran(value), NotRun() or Unknown().")
     except asyncio.CancelledError:
         return doubt, "unknown"
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
+        if is_from_outside(error):
+            raise
         logger.warning("verify= of %r in the run %r counts as unknown. %s", call.name, current.run_id, summarise(error))
         return doubt, "unknown"
     if isinstance(answer, Ran):
         try:
-            return Result(call.id, pack(answer.value)), "ran"
+            return Result(call.id, pack(answer.value, call.returns)), "ran"
         except Exception as error:
             return unstorable(call, error), "ran"
     return (None, "not_run") if isinstance(answer, NotRun) and may_rerun else (doubt, "unknown")

@@ -6,8 +6,7 @@ import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextvars import copy_context
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from harness.errors import (
@@ -21,11 +20,13 @@ from harness.errors import (
     storable,
     summarise,
 )
-from harness.log.classes import NO_CLASSES, Classes
-from harness.log.codec import Packed, digest, pack, unpack
+from harness.host import logger
+from harness.log.classes import Classes
+from harness.log.codec import Packed, digest, pack
 from harness.log.events import (
     Abandoned,
     CancelRequested,
+    Checked,
     Failure,
     Finished,
     ForkPoint,
@@ -42,40 +43,66 @@ from harness.log.events import (
     Uncertain,
 )
 from harness.replay.attempt import frames
-from harness.replay.calls import Call
+from harness.replay.calls import Call, current_call
 from harness.replay.family import Family
 from harness.replay.history import read_history
+from harness.replay.inputs import Inputs, Misfit
 from harness.replay.journal import Journal
 from harness.replay.loop import PrivateLoop
+from harness.replay.matching import is_same_data
 from harness.replay.policy import Policy
 from harness.replay.program import Program, Rest
 from harness.status import Status
 
-Entrance = Callable[[Packed], Callable[[], Coroutine[Any, Any, Any]]]
+Entrance = Callable[[Packed, Inputs], Callable[[], Coroutine[Any, Any, Any]]]
 """Takes the stored arguments, and gives the function that runs the workflow on them."""
 
 _PROGRESS = (Intent, Outcome, TimerFired, Parked, Signal, Replied, CancelRequested)
 """While one of these is still to be replayed, an earlier execution has been past the point that the code is at."""
 
+_ACTIONS = (Intent, Outcome, TimerFired, Parked)
+"""Those of them that an earlier execution wrote because of what its code had been handed."""
+
 _ADVICE = "Roll the code back, or guard the change with patched()."
 
 
+@dataclass(slots=True, eq=False)
+class _Sent:
+    """A signal that no wait has taken yet."""
+
+    name: str
+    value: Packed
+    number: int
+    """Its place among all the run's signals."""
+    ordinal: int
+    """Its place among those with its name."""
+    misfits: list[object] = field(default_factory=list)
+    """The types that it was offered to and does not fit."""
+
+
 class WorkflowProgram(Program):
-    def __init__(self, journal: Journal, entrance: Entrance) -> None:
+    def __init__(self, journal: Journal, entrance: Entrance, returns: Classes) -> None:
         super().__init__(journal)
         self.loop = PrivateLoop(self)  # type: ignore[abstract]
         self._entrance = entrance
+        self._returns = returns
         self._main: asyncio.Task[Any] | None = None
         self._fault: NotReplayable | None = None
+        self._misfit: Diverged | None = None
         self._finished: Finished | None = None
         self._cancel_requested = False
         self._closed = False
         self._seed = ""
         self._occurrences: dict[str, int] = {}
-        self._callers: dict[str, tuple[asyncio.Future[Any], Call, Classes]] = {}
-        self._signals: dict[str, deque[tuple[int, Packed]]] = {}
+        self._callers: dict[str, tuple[asyncio.Future[Any], Call]] = {}
+        self._intents: dict[str, Intent] = {}
+        """Each call's first, while there is a replay to match. Those that a retry took back are here too."""
+        self._adopted: set[str] = set()
+        self._unreplayed_actions = 0
+        self.inputs = Inputs(self._write, lambda: self._unreplayed_actions > 0)
+        self._signals: dict[str, deque[_Sent]] = {}
         self._signal_numbers = itertools.count()
-        self._listeners: dict[str, deque[asyncio.Future[Packed]]] = {}
+        self._listeners: dict[str, list[tuple[asyncio.Future[Any], Classes]]] = {}
         self._patches: dict[str, bool] = {}
         self._unreplayed = 0
         self._history: list[Record] = []
@@ -90,10 +117,17 @@ class WorkflowProgram(Program):
         count = self._occurrences[identity] = self._occurrences.get(identity, 0) + 1
         return count
 
-    async def call(self, call: Call, classes: Classes) -> Any:
+    def call_id(self, identity: str) -> str:
+        """The id of the next call with this name and these arguments."""
+        id = f"{identity}:{self.occurrence(identity)}"
+        while id in self._adopted:
+            id = f"{identity}:{self.occurrence(identity)}"
+        return id
+
+    async def call(self, call: Call) -> Any:
         future = self.loop.create_future()
         if not self._closed:
-            self._callers[call.id] = future, call, classes
+            self._callers[call.id] = future, call
             self.journal.request(call)
         try:
             return await future
@@ -102,18 +136,32 @@ class WorkflowProgram(Program):
                 self.journal.withdraw(call.id)
             raise
 
-    def signal(self, name: str) -> Awaitable[Packed]:
+    def classes_for(self, annotation: Any) -> Classes:
+        """What the workflow can know of the classes in an annotation that its code gives."""
+        return self._returns.beside(annotation)
+
+    def signal(self, name: str, classes: Classes) -> Awaitable[Any]:
         future = self.loop.create_future()
-        self._listeners.setdefault(name, deque()).append(future)
+        self._listeners.setdefault(name, []).append((future, classes))
         return future
 
     async def message(
         self, name: str, arguments: dict[str, Packed], body: Callable[[str], Awaitable[object]]
     ) -> tuple[str, Any]:
         """An idempotent effect on another run. Gives the call's id, which its body is handed, and its result."""
-        identity = f"{name}:{digest(arguments)}"
-        id = f"{identity}:{self.occurrence(identity)}"
-        return id, await self.call(Call(id, "message", name, Policy("safe"), partial(body, id), arguments), NO_CLASSES)
+        id = self.call_id(f"{name}:{digest(arguments)}")
+        call = Call(id, "message", name, Policy("safe"), lambda: body(current_call()._call.id), arguments)
+        result = await self.call(call)
+        return call.id, result
+
+    def decode(self, key: str, tree: Packed, classes: Classes) -> Awaitable[Any]:
+        """Rebuild a child's result. If its classes no longer fit, the run is blocked: the code is not told."""
+        future = self.loop.create_future()
+        try:
+            future.set_result(self.inputs.decode(key, tree, classes))
+        except Diverged as error:
+            self._misfit = error
+        return future
 
     async def reply(self, token: str) -> Replied:
         if token not in self.family.replies:
@@ -128,18 +176,22 @@ class WorkflowProgram(Program):
     def patched(self, name: str) -> bool:
         if name not in self._patches:
             self._patches[name] = not self._unreplayed
-            if self._patches[name] and not self._closed:
-                self.journal.log.add(Patched(name))
+            if self._patches[name]:
+                self._write(Patched(name))
         return self._patches[name]
 
     # For the worker
 
     async def load(self) -> None:
-        self._history, self._salvaged = await read_history(self.journal.tenure.host.world, self.journal.tenure.run)
+        history = await read_history(self.journal.tenure.host.world, self.journal.tenure.run)
+        self._history, self._salvaged, self._intents = history.records, history.salvaged, history.intents
+        for checked in history.checked:
+            self.inputs.remember(checked)
         for record in self._history:
             if isinstance(record, Patched):
                 self._patches[record.name] = True
             self._unreplayed += isinstance(record, _PROGRESS)
+            self._unreplayed_actions += isinstance(record, _ACTIONS)
         for count, record in enumerate(self._history, 1):
             self.journal.apply(record)
             if count % 200 == 0:
@@ -149,9 +201,10 @@ class WorkflowProgram(Program):
         self.family.apply(record)
         if self._unreplayed and isinstance(record, _PROGRESS):
             self._unreplayed -= 1
+            self._unreplayed_actions -= isinstance(record, _ACTIONS)
         match record:
             case Intent():
-                if record.call not in self._callers:
+                if record.call not in self._callers and not self._adopt(record.call):
                     raise self._diverged(f"a call of {_show(record.name, record.arguments)}")
                 return
             case Outcome():
@@ -168,7 +221,9 @@ class WorkflowProgram(Program):
             case Started():
                 self._start(record)
             case Signal():
-                self._signals.setdefault(record.name, deque()).append((next(self._signal_numbers), record.value))
+                ordinal = self.occurrence(f"signal {record.name}")
+                sent = _Sent(record.name, record.value, next(self._signal_numbers), ordinal)
+                self._signals.setdefault(record.name, deque()).append(sent)
             case TimerFired():
                 if not self.loop.fire(record.due):
                     raise self._diverged("the end of a sleep or a timeout that the code has not set")
@@ -188,7 +243,7 @@ class WorkflowProgram(Program):
     async def advance(self) -> None:
         if self._main is None or self._finished is not None:
             return
-        while self._salvaged and (known := next((id for id in self._callers if id in self._salvaged), None)):
+        while self._salvaged and (known := self._next_salvaged()):
             self.journal.record(replace(self._salvaged.pop(known)))
         if not (self._callers or self._is_over() or self._is_waiting()):
             self._fault = NotReplayable(
@@ -206,6 +261,13 @@ class WorkflowProgram(Program):
             if not self.journal.is_busy:
                 self._finished = self._ending(self._main)
                 self.journal.record(self._finished)
+
+    def _next_salvaged(self) -> str | None:
+        """An awaited call whose outcome a retry took back."""
+        for id in self._callers:
+            if id in self._salvaged:
+                return id
+        return next((id for id in self._salvaged if self._adopt(id)), None)
 
     async def before_rest(self) -> None:
         if self._finished is not None:
@@ -240,53 +302,107 @@ class WorkflowProgram(Program):
     async def close(self) -> None:
         self._closed = True
         self.loop.discard()
+        # It refers back to this program, whose memory is to be freed at once.
+        del self.inputs
 
     def _start(self, started: Started) -> None:
         self._seed = started.seed
         # Apart from other runs' numbers, since asyncio keeps all tasks of the process in one set.
         self.loop.task_numbers = itertools.count(int(digest(started.seed)[:10], 16))
-        self._main = self.loop.create_task(self._entrance(started.arguments)(), context=copy_context())
+        self._main = self.loop.create_task(self._entrance(started.arguments, self.inputs)(), context=copy_context())
 
     def _answer(self, outcome: Outcome) -> bool:
         """Hand a final outcome to the code that awaits it, and say whether any did."""
-        if outcome.call not in self._callers or (isinstance(outcome, Failure) and outcome.retry_at is not None):
+        if isinstance(outcome, Failure) and outcome.retry_at is not None:
             return False
-        future, call, classes = self._callers[outcome.call]
+        if outcome.call not in self._callers:
+            # A salvaged outcome has no intent ahead of it, at which its call would have been matched.
+            is_salvaged = not self.journal.has_started(outcome.call)
+            if not (is_salvaged and self._adopt(outcome.call)):
+                return False
+        future, call = self._callers[outcome.call]
         if isinstance(outcome, Abandoned):
             if self._is_over():
                 return False
             raise self._diverged(f"that the code stopped waiting for {_show(call.name, call.arguments)}")
         if isinstance(outcome, Result):
-            future.set_result(unpack(outcome.value, classes))
+            future.set_result(self.inputs.decode(f"result:{call.id}", outcome.value, call.returns))
         else:
             future.set_exception(_error_of(call, outcome))
         del self._callers[outcome.call]
         return True
+
+    def _adopt(self, call_id: str) -> bool:
+        """Give a logged call's id to the awaited call that differs from it only by its classes."""
+        intent = self._intents.get(call_id)
+        if intent is None or call_id.startswith(f"{intent.name}:="):
+            return False
+        for future, call in self._callers.values():
+            is_new = not self.journal.has_started(call.id) and call.id not in self._salvaged
+            is_keyed = call.id.startswith(f"{call.name}:=")
+            if not is_new or is_keyed or (call.kind, call.name) != (intent.kind, intent.name):
+                continue
+            if call.id not in self._intents and is_same_data(intent.arguments, call.arguments):
+                self.journal.withdraw(call.id)
+                del self._callers[call.id]
+                call.id = call_id
+                self._adopted.add(call_id)
+                self._callers[call_id] = future, call
+                self.journal.request(call)
+                return True
+        return False
 
     def _run(self) -> None:
         """Run until idle. Signals go in one at a time too, so the loser of a race between two does not eat one."""
         try:
             while not self._is_over():
                 self.loop.run_until_idle()
-                if not self._signals:
+                if self._misfit is not None:
+                    raise self._misfit
+                if not self._signals or not self._offer_signal():
                     return
-                names = [name for name in self._awaited_signals() if name in self._signals]
-                if not names:
-                    return
-                name = min(names, key=lambda name: self._signals[name][0][0])
-                self._listeners[name].popleft().set_result(self._signals[name].popleft()[1])
-                if not self._signals[name]:
-                    del self._signals[name]
         except NotReplayable as fault:
             self._fault = fault
 
+    def _offer_signal(self) -> bool:
+        """Offer the oldest signal that a wait has not passed over, and say whether there was one."""
+        offers = []
+        for name in self._awaited_signals():
+            for listener in self._listeners[name]:
+                queue = self._signals.get(name, ())
+                sent = next((each for each in queue if listener[1].annotation not in each.misfits), None)
+                if sent is not None:
+                    offers.append((sent, listener))
+        if not offers:
+            return False
+        sent, (future, classes) = min(offers, key=lambda offer: offer[0].number)
+        key = f"signal:{sent.name}:{sent.ordinal}:{len(sent.misfits)}"
+        try:
+            future.set_result(self.inputs.signal(key, sent.value, classes))
+        except Misfit:
+            sent.misfits.append(classes.annotation)
+            return True
+        except ValueError as error:
+            # Only in a log of 0.1.0, which raised pydantic's error in the workflow.
+            future.set_exception(error)
+        self._signals[sent.name].remove(sent)
+        if not self._signals[sent.name]:
+            del self._signals[sent.name]
+        return True
+
     def _awaited_signals(self) -> list[str]:
         for name, listeners in list(self._listeners.items()):
-            while listeners and listeners[0].done():
-                listeners.popleft()
+            listeners[:] = [each for each in listeners if not each[0].done()]
             if not listeners:
                 del self._listeners[name]
         return list(self._listeners)
+
+    def _write(self, record: Record) -> None:
+        """Add a record that the code itself causes, and that is read back ahead of a replay."""
+        if isinstance(record, Checked) and record.error:
+            logger.warning("The run %r passes over a signal. %s", self.journal.tenure.run.id, record.error)
+        if not self._closed:
+            self.journal.log.add(record)
 
     def _is_waiting(self) -> bool:
         for_child = any(not future.done() for futures in self._waiters.values() for future in futures)
@@ -306,7 +422,7 @@ class WorkflowProgram(Program):
             return cancelled()
         if error is None:
             try:
-                return Finished(Status.COMPLETED, pack(main.result()))
+                return Finished(Status.COMPLETED, pack(main.result(), self._returns))
             except Exception as reason:
                 error = Unencodable(f"The workflow's result cannot be stored. {describe(reason)}")
         return Finished(Status.FAILED, None, type(error).__name__, describe(error), frames(error), _call_behind(error))

@@ -10,7 +10,8 @@ from typing import Any
 from harness.agent.agent import Agent
 from harness.agent.tools import Tool
 from harness.host import logger
-from harness.log.classes import Classes, annotations_of
+from harness.log.annotations import annotations_of
+from harness.log.classes import Classes
 from harness.log.codec import unpack
 from harness.replay.calls import Call, bound_body, invoke
 from harness.replay.steps import Step

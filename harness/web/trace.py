@@ -4,6 +4,7 @@ from typing import Any
 
 from harness.agent import responses
 from harness.agent.fold import is_model_call, tool_call_ids
+from harness.client.views import arguments_of
 from harness.errors import storable
 from harness.log import events
 from harness.log.codec import Packed, unpack
@@ -52,15 +53,22 @@ def row(entry: Entry) -> dict[str, Any]:
             changed = list(value.get("files", {}).get("entries", ()))[:200]
             return made | {"text": _text(text), "files": changed, "error": "error" * value.get("is_error", False)}
         case events.Decided():
-            return made | {"text": record.message or _text([[name, fields] for name, _, fields in record.events or ()])}
+            return made | {
+                "text": record.message or _shown([[name, unpack(fields)] for name, _, fields in record.events or ()])
+            }
         case events.TurnEnded():
             return made | {"text": record.message, "partial": _text(record.partial)}
+    if isinstance(record, events.Started | events.Intent):
+        return made | {"text": _shown(arguments_of(record))}
     told = (fields.get(name) for name in ("message", "reason", "text", "value", "arguments", "tasks", "to"))
     return made | {"text": _text(next((value for value in told if value not in (None, "")), None))}
 
 
 def _text(packed: Packed) -> str:
-    value = unpack(packed)
+    return _shown(unpack(packed))
+
+
+def _shown(value: object) -> str:
     try:
         return storable("" if value is None else value if isinstance(value, str) else repr(value), _MOST)
     except ValueError:

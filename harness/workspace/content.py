@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness.log.envelope import seal_bytes, unseal_bytes
+from harness.log.encryption import lock_outside, unlock_outside
+from harness.log.envelope import ENCRYPTED, WrongKey, key_name, seal_bytes, unseal_bytes
 from harness.log.lineage import ancestors
 from harness.log.patience import CLIENT_PATIENCE, patiently
 from harness.log.tenure import Tenure
@@ -53,7 +54,7 @@ class ContentReader:
         wanted: dict[tuple[int, int], str] = {}
         for sha in shas:
             if isinstance(place := self._places[sha], str):
-                found[sha] = await asyncio.to_thread(_read_from_drive, place, sha)
+                found[sha] = await asyncio.to_thread(_read_from_drive, self._world, place, sha)
             else:
                 wanted[place[0], place[1]] = sha
         if wanted and self._uids is None:
@@ -97,7 +98,8 @@ class ContentWriter:
             if file is None or entry is None or not entry.sha or entry.sha in manifest.places or entry.sha in places:
                 continue
             if self._drive is not None:
-                await asyncio.to_thread(_write_to_drive, self._drive, entry.sha, file.data)
+                world = self._tenure.host.world
+                await asyncio.to_thread(_write_to_drive, world, self._drive, entry.sha, file.data)
                 places[entry.sha] = str(self._drive)
                 continue
             batch.append(seal_bytes(file.data))
@@ -118,23 +120,39 @@ class ContentWriter:
             self._unsure, self._length = [], self._length + len(payloads)
 
 
-def _read_from_drive(drive: str, sha: str) -> bytes:
+def _read_from_drive(world: World, drive: str, sha: str) -> bytes:
+    """Content is there once for each key that it was written with, and plain if with none."""
+    plain = Path(drive, sha[:2], sha)
+    wrong_key = None
     try:
-        return Path(drive, sha[:2], sha).read_bytes()
+        if not plain.exists():
+            for locked in plain.parent.glob(f"{sha}.*"):
+                try:
+                    return unseal_bytes(unlock_outside(world, locked.read_bytes()))
+                except WrongKey as error:
+                    wrong_key = error
+        if wrong_key is not None:
+            raise wrong_key
+        return plain.read_bytes()
     except OSError as error:
         raise Corrupt(
             f"Cannot read a file's content from the drive {drive}: {error.strerror}. Is it mounted?"
         ) from None
 
 
-def _write_to_drive(drive: Path, sha: str, data: bytes) -> None:
+def _write_to_drive(world: World, drive: Path, sha: str, data: bytes) -> None:
+    name = sha
+    payload = lock_outside(world, seal_bytes(data))
+    if payload.startswith(ENCRYPTED):
+        name = f"{sha}.{key_name(payload)}"
+        data = payload
     (folder := drive / sha[:2]).mkdir(exist_ok=True)
-    if not (folder / sha).exists():
+    if not (folder / name).exists():
         with (spare := folder / f".{os.urandom(8).hex()}").open("wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        spare.replace(folder / sha)
+        spare.replace(folder / name)
     for each in (folder, drive):
         descriptor = os.open(each, os.O_RDONLY)
         try:

@@ -223,6 +223,7 @@ def test_the_schema_comes_from_the_signature_and_docstring():
     assert ship.parse('{"to": {"city": "Oslo"}, "schema": "air"}') == {
         "to": Address(city="Oslo"),
         "schema": "air",
+        "kilos": 1,
         "n": 2,
     }
 

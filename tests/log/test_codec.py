@@ -46,7 +46,8 @@ values = st.recursive(
 
 
 def stored(value, annotation=Any):
-    return unpack(unseal(seal(pack(value))), Classes(annotation))
+    classes = Classes(annotation, stored)
+    return unpack(unseal(seal(pack(value, classes))), classes)
 
 
 def exact(value):
@@ -179,12 +180,13 @@ def test_a_constructor_does_not_change_the_fields_twice():
     assert (rebuilt.number, rebuilt.seen, rebuilt.label) == (4, [1], "made by the constructor")
 
 
-def test_without_an_annotation_objects_are_plain_data():
-    assert exact(stored([Cat("a"), Point(1, Colour.RED)])) == exact([{"name": "a"}, (1, "red")])
+def test_a_reader_without_the_classes_gets_plain_data():
+    tree = pack([Cat("a"), Point(1, Colour.RED)], Classes(Any, stored))
+    assert exact(unpack(tree)) == exact([{"name": "a"}, (1, "red")])
 
 
-def test_a_renamed_class_is_found_by_its_fields():
-    assert stored(Cat("a"), Dog) == Dog("a")
+def test_a_class_is_never_taken_for_another_of_its_shape():
+    assert type(stored(Cat("a"), Dog)) is Cat
 
 
 def test_a_new_field_needs_a_default():

@@ -19,7 +19,7 @@ from pydantic import BaseModel, HttpUrl, TypeAdapter
 from harness.client.views import Event
 from harness.errors import Diverged
 from harness.log import encoding, events
-from harness.log.classes import Classes
+from harness.log.classes import NO_CLASSES, Classes
 from harness.log.codec import digest, pack, unpack
 from harness.log.encryption import _Keys, check_readable
 from harness.log.envelope import seal, unseal
@@ -99,10 +99,11 @@ SAMPLES = [
 ]
 
 
+@pytest.mark.parametrize("classes", [NO_CLASSES, Classes(Point | Page)], ids=["plain", "exact"])
 @pytest.mark.parametrize("value", SAMPLES, ids=lambda value: type(value).__name__)
-def test_a_damaged_value_is_a_storable_value_or_corrupt(value):
+def test_a_damaged_value_is_a_storable_value_or_corrupt(value, classes):
     refused = 0
-    for tree in all_changes(pack(value)):
+    for tree in all_changes(pack(value, classes)):
         try:
             pack(unpack(tree, Classes(Point | Page)))
         except (Corrupt, Diverged):

@@ -138,7 +138,7 @@ class Point:
     x: int
 
 
-async def test_unannotated_objects_in_sets_and_keys_come_back_as_plain_data(runtime):
+async def test_unannotated_objects_in_sets_and_keys_come_back_as_they_were(runtime):
     @step
     async def points():
         return {Point(1)}, {(Point(2),): "two"}
@@ -150,7 +150,7 @@ async def test_unannotated_objects_in_sets_and_keys_come_back_as_plain_data(runt
 
     async with runtime(main) as running:
         run = await running.start(main)
-        assert await run.result(30) == ([{"x": 1}], [({"x": 2},)])
+        assert await run.result(30) == ([Point(1)], [(Point(2),)])
         assert len(await events_of(run, "result")) == 1
 
 

@@ -187,7 +187,9 @@ def raising(error):
         (raising(SystemExit(2)), "SystemExit: 2"),
         (raising(ValueError("\ud800")), r"ValueError: \ud800"),
         (raising(PossiblyRan("the POST timed out")), "The step 'body' possibly ran: the POST timed out."),
-        (raising(asyncio.CancelledError()), "The step 'body' possibly ran: it was interrupted by CancelledError."),
+        (raising(asyncio.CancelledError()), "CancelledError: "),
+        (raising(KeyboardInterrupt("stray")), "KeyboardInterrupt: stray"),
+        (raising(GeneratorExit("stray")), "GeneratorExit: stray"),
         (failing_task_group, "ExceptionGroup: ValueError: inner"),
     ],
 )

@@ -5,6 +5,7 @@ import pytest
 
 from backends import open_world
 from harness import Runtime, TurnFailed, sandbox, spawn, tool, virtual, workflow
+from harness.log.encryption import new_key
 from harness.transfer.into_world import IntoWorld
 from harness.transfer.out_of_world import move_runs
 from harness.transfer.report import Report
@@ -189,6 +190,16 @@ async def test_a_drive_holds_the_content_and_ignored_files_are_not_kept(runtime,
         assert await said(await session.fork(), "ls; cat a") == "a\nkept\n"
     assert "files" not in (await world.runs.get("s")).streams
     assert [path.read_text() for path in tmp_path.glob("*/*")] == ["kept\n"]
+
+
+async def test_a_drive_is_encrypted_if_the_world_is(runtime, coder, bubblewrap, tmp_path):
+    agent = coder(sandbox(drive=tmp_path))
+    old = new_key("old")
+    async with runtime(agent, encryption_keys=old) as running:
+        await said(await running.session(agent, id="s"), "echo canary > a")
+    async with runtime(agent, encryption_keys=f"{new_key('new')},{old}") as running:
+        assert await said(await running.session(agent, id="s"), "cat a") == "canary\n"
+    assert [b"canary" in path.read_bytes() for path in tmp_path.glob("*/*")] == [False]
 
 
 async def test_a_seed_that_is_missing_fails_the_turn_and_not_the_session(runtime, coder, tmp_path):

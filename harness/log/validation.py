@@ -1,0 +1,93 @@
+"""Checking input from outside against an annotation, and making objects of its plain data."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from harness.log.classes import Classes
+
+_WRAPPERS = ("function-before", "function-after", "function-wrap")
+_NOT_SCHEMAS = ("metadata", "serialization", "default", "config", "expected", "members")
+
+
+def validate(value: Any, classes: Classes) -> Any:
+    """Raises a `ValueError`. An instance of an annotated class passes as it is.
+
+    Its validators ran when it was made, and a second run could change or refuse it.
+    """
+    validator = _validator(classes)
+    if validator is None:
+        return value
+    return validator.validate_python(value)
+
+
+def validate_again(value: Any, classes: Classes) -> Any:
+    """Validate instances too, as 0.1.0 did. Code that saw that result must see it on replay."""
+    adapter = _adapter(classes)
+    if adapter is None:
+        return value
+    return adapter.validate_python(value)
+
+
+@lru_cache(maxsize=1024)
+def _adapter(classes: Classes) -> Any:
+    """None for an annotation that pydantic cannot check."""
+    from pydantic import PydanticUserError, TypeAdapter
+
+    try:
+        adapter = TypeAdapter(classes.annotation)
+    except PydanticUserError:
+        return None
+    if not adapter.pydantic_complete:
+        return None
+    return adapter
+
+
+@lru_cache(maxsize=1024)
+def _validator(classes: Classes) -> Any:
+    from pydantic_core import SchemaValidator
+
+    adapter = _adapter(classes)
+    if adapter is None:
+        return None
+    title = adapter.validator.title
+    return SchemaValidator(_sparing_instances(adapter.core_schema), {"title": title})
+
+
+def _sparing_instances(schema: Any) -> Any:
+    """A copy of a pydantic core schema in which each class lets its own instances through."""
+    from pydantic_core import core_schema
+
+    if type(schema) in (list, tuple):
+        return type(schema)(map(_sparing_instances, schema))
+    if type(schema) is not dict:
+        return schema
+    cls = _class_of(schema)
+    if cls is not None:
+        inner = {key: item for key, item in schema.items() if key != "ref"}
+        return core_schema.no_info_wrap_validator_function(_unless_instance_of(cls), inner, ref=schema.get("ref"))
+    copy = {}
+    for key, item in schema.items():
+        if isinstance(schema.get("type"), str) and key in _NOT_SCHEMAS:
+            copy[key] = item
+        else:
+            copy[key] = _sparing_instances(item)
+    return copy
+
+
+def _class_of(schema: dict[str, Any]) -> type | None:
+    while schema.get("type") in _WRAPPERS:
+        schema = schema["schema"]
+    if schema.get("type") in ("model", "dataclass"):
+        cls: type = schema["cls"]
+        return cls
+    return None
+
+
+def _unless_instance_of(cls: type) -> Callable[[Any, Any], Any]:
+    def check(value: Any, validate: Any) -> Any:
+        if isinstance(value, cls):
+            return value
+        return validate(value)
+
+    return check
