@@ -11,6 +11,7 @@ from dotenv.parser import Binding, parse_stream
 from world import Invalid
 
 _NAME = re.compile(r"WORKFLOW_\w+", re.ASCII)
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _MENTION = re.compile(r"^[^#\n]*\bWORKFLOW_", re.MULTILINE)
 _ASSIGNMENT_ON_A_LATER_LINE = re.compile(r"\n\s*(export\s+)?WORKFLOW_\w+\s*=")
 
@@ -29,6 +30,8 @@ def read_env_file(path: Path) -> dict[str, str]:
     # Other programs' assignments are kept so far because ours may refer to them as ${NAME}.
     variables = dotenv_values(stream=io.StringIO("".join(assignments)))
     settings = {name: value or "" for name, value in variables.items() if _NAME.fullmatch(name)}
+    if _UNDECODED.search("".join(settings.values())):
+        raise _not_utf_8(path)
     try:
         os.fsencode("".join(settings.values()))
     except UnicodeEncodeError:
@@ -37,16 +40,18 @@ def read_env_file(path: Path) -> dict[str, str]:
 
 
 def _read_text(path: Path) -> str:
-    not_utf_8 = Invalid(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    """Return the text. Bytes that are not UTF-8 may be in another program's lines, and are kept."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
     except OSError as error:
         raise Invalid(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise not_utf_8 from None
     if "\0" in text:
-        raise not_utf_8
+        raise _not_utf_8(path)
     return text
+
+
+def _not_utf_8(path: Path) -> Invalid:
+    return Invalid(f"{path} is not UTF-8 text. Save it as UTF-8.")
 
 
 def _check(statement: Binding, path: Path) -> None:

@@ -30,9 +30,11 @@ from harness.errors import summarise
 from harness.host import CrashPoint, Host, logger, random_id
 from harness.kin.labels import check_same_labels, checked_labels
 from harness.log.classes import NO_CLASSES, noting_imports
+from harness.log.codec import digest
 from harness.log.encryption import with_keys
 from harness.log.events import Started
 from harness.log.patience import patiently
+from harness.log.reader import started_of
 from harness.projection.definition import Projection
 from harness.projection.rebuilding import rebuild
 from harness.replay.loop import refuse_workflow_code
@@ -369,7 +371,10 @@ class Runtime:
             raise Invalid("create=False needs the id= of a session.")
         else:
             run = await patiently(partial(host.world.runs.get, id))
-        await self._check_same(run, name, None if context is None else message.digest, "another context")
+        await self._check_same(run, name, None, "another context")
+        # Not by the first message's digest, which for a fork or a sub-task covers more than this.
+        if context is not None and digest((await started_of(host.world, run)).context) != message.digest:
+            raise Conflict(f"The id {run.id!r} was used with another context. Use another id.")
         check_same_labels(run, checked_labels(labels))
         return Session(host, run, agent)
 

@@ -2,7 +2,7 @@
 
 A writer reads the log to its end, and appends a frame that names the offset at which it expects to land. The kernel
 orders appends, so of two writers that read the same log, one lands there. A frame counts if it is whole and lies at its
-own offset: appending is a compare-and-swap, and needs no lock. Bytes never change once they are written. What a loser
+own offset: appending is a compare-and-swap, and needs no lock. Bytes never change while the run exists. What a loser
 or a crash leaves is stepped over, and commits are numbered, so one that was damaged shows as a gap.
 """
 

@@ -2,9 +2,11 @@
 
 import functools
 import inspect
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
+from decimal import Decimal
 from typing import Annotated, Any, get_args, get_origin
 
 from harness.agent.replies import faults
@@ -60,6 +62,9 @@ class Signature:
             parsed = self._model.model_validate_json(text.strip() or "{}")
         except ValidationError as error:
             raise Invalid(f"Invalid arguments for {self._tool}. {faults(error, 'arguments')}") from None
+        if _has_non_number(parsed.model_dump(exclude_unset=True, warnings=False)):
+            # NaN is neither above nor below a limit, so it would pass a predicate's comparison.
+            raise Invalid(f"Invalid arguments for {self._tool}. Every number must be finite.")
         values = {}
         for index, parameter in enumerate(self.parameters):
             field = f"field{index}"
@@ -134,6 +139,16 @@ class Companion:
         bound = {name: self._tool.bound[name] for name in self._names if name in self._tool.bound}
         given = {name: arguments[name] for name in self._names if name in arguments}
         return functools.partial(self.function, **bound), given
+
+
+def _has_non_number(data: object) -> bool:
+    if isinstance(data, Decimal):
+        return not data.is_finite()
+    if isinstance(data, float):
+        return not math.isfinite(data)
+    if isinstance(data, Mapping):
+        return any(map(_has_non_number, data.values()))
+    return isinstance(data, list | tuple | set | frozenset) and any(map(_has_non_number, data))
 
 
 def _split_parameters(function: Any) -> tuple[dict[str, Any], list[inspect.Parameter]]:

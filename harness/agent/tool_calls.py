@@ -150,6 +150,8 @@ class ToolCalls:
 
     def _ask(self, id: str, call: CallState, tool: Tool[..., Any], arguments: Arguments) -> None:
         journal, run = self._journal, self._journal.tenure.run
+        if digest(tool.resolve(call.call.arguments, arguments.pinned).shown) != digest(arguments.shown):
+            raise Invalid("An argument differs each time it is read and cannot be stored, so nobody can approve it.")
         earlier = None
         if call.request is not None:
             earlier = call.request.id

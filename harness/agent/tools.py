@@ -111,7 +111,7 @@ class Tool(Generic[P, T]):
                 shown[name] = pack(values[name])
                 exact = pack(values[name], classes)
             except Unencodable:
-                shown.setdefault(name, pack(given.get(name, f"<{type(values[name]).__name__}>")))
+                shown.setdefault(name, pack(_for_review(values[name])))
                 continue
             if name not in given or digest(exact) != digest(pack(given[name])):
                 pins[name] = exact
@@ -147,6 +147,13 @@ class Tool(Generic[P, T]):
         if isinstance(answer, Ran):
             return Ran(tool_output(self.name, answer.value))
         return answer
+
+
+def _for_review(value: object) -> object:
+    """Return a value that cannot be stored as JSON data, in which a secret is masked."""
+    from pydantic_core import to_jsonable_python
+
+    return to_jsonable_python(value, bytes_mode="base64", fallback=lambda other: f"<{type(other).__name__}>")
 
 
 def asks_for_approval(tool: str, predicate: Callable[[], object]) -> bool:

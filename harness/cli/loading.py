@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import io
 import os
 import sys
 import traceback
@@ -51,9 +52,10 @@ def other_world(target: str | None, env_file: Path | None, namespace: str | None
 
 def _other_variables(path: Path) -> dict[str, str]:
     """Return the variables that are not settings, of a file that `read_settings` has accepted."""
+    text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
     variables = {
         name: value
-        for name, value in dotenv_values(path, encoding="utf-8-sig").items()
+        for name, value in dotenv_values(stream=io.StringIO(text)).items()
         if value is not None and "=" not in name and not name.startswith("WORKFLOW_")
     }
     try:

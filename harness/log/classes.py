@@ -208,6 +208,10 @@ class Classes:
         if namesakes:
             return _only(namesakes)
         # Either the annotation has changed and the class is still there, or it has a new name.
+        return self.known_as(name, place)
+
+    def known_as(self, name: str, place: Place) -> type | None:
+        """The class that has this name beside the definition, such as a renamed one's alias."""
         for namespace in self._namespaces(place):
             kept = _class_at(namespace, name)
             if kept is not None:

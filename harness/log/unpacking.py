@@ -167,6 +167,9 @@ class Unpacker:
             if found not in self._guessable:
                 self._guessable += reachable(found)
             return found
+        aliased = self._classes.known_as(name, place)
+        if aliased in candidates:
+            return aliased
         if not self._repeats_guesses:
             # Only the one class that the annotation allows here can be this one, renamed.
             candidates = [cls for cls in place.classes if kind_of(cls) == kind]

@@ -1,6 +1,7 @@
 """Checking input from outside against an annotation, and making objects of its plain data."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -18,7 +19,26 @@ def validate(value: Any, classes: Classes) -> Any:
     validator = _validator(classes)
     if validator is None:
         return value
-    return validator.validate_python(value)
+    validated = validator.validate_python(value)
+    if _is_unchanged(value, validated):
+        return value
+    return validated
+
+
+def _is_unchanged(given: Any, validated: Any) -> bool:
+    """Whether validation did no more than copy, which turns a `defaultdict` into a `dict`."""
+    if given is validated:
+        return True
+    if not isinstance(given, type(validated)):
+        return False
+    if isinstance(validated, Mapping):
+        return _is_unchanged(list(given.items()), list(validated.items()))
+    if isinstance(validated, list | tuple | deque):
+        return len(given) == len(validated) and all(map(_is_unchanged, given, validated))
+    if isinstance(validated, set | frozenset):
+        originals = {item: item for item in given}
+        return given == validated and all(_is_unchanged(originals[item], item) for item in validated)
+    return isinstance(validated, str | bytes | int | float) and bool(given == validated)
 
 
 def validate_again(value: Any, classes: Classes) -> Any:
@@ -66,6 +86,9 @@ def _sparing_instances(schema: Any) -> Any:
     if cls is not None:
         inner = {key: item for key, item in schema.items() if key != "ref"}
         return core_schema.no_info_wrap_validator_function(_unless_instance_of(cls), inner, ref=schema.get("ref"))
+    if schema.get("type") == "generator":
+        # For an `Iterable`, pydantic would give a lazy iterator, which cannot be stored.
+        schema = {**schema, "type": "list"}
     copy = {}
     for key, item in schema.items():
         if isinstance(schema.get("type"), str) and key in _NOT_SCHEMAS:

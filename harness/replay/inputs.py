@@ -57,7 +57,7 @@ class Inputs:
         if self._is_past():
             return self._as_before(key, tree, classes)
         try:
-            value = validate(unpack(tree, classes), classes)
+            value = validate(_unpack_signal(tree, classes), classes)
         except Exception as error:
             self._write(Checked(key, error=summarise(error)))
             raise Misfit(summarise(error)) from None
@@ -105,6 +105,16 @@ class Inputs:
     def _write(self, checked: Checked) -> None:
         self.remember(checked)
         self._record(checked)
+
+
+def _unpack_signal(tree: Packed, classes: Classes) -> Any:
+    """A sender may have a class that the worker lacks. A wait that names no class gets its data."""
+    try:
+        return unpack(tree, classes)
+    except Diverged:
+        if classes.reachable:
+            raise
+        return unpack(tree)
 
 
 def _is_plain(tree: Packed) -> bool:

@@ -1,7 +1,8 @@
 """Telling whether two calls have the same arguments, though their classes have changed.
 
 A call's identity depends on its arguments' data. A class may be renamed, and may gain or lose a
-field that has its default, and the call is still the one that the log holds.
+field that has its default, and the call is still the one that the log holds. So it is if the log
+holds plain data where the code now has an object, as after an annotation was added.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from harness.log.packing import AT_DEFAULT, UNSET
 
 def is_same_data(old: Packed, new: Packed) -> bool:
     """Compare two trees that `pack_call` made."""
+    if _tag_of(new) in ("$object", "$enum", "$namedtuple") and _tag_of(old) != new[0]:
+        return is_same_data(old, _as_plain_data(new))
     if type(old) is not type(new):
         return False
     if type(old) is dict:
@@ -32,6 +35,21 @@ def is_same_data(old: Packed, new: Packed) -> bool:
     if tag == ["$dict"]:
         return _in_any_order(_pairs(old[1:]), _pairs(new[1:]))
     return _in_order(old, new)
+
+
+def _tag_of(tree: Packed) -> object:
+    if type(tree) is list and tree:
+        return tree[0]
+    return None
+
+
+def _as_plain_data(tree: list[Packed]) -> Packed:
+    """Return an object as a dict, an enum's member as its value, and a named tuple as a tuple."""
+    if tree[0] == "$object":
+        return _fields(tree[2:])[0]
+    if tree[0] == "$enum":
+        return tree[2]
+    return ["$tuple", *_items(tree[2:])[0]]
 
 
 def _in_order(old: Sequence[Packed], new: Sequence[Packed]) -> bool:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import numpy
 import pytest
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, HttpUrl, SecretStr
 
 from harness import Agent, current_call, tool
 from harness.testing import ScriptedModel, call
@@ -208,3 +208,34 @@ async def test_a_tools_exception_is_logged_on_the_server(runtime, caplog):
     [record] = [each for each in caplog.records if each.exc_info]
     assert (record.levelname, record.exc_info[0]) == ("WARNING", ZeroDivisionError)
     assert "'broken'" in record.getMessage()
+
+
+class Payout(BaseModel):
+    card: SecretStr
+    amount: float = 1
+
+
+@pytest.mark.parametrize("amount", ["NaN", "inf", "1e999"])
+async def test_a_number_that_no_limit_can_judge_is_refused(runtime, amount):
+    @tool(approval=lambda payout: payout.amount > 100)
+    async def pay(payout: Payout):
+        return "paid"
+
+    assert "must be finite" in await told(runtime, pay, payout={"card": "1", "amount": amount})
+
+
+async def test_defaults_that_cannot_be_stored_are_shown_and_a_change_is_asked_about(runtime):
+    def deploy(default):
+        @tool(approval=True)
+        async def pay(payout: Payout, to: HttpUrl = HttpUrl(default)):  # noqa: B008
+            return "paid"
+
+        return pay
+
+    first = await request_for(runtime, deploy("https://test.example/"), payout={"card": "1"})
+    assert first.arguments == {"payout": {"card": "*" * 10, "amount": 1}, "to": "https://test.example/"}
+    async with runtime(agent := calling(deploy("https://live.example/"))) as running:
+        session = await running.session(agent, id="s")
+        await session.approve(first.call_id)
+        [second] = await pending(session)
+    assert second.arguments["to"] == "https://live.example/"

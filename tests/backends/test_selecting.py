@@ -233,3 +233,12 @@ def test_a_secret_is_hidden_wherever_it_is(url):
 
 def test_two_databases_of_one_redis_have_different_locations():
     assert open_world("redis", url="redis://:secret@host?db=1&client_name=x").location == "redis://host?db=1"
+
+
+def test_only_our_own_lines_of_an_env_file_must_be_utf_8(tmp_path):
+    path = tmp_path / "shared.env"
+    path.write_bytes("# café\nWORKFLOW_NAMESPACE=billing".encode("latin-1"))
+    assert read_settings(path)["WORKFLOW_NAMESPACE"] == "billing"
+    path.write_bytes("WORKFLOW_LOCAL_DATA_DIR=café".encode("latin-1"))
+    with pytest.raises(Invalid, match="Save it as UTF-8"):
+        read_settings(path)

@@ -5,6 +5,7 @@ import enum
 import itertools
 import uuid
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from collections.abc import Iterable
 from dataclasses import dataclass, field, make_dataclass
 from datetime import datetime
 from fractions import Fraction
@@ -430,3 +431,69 @@ async def test_an_id_is_not_handed_to_a_caller_with_other_labels(runtime):
             await open_with(None)
             with pytest.raises(Conflict, match="other labels"):
                 await open_with({"tenant": "b"})
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (dict[str, list[Credit]], defaultdict(list, a=[Credit()])),
+        (dict[str, Credit], OrderedDict(a=Credit())),
+        (tuple[Credit, str], (Credit(), Sku("a"))),
+        (Iterable[Credit], [Credit()]),
+    ],
+)
+async def test_an_argument_that_fits_its_annotation_arrives_unchanged(runtime, annotation, value):
+    @workflow
+    async def main(given: annotation):
+        return repr(given), [type(item).__name__ for item in given]
+
+    async with runtime(main) as running:
+        seen = await (await running.start(main, value)).result(30)
+    assert seen == (repr(value), [type(item).__name__ for item in value])
+
+
+async def test_a_wait_with_no_type_gets_the_data_of_a_class_that_only_the_sender_has(runtime):
+    @workflow
+    async def main():
+        return await wait_for_signal("go")
+
+    async with runtime(main) as running:
+        run = await running.start(main)
+        await run.signal("go", make_dataclass("OnlyTheSenders", ["ok"])(True))
+        assert await run.result(30) == {"ok": True}
+
+
+async def test_a_call_that_was_logged_with_plain_data_matches_one_with_objects(runtime):
+    calls = []
+
+    @step
+    async def charge(credit, priority):
+        calls.append(credit)
+
+    def deploy(*arguments):
+        @workflow
+        async def main():
+            await charge(*arguments)
+            return await wait_for_signal("go")
+
+        return main
+
+    async with runtime(deploy({"kind": "credit"}, 2)) as running:
+        await reaches(await running.start("main", id="r"), "waiting")
+    async with runtime(deploy(Credit(), Priority.HIGH)) as running:
+        run = await running.run("r")
+        await run.signal("go", 1)
+        assert (await run.result(30), len(calls)) == (1, 1)
+
+
+@dataclass
+class Row:
+    count: int
+    note: str = "new"
+
+
+Line = Row
+
+
+def test_a_class_that_was_stored_by_name_alone_is_found_under_its_alias():
+    assert unpack(["$object", "Line", "count", 1], Classes(Row, Row)) == Row(1)

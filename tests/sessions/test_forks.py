@@ -120,3 +120,11 @@ async def test_a_workflows_fork_does_not_wait_for_or_touch_its_parents_child(run
         assert await (await run.fork()).result(30) == "Forked"
         await (await running.run("child")).signal("go", 1)
         assert await run.result(30) == 1
+
+
+async def test_a_fork_opens_with_the_context_that_it_inherited_and_no_other(runtime):
+    async with runtime(agent := Agent("a", model=ScriptedModel(then="ok"))) as running:
+        await (await running.session(agent, context={"user": 1})).fork(id="fork")
+        assert (await running.session(agent, id="fork", context={"user": 1})).id == "fork"
+        with pytest.raises(Conflict, match="another context"):
+            await running.session(agent, id="fork", context={"user": 2})

@@ -61,9 +61,9 @@ async def send_returns_before_it_is_stored(real, host, run, *args):
 
 @bug(Promise.ONCE, workflow_program, "read_history")
 async def last_result_forgotten(real, *args):
-    records, salvaged = await real(*args)
-    results = [index for index, record in enumerate(records) if isinstance(record, Result)]
-    return records[: results[-1]] if results else records, salvaged
+    history = await real(*args)
+    results = [index for index, record in enumerate(history.records) if isinstance(record, Result)]
+    return replace(history, records=history.records[: results[-1]]) if results else history
 
 
 @bug(Promise.ONCE, effects, "post")
@@ -122,9 +122,10 @@ def worker_polls_too_seldom(real, worker, host, *args):
 
 @bug(Promise.REPLAY, workflow_program, "read_history")
 async def results_replayed_out_of_log_order(real, *args):
-    records, salvaged = await real(*args)
-    groups = itertools.groupby(records, lambda record: isinstance(record, Outcome))
-    return [record for are_outcomes, group in groups for record in list(group)[:: -1 if are_outcomes else 1]], salvaged
+    history = await real(*args)
+    groups = itertools.groupby(history.records, lambda record: isinstance(record, Outcome))
+    records = [record for are_outcomes, group in groups for record in list(group)[:: -1 if are_outcomes else 1]]
+    return replace(history, records=records)
 
 
 @bug(Promise.REPLAY, WorkflowProgram, "apply")
@@ -160,9 +161,9 @@ def partial_text_not_rewound(real, chunks, call_id):
     pass
 
 
-@bug(Promise.APPROVAL, Tool, "is_free")
+@bug(Promise.APPROVAL, Tool, "needs_approval")
 def approval_not_asked_for(real, tool, arguments):
-    return tool.name == "refund" or real(tool, arguments)
+    return tool.name != "refund" and real(tool, arguments)
 
 
 @bug(Promise.PROJECTION, EntityProgram, "unprojected")

@@ -136,7 +136,9 @@ class _Simulation:
     def _on_log(self, record):
         """A filter that lets nothing through to the real handlers."""
         self._trace.note("logs", message := record.getMessage())
-        self._trace.require(record.levelno < logging.ERROR and not record.exc_info, Promise.NO_ERRORS, message)
+        # The application's own tools raise on purpose, and that is logged with its traceback.
+        is_unexpected = record.exc_info and not record.msg.startswith("The %s %r raised in the run")
+        self._trace.require(record.levelno < logging.ERROR and not is_unexpected, Promise.NO_ERRORS, message)
         return False
 
     @contextmanager

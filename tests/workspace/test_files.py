@@ -134,7 +134,7 @@ async def test_a_workflow_and_a_caller_merge_forks(runtime, coder):
 
     async with runtime(main, agent) as running:
         first, second = await (await running.start(main)).result(30)
-        assert (first["changed"], list(second["conflicts"])) == (["a"], ["a", "a/b"])
+        assert (first.changed, list(second.conflicts)) == (["a"], ["a", "a/b"])
         base = await running.get("base")
         await said(fork := await base.fork(), "rm base")
         assert ((await base.merge(fork, timeout=30)).changed, await tree(base)) == (["base"], {"a": b"1\n"})
