@@ -1,4 +1,6 @@
-"""The Worlds that ship with durable-world, `open_world` to choose one, and the base that a new one can build on."""
+"""The Worlds that ship with durable-world, `open_world` to choose one, and the base that a new one
+can build on.
+"""
 
 from backends import paging, refusals, transitions
 from backends.select import open_world

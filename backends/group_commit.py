@@ -1,7 +1,10 @@
-"""Writes that arrive while one is in flight share the next. There is no timer, so a lone writer never waits.
+"""Writes that arrive while one is in flight share the next.
 
-Many runs that share a commit wake together and come back together, so storage and this process would each be idle
-while the other works. A crowd that keeps coming is written in two halves, which then take turns.
+There is no timer, so a lone writer never waits.
+
+Many runs that share a commit wake together and come back together, so storage and this process
+would each be idle while the other works. A crowd that keeps coming is written in two halves, which
+then take turns.
 """
 
 import asyncio
@@ -30,7 +33,9 @@ class _Waiting(Generic[Request, Reply]):
 
 
 class GroupCommit(Generic[Request, Reply]):
-    def __init__(self, commit: Callable[[Sequence[Request]], Awaitable[Sequence[Reply | WorldError]]]) -> None:
+    def __init__(
+        self, commit: Callable[[Sequence[Request]], Awaitable[Sequence[Reply | WorldError]]]
+    ) -> None:
         self._commit = commit
         self._waiting: list[_Waiting[Request, Reply]] = []
         self._writer: asyncio.Task[None] | None = None
@@ -39,13 +44,19 @@ class GroupCommit(Generic[Request, Reply]):
         self._wrote_at = self._write_took = 0.0
 
     def submit(self, request: Request, run: str, size: int) -> asyncio.Future[Reply]:
-        """Queue a write. Requests for one run keep their order. Cancelling the reply disturbs no neighbour."""
+        """Queue a write.
+
+        Requests for one run keep their order. Cancelling the reply disturbs no neighbour.
+        """
         loop = asyncio.get_running_loop()
         reply: asyncio.Future[Reply] = loop.create_future()
         self._waiting.append(_Waiting(request, run, size, reply))
         if self._writer is None:
-            # Not through the loop's task factory: an eager one would write at once, before the group has gathered.
-            self._writer = asyncio.Task(self._write_all(), loop=loop, name="durable-world group commit")
+            # Not through the loop's task factory: an eager one would write at once, before the
+            # group has gathered.
+            self._writer = asyncio.Task(
+                self._write_all(), loop=loop, name="durable-world group commit"
+            )
         return reply
 
     async def close(self) -> None:
@@ -60,7 +71,8 @@ class GroupCommit(Generic[Request, Reply]):
     async def _write_all(self) -> None:
         clock = asyncio.get_running_loop().time
         try:
-            # Halves cost a single burst a round trip, and gain nothing where storage is the slower side.
+            # Halves cost a single burst a round trip, and gain nothing where storage is the slower
+            # side.
             away = clock() - self._wrote_at
             halve = self._crowds >= 2 and self._write_took < away < _NEW_BURST * self._write_took
             most = min(max(len(self._waiting), CROWD) // 2, MAX_BATCH) if halve else MAX_BATCH
@@ -82,7 +94,11 @@ class GroupCommit(Generic[Request, Reply]):
         for waiting in self._waiting:
             if waiting.reply.cancelled():
                 continue
-            if waiting.run in runs or len(group) == most or (group and size + waiting.size > GROUP_BYTES):
+            if (
+                waiting.run in runs
+                or len(group) == most
+                or (group and size + waiting.size > GROUP_BYTES)
+            ):
                 later.append(waiting)
             else:
                 group.append(waiting)
@@ -112,7 +128,9 @@ class GroupCommit(Generic[Request, Reply]):
         for waiting in group:
             if not waiting.reply.done():
                 # One instance raised in many tasks would collect all their tracebacks.
-                waiting.reply.set_exception(copy.copy(error) if isinstance(error, WorldError) else error)
+                waiting.reply.set_exception(
+                    copy.copy(error) if isinstance(error, WorldError) else error
+                )
 
 
 def _closed() -> Unavailable:

@@ -1,4 +1,7 @@
-"""A World in this process's memory, for tests. It is also the shortest statement of what a store must do."""
+"""A World in this process's memory, for tests.
+
+It is also the shortest statement of what a store must do.
+"""
 
 import heapq
 import itertools
@@ -89,7 +92,9 @@ class MemoryStore(Store):
         if existing := self._by_id.get(new.id):
             return Created(existing.run, new=False)
         parent = self._by_uid.get(new.parent.uid) if new.parent else None
-        run = transitions.created(new, uuid.uuid4().hex, parent.run if parent else None, self._now())
+        run = transitions.created(
+            new, uuid.uuid4().hex, parent.run if parent else None, self._now()
+        )
         stored = self._by_uid[run.uid] = self._by_id[run.id] = _Stored(run, next(self._ordinals))
         self._update(stored, run)
         if parent:
@@ -108,8 +113,11 @@ class MemoryStore(Store):
         last = paging.cursor_ordinal(query)
         matches = (
             (stored.ordinal, stored.run)
-            for stored in (reversed(self._by_id.values()) if query.newest_first else self._by_id.values())
-            if last is None or (stored.ordinal < last if query.newest_first else stored.ordinal > last)
+            for stored in (
+                reversed(self._by_id.values()) if query.newest_first else self._by_id.values()
+            )
+            if last is None
+            or (stored.ordinal < last if query.newest_first else stored.ordinal > last)
             if transitions.matches(stored.run, query)
         )
         return paging.page(query, list(itertools.islice(matches, query.limit + 1)))
@@ -136,7 +144,8 @@ class MemoryStore(Store):
         for index in range(stored.run.acknowledged, run.acknowledged):
             stored.inbox[index] = replace(stored.inbox[index], payload=None)
         stored.events += (
-            Event(seq, batch.lease.token, data) for seq, data in enumerate(batch.payloads, batch.after + 1)
+            Event(seq, batch.lease.token, data)
+            for seq, data in enumerate(batch.payloads, batch.after + 1)
         )
         self._update(stored, run)
 
@@ -152,7 +161,8 @@ class MemoryStore(Store):
             stored.run, write, closed=name in stored.closed, dropped=name in stored.dropped
         )
         stored.chunks.setdefault(name, []).extend(
-            Chunk(position, write.lease.token, data) for position, data in enumerate(write.payloads, write.after + 1)
+            Chunk(position, write.lease.token, data)
+            for position, data in enumerate(write.payloads, write.after + 1)
         )
 
     async def read_stream(self, uid: str, name: str, after: int, limit: int) -> ChunkPage:
@@ -160,11 +170,15 @@ class MemoryStore(Store):
         if name in stored.dropped:
             raise refusals.stream_dropped(uid, name)
         chunks = stored.chunks.get(name, [])
-        return ChunkPage(chunks[after : after + limit], name in stored.closed and after + limit >= len(chunks))
+        return ChunkPage(
+            chunks[after : after + limit], name in stored.closed and after + limit >= len(chunks)
+        )
 
     async def close_stream(self, lease: Lease, name: str) -> None:
         stored = self._leased(lease)
-        stored.run = transitions.stream_closed(stored.run, lease, name, dropped=name in stored.dropped)
+        stored.run = transitions.stream_closed(
+            stored.run, lease, name, dropped=name in stored.dropped
+        )
         stored.closed.add(name)
 
     async def drop_stream(self, lease: Lease, name: str) -> None:
@@ -196,7 +210,11 @@ class MemoryStore(Store):
     async def claim_run(self, id: str, lease_ms: int) -> Claim | None:
         if (stored := self._by_id.get(id)) is None:
             raise refusals.no_run(id)
-        return self._claim(stored, lease_ms) if transitions.is_unheld(stored.run, self._now()) else None
+        return (
+            self._claim(stored, lease_ms)
+            if transitions.is_unheld(stored.run, self._now())
+            else None
+        )
 
     def _claim(self, stored: _Stored, lease_ms: int) -> Claim:
         self._update(stored, transitions.claimed(stored.run, lease_ms, self._now()))
@@ -243,7 +261,9 @@ class MemoryStore(Store):
         return self._by_uid[lease.uid]
 
 
-def _each(operation: Callable[[Request], Reply], group: Sequence[Request]) -> list[Reply | WorldError]:
+def _each(
+    operation: Callable[[Request], Reply], group: Sequence[Request]
+) -> list[Reply | WorldError]:
     outcomes: list[Reply | WorldError] = []
     for request in group:
         try:

@@ -19,6 +19,11 @@ def cursor_ordinal(query: RunQuery) -> int | None:
 
 
 def page(query: RunQuery, matches: Sequence[tuple[int, Run]]) -> RunPage:
-    """Make a page of up to `query.limit + 1` numbered runs. The extra one only shows that more follow."""
+    """Make a page of up to `query.limit + 1` numbered runs.
+
+    The extra one only shows that more follow.
+    """
     shown = matches[: query.limit]
-    return RunPage([run for _, run in shown], str(shown[-1][0]) if len(matches) > query.limit else None)
+    return RunPage(
+        [run for _, run in shown], str(shown[-1][0]) if len(matches) > query.limit else None
+    )

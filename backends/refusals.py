@@ -16,7 +16,9 @@ def past_parent(parent: Parent) -> Invalid:
 
 
 def lease_lost(lease: Lease) -> LeaseLost:
-    return LeaseLost(f"Lease {lease.token} on the run {lease.uid} was taken over, released or voided.")
+    return LeaseLost(
+        f"Lease {lease.token} on the run {lease.uid} was taken over, released or voided."
+    )
 
 
 def wrong_seq(uid: str, after: int) -> Conflict:
@@ -36,12 +38,19 @@ def stream_closed(uid: str, name: str) -> Conflict:
 
 
 def wrong_position(uid: str, name: str, after: int) -> Conflict:
-    return Conflict(f"The stream {name!r} of the run {uid} does not end at position {after}; read it again.")
+    return Conflict(
+        f"The stream {name!r} of the run {uid} does not end at position {after}; read it again."
+    )
 
 
 def bad_cursor(cursor: str) -> Invalid:
-    return Invalid(f"{cursor!r} is not a cursor of this World; pass the one from the previous page.")
+    return Invalid(
+        f"{cursor!r} is not a cursor of this World; pass the one from the previous page."
+    )
 
 
 def newer_format(location: str, found: int, known: int) -> Corrupt:
-    return Corrupt(f"The data in {location} has format {found}, and this release reads {known}. Upgrade durable-world.")
+    return Corrupt(
+        f"The data in {location} has format {found}, and this release reads {known}. Upgrade "
+        "durable-world."
+    )

@@ -37,7 +37,9 @@ _BUILTINS = (
 )
 
 
-def open_world(target: str | None = None, /, *, namespace: str | None = None, **settings: Any) -> World:
+def open_world(
+    target: str | None = None, /, *, namespace: str | None = None, **settings: Any
+) -> World:
     """Return the World that the arguments or the settings name. Open it with `async with`.
 
     The backend is `target`, or else WORKFLOW_TARGET_WORLD, or else the one whose URL is set, or
@@ -66,7 +68,9 @@ def open_world(target: str | None = None, /, *, namespace: str | None = None, **
         raise Invalid(f"The backend {target!r} does not take these settings: {error}.") from None
     world = factory(namespace=namespace, **settings)
     if not isinstance(world, World):
-        raise Invalid(f"The backend {target!r} must return a World, and returned a {type(world).__name__}.")
+        raise Invalid(
+            f"The backend {target!r} must return a World, and returned a {type(world).__name__}."
+        )
     return world
 
 
@@ -161,7 +165,9 @@ def _factory(target: str) -> Callable[..., object]:
     installed = _installed()
     if name in installed:
         return _import_factory(installed[name])
-    if ":" in target and all(part.isidentifier() for part in target.replace(":", ".", 1).split(".")):
+    if ":" in target and all(
+        part.isidentifier() for part in target.replace(":", ".", 1).split(".")
+    ):
         return _import_factory(target)
     # A URL in the wrong variable may hold a password.
     problem = "The backend's name is a URL" if ":" in target else f"Unknown backend {target!r}"
@@ -189,7 +195,8 @@ def _builtin_factory(name: str) -> Callable[..., object]:
         factory: Callable[..., object] = importlib.import_module(f"backends.{name}").create_world
     except ModuleNotFoundError as error:
         raise Invalid(
-            f"The {name} backend needs the package {error.name}. Install it: pip install 'durable-world[{name}]'"
+            f"The {name} backend needs the package {error.name}. Install it: pip install "
+            f"'durable-world[{name}]'"
         ) from None
     return factory
 
@@ -201,7 +208,9 @@ def _import_factory(path: str) -> Callable[..., object]:
         for attribute in attributes.split("."):
             found = getattr(found, attribute)
     except Exception as error:
-        raise Invalid(f"Cannot load the backend {path!r}: {type(error).__name__}: {error}") from error
+        raise Invalid(
+            f"Cannot load the backend {path!r}: {type(error).__name__}: {error}"
+        ) from error
     if not callable(found):
         raise Invalid(f"The backend {path!r} must be a function that returns a World.")
     factory: Callable[..., object] = found

@@ -58,7 +58,9 @@ def switch(argument: str, given: bool | None, variable: str) -> bool:
 def required_url(given: str | None, variable: str, example: str) -> str:
     if url := given or setting(variable):
         return url
-    raise Invalid(f"This backend needs the address of its database. Set {variable}, for example to {example}.")
+    raise Invalid(
+        f"This backend needs the address of its database. Set {variable}, for example to {example}."
+    )
 
 
 def redact(url: str) -> str:
@@ -68,6 +70,7 @@ def redact(url: str) -> str:
         return "(a malformed URL)"
     rest = url[scheme.end() :]
     if re.search(r"[?#].*@", rest, re.DOTALL):
-        # The @ is in the query, or the ? is in the password. There is no telling which side is the secret.
+        # The @ is in the query, or the ? is in the password. There is no telling which side is the
+        # secret.
         return f"{scheme[0]}(hidden)"
     return scheme[0] + re.split(r"[?#]", rest.rpartition("@")[2])[0]

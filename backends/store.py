@@ -1,8 +1,9 @@
 """The part of a World that differs between databases.
 
-`StoreWorld` makes a World of a `Store`, and adds what all of them share: checks of arguments, group commit,
-recognising a repeated append, and hints within the process. Each method here keeps the rules of the `world.contract`
-method that it serves, gets checked arguments, and raises the contract's errors only.
+`StoreWorld` makes a World of a `Store`, and adds what all of them share: checks of arguments, group
+commit, recognising a repeated append, and hints within the process. Each method here keeps the
+rules of the `world.contract` method that it serves, gets checked arguments, and raises the
+contract's errors only.
 """
 
 from abc import ABC, abstractmethod
@@ -43,8 +44,9 @@ class StreamWrite:
 class Store(ABC):
     """`create`, `append` and `write` take a group, which should share one round trip and one sync.
 
-    They return an outcome for each member, in order, and raise only when the whole group's fate is unknown. No two
-    members of a group name the same run. A repeated append needs no care: refuse it like any stale one.
+    They return an outcome for each member, in order, and raise only when the whole group's fate is
+    unknown. No two members of a group name the same run. A repeated append needs no care: refuse it
+    like any stale one.
     """
 
     persistent: bool = True
@@ -54,7 +56,9 @@ class Store(ABC):
 
     @abstractmethod
     async def open(self, namespace: str, hints: Hints) -> None:
-        """Connect and migrate, leaving nothing open on failure. Publish other processes' hints to `hints`, if you can.
+        """Connect and migrate, leaving nothing open on failure.
+
+        Publish other processes' hints to `hints`, if you can.
 
         The `*_topics` functions of this module say which hints each write should give.
         """
@@ -109,7 +113,9 @@ class Store(ABC):
     async def read_inbox(self, uid: str, after: int, limit: int) -> Sequence[Message]: ...
 
     @abstractmethod
-    async def claim(self, definitions: Sequence[str], limit: int, lease_ms: int) -> Sequence[Claim]: ...
+    async def claim(
+        self, definitions: Sequence[str], limit: int, lease_ms: int
+    ) -> Sequence[Claim]: ...
 
     @abstractmethod
     async def claim_run(self, id: str, lease_ms: int) -> Claim | None: ...
@@ -132,7 +138,11 @@ def release_topics(release: Release | None) -> list[str]:
 
 
 def append_topics(batch: Batch) -> list[str]:
-    return [run_topic(batch.lease.uid), *release_topics(batch.release)] if batch.hint else release_topics(batch.release)
+    return (
+        [run_topic(batch.lease.uid), *release_topics(batch.release)]
+        if batch.hint
+        else release_topics(batch.release)
+    )
 
 
 def send_topics(uid: str) -> list[str]:

@@ -49,7 +49,9 @@ _is_uid = re.compile("[0-9a-f]{32}").fullmatch
 
 
 class StoreWorld(World):
-    """The store only ever sees well-formed uids, so it may use them as file names or parse them as numbers."""
+    """The store only ever sees well-formed uids, so it may use them as file names or parse them as
+    numbers.
+    """
 
     def __init__(self, store: Store, namespace: str) -> None:
         super().__init__(namespace)
@@ -64,7 +66,9 @@ class StoreWorld(World):
     @property
     def store(self) -> Store:
         if not self._is_open:
-            raise Invalid("The World is not open. Use it inside `async with open_world() as world:`.")
+            raise Invalid(
+                "The World is not open. Use it inside `async with open_world() as world:`."
+            )
         return self._store
 
     @property
@@ -97,14 +101,18 @@ class StoreWorld(World):
 class _Runs(Runs):
     def __init__(self, world: StoreWorld) -> None:
         self._world = world
-        self.group: GroupCommit[NewRun, Created] = GroupCommit(lambda group: world.store.create(group))
+        self.group: GroupCommit[NewRun, Created] = GroupCommit(
+            lambda group: world.store.create(group)
+        )
 
     async def create(self, new: NewRun) -> Created:
         if new.parent is not None and not _is_uid(new.parent.uid):
             if run := await self._world.store.get(new.id):
                 return Created(run, new=False)
             raise refusals.no_parent(new.parent)
-        created = await self.group.submit(new, new.id, len(new.message.payload) if new.message else 0)
+        created = await self.group.submit(
+            new, new.id, len(new.message.payload) if new.message else 0
+        )
         self._world.publish(create_topics(new))
         return created
 
@@ -161,7 +169,9 @@ class _Streams(Streams):
     def __init__(self, world: StoreWorld) -> None:
         super().__init__(world.hints)
         self._world = world
-        self.group: GroupCommit[StreamWrite, None] = GroupCommit(lambda group: world.store.write(group))
+        self.group: GroupCommit[StreamWrite, None] = GroupCommit(
+            lambda group: world.store.write(group)
+        )
 
     async def append(self, lease: Lease, name: str, after: int, payloads: Sequence[bytes]) -> None:
         check_name("stream name", name)
@@ -169,7 +179,9 @@ class _Streams(Streams):
         check_payloads(payloads)
         _check_lease(lease)
         try:
-            await self.group.submit(StreamWrite(lease, name, after, payloads), lease.uid, sum(map(len, payloads)))
+            await self.group.submit(
+                StreamWrite(lease, name, after, payloads), lease.uid, sum(map(len, payloads))
+            )
         except (LeaseLost, Conflict):
             try:
                 stored = (await self.read(lease.uid, name, after, len(payloads))).chunks
@@ -225,7 +237,11 @@ class _Queue(Queue):
 
     async def renew(self, leases: Sequence[Lease], lease_ms: int) -> Sequence[int | None]:
         check_number("lease length", lease_ms, 1)
-        known = [lease for lease in dict.fromkeys(leases) if _is_uid(lease.uid) and 0 <= lease.token <= MAX_NUMBER]
+        known = [
+            lease
+            for lease in dict.fromkeys(leases)
+            if _is_uid(lease.uid) and 0 <= lease.token <= MAX_NUMBER
+        ]
         lengths: dict[Lease, int | None] = {}
         for start in range(0, len(known), MAX_BATCH):
             some = known[start : start + MAX_BATCH]
@@ -239,7 +255,9 @@ class _Queue(Queue):
 
 
 def _is_repeat(stored: Sequence[Event | Chunk], lease: Lease, payloads: Sequence[bytes]) -> bool:
-    return [(entry.token, entry.payload) for entry in stored] == [(lease.token, payload) for payload in payloads]
+    return [(entry.token, entry.payload) for entry in stored] == [
+        (lease.token, payload) for payload in payloads
+    ]
 
 
 def _check_uid(uid: str) -> None:

@@ -1,4 +1,7 @@
-"""A thread that runs jobs in order. An executor would add a second future and its locks to every commit."""
+"""A thread that runs jobs in order.
+
+An executor would add a second future and its locks to every commit.
+"""
 
 import asyncio
 import threading
@@ -15,12 +18,15 @@ _Jobs = SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any], bool] | None]
 class Thread:
     def __init__(self, name: str) -> None:
         self._jobs: _Jobs = SimpleQueue()
-        # A daemon, so that a World left open does not keep the process alive. Stores survive being cut off.
+        # A daemon, so that a World left open does not keep the process alive. Stores survive being
+        # cut off.
         threading.Thread(target=_serve, args=[self._jobs], name=name, daemon=True).start()
         weakref.finalize(self, self._jobs.put, None)
 
     def submit(self, job: Callable[[], T], *, last: bool = False) -> asyncio.Future[T]:
-        """Cancelling skips a job that has not started, unless it is the `last`, after which the thread ends."""
+        """Cancelling skips a job that has not started, unless it is the `last`, after which the
+        thread ends.
+        """
         reply: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._jobs.put((job, reply, last))
         return reply

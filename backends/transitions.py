@@ -1,6 +1,8 @@
-"""The contract's rules as pure functions of a run's record, for stores that have no query language to state them in.
+"""The contract's rules as pure functions of a run's record, for stores that have no query language
+to state them in.
 
-Each returns the record after an operation, or raises the operation's refusal. `run` is None where there is no such run.
+Each returns the record after an operation, or raises the operation's refusal. `run` is None where
+there is no such run.
 """
 
 from dataclasses import replace
@@ -82,7 +84,9 @@ def stream_closed(run: Run | None, lease: Lease, name: str, *, dropped: bool) ->
 
 def stream_dropped(run: Run | None, lease: Lease, name: str) -> Run:
     run = fenced(run, lease)
-    return replace(run, streams={other: length for other, length in run.streams.items() if other != name})
+    return replace(
+        run, streams={other: length for other, length in run.streams.items() if other != name}
+    )
 
 
 def sent(run: Run, now: int) -> Run:
@@ -122,7 +126,10 @@ def matches(run: Run, query: RunQuery) -> bool:
         and (query.definitions is None or run.definition in query.definitions)
         and (query.statuses is None or run.status in query.statuses)
         and query.labels.items() <= run.labels.items()
-        and (query.parent_uid is None or (run.parent is not None and run.parent.uid == query.parent_uid))
+        and (
+            query.parent_uid is None
+            or (run.parent is not None and run.parent.uid == query.parent_uid)
+        )
         and (query.created_before is None or run.created_at < query.created_before)
         and (query.updated_before is None or run.updated_at < query.updated_before)
     )

@@ -7,7 +7,19 @@ import platform
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks import chart, claiming, growth, imports, latency, profile, replay, scaling, space, steps, streaming
+from benchmarks import (
+    chart,
+    claiming,
+    growth,
+    imports,
+    latency,
+    profile,
+    replay,
+    scaling,
+    space,
+    steps,
+    streaming,
+)
 from benchmarks.report import table
 from benchmarks.storage import NAMES, storage
 
@@ -32,31 +44,68 @@ class Bench:
 
     def profile(self) -> None:
         for shape in steps.SHAPES:
-            head = ["µs a step", "In all", "Write in flight", "Event loop's CPU", "Other threads' CPU", "Steps a write"]
+            head = [
+                "µs a step",
+                "In all",
+                "Write in flight",
+                "Event loop's CPU",
+                "Other threads' CPU",
+                "Steps a write",
+            ]
             rows = self._each(
-                lambda name, url, shape=shape: asyncio.run(profile.measure(name, url(), shape, self._rounds))
+                lambda name, url, shape=shape: asyncio.run(
+                    profile.measure(name, url(), shape, self._rounds)
+                )
             )
             table(f"Profile of the {shape}", head, rows)
 
     def replay(self) -> None:
         count = self._scaled(10_000)
-        rows = self._each(lambda name, url: asyncio.run(replay.measure(name, url(), self._rounds, count)))
-        table(f"Cold replay of {count:,} steps", ["Steps a second", "Replayed", "Live chain", "Ratio"], rows)
+        rows = self._each(
+            lambda name, url: asyncio.run(replay.measure(name, url(), self._rounds, count))
+        )
+        table(
+            f"Cold replay of {count:,} steps",
+            ["Steps a second", "Replayed", "Live chain", "Ratio"],
+            rows,
+        )
 
     def growth(self) -> None:
         turns, events = self._scaled(5000), self._scaled(100_000)
-        head = ["", "Turn 50", f"Turn {turns:,}", "Ratio", "Opening 1,000 events", f"Opening {events:,}", "Ratio"]
-        rows = self._each(lambda name, url: asyncio.run(growth.measure(name, url(), self._rounds, turns, events)))
+        head = [
+            "",
+            "Turn 50",
+            f"Turn {turns:,}",
+            "Ratio",
+            "Opening 1,000 events",
+            f"Opening {events:,}",
+            "Ratio",
+        ]
+        rows = self._each(
+            lambda name, url: asyncio.run(growth.measure(name, url(), self._rounds, turns, events))
+        )
         table("Long sessions", head, rows)
 
     def space(self) -> None:
         turns = self._scaled(400)
         rows = self._each(lambda name, url: asyncio.run(space.measure(name, url(), turns)))
-        table(f"{turns} turns of 2 KB", ["Bytes", "Text", "Events", "Stored", "Stored over text"], rows)
+        table(
+            f"{turns} turns of 2 KB",
+            ["Bytes", "Text", "Events", "Stored", "Stored over text"],
+            rows,
+        )
 
     def claiming(self) -> None:
         count = self._scaled(100_000)
-        head = ["", "Claim, none", f"Claim, {count:,}", "Ratio", "Worker, none", f"Worker, {count:,}", "Start-up"]
+        head = [
+            "",
+            "Claim, none",
+            f"Claim, {count:,}",
+            "Ratio",
+            "Worker, none",
+            f"Worker, {count:,}",
+            "Start-up",
+        ]
         rows = []
         for backend in self._backends:
             with storage(backend) as url:
@@ -73,16 +122,28 @@ class Bench:
         with storage("postgres") as url:
             row = asyncio.run(streaming.measure(url(), count, self._scaled(30)))
         head = ["Worker's peak memory", "Tokens a second", "Delay to the reader", "99th percentile"]
-        table(f"{count:,} sessions streaming in one worker, on Postgres, with no lease lost", head, [row])
+        table(
+            f"{count:,} sessions streaming in one worker, on Postgres, with no lease lost",
+            head,
+            [row],
+        )
 
     def scaling(self) -> None:
         runs = self._scaled(2000)
         with storage("postgres") as url:
             rows = scaling.measure(url(), max(self._rounds // 3, 1), runs)
-            table(f"{runs:,} runs of 20 steps, on Postgres", ["Workers", "Steps a second", "Cores they use"], rows)
+            table(
+                f"{runs:,} runs of 20 steps, on Postgres",
+                ["Workers", "Steps a second", "Cores they use"],
+                rows,
+            )
 
     def imports(self) -> None:
-        table("Importing", ["`import harness`", "`import dbos`", "Ratio"], [imports.measure(self._rounds)])
+        table(
+            "Importing",
+            ["`import harness`", "`import dbos`", "Ratio"],
+            [imports.measure(self._rounds)],
+        )
 
     def _scaled(self, size: int) -> int:
         return max(round(size * self._scale), 1)
@@ -97,17 +158,30 @@ def main() -> None:
     measures = [name for name in vars(Bench) if not name.startswith("_")]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("measure", nargs="*", help=f"any of {', '.join(measures)}; all by default")
-    parser.add_argument("--backend", action="append", choices=NAMES, help="may be repeated; all by default")
+    parser.add_argument(
+        "--backend", action="append", choices=NAMES, help="may be repeated; all by default"
+    )
     parser.add_argument("--rounds", type=int, default=9, help="how many turns each side takes")
-    parser.add_argument("--scale", type=float, default=1, help="shrinks long runs, sessions and backlogs")
-    parser.add_argument("--width", type=int, help="how many threads or connections each peer's runs share")
+    parser.add_argument(
+        "--scale", type=float, default=1, help="shrinks long runs, sessions and backlogs"
+    )
+    parser.add_argument(
+        "--width", type=int, help="how many threads or connections each peer's runs share"
+    )
     parser.add_argument("--chart", type=Path, help="write the steps on Postgres to this SVG file")
     options = parser.parse_args()
     if unknown := [name for name in options.measure if name not in measures]:
         parser.error(f"there is no measure {unknown[0]!r}; choose from {', '.join(measures)}")
-    if options.rounds < 1 or not options.scale > 0 or (options.width is not None and options.width < 1):
+    if (
+        options.rounds < 1
+        or not options.scale > 0
+        or (options.width is not None and options.width < 1)
+    ):
         parser.error("--rounds, --scale and --width must be above 0")
-    print(f"Python {platform.python_version()}, {platform.platform()}, {os.cpu_count()} cores, {options.rounds} rounds")
+    print(
+        f"Python {platform.python_version()}, {platform.platform()}, {os.cpu_count()} cores, "
+        f"{options.rounds} rounds"
+    )
     for name in options.measure or measures:
         getattr(Bench(options), name)()
 

@@ -29,8 +29,15 @@ def _marks(rates: Rates) -> Iterator[str]:
     for row, entrant in enumerate(rates):
         yield f'<text x="12" y="{76 + row * _ROW}">{escape(entrant.name)}</text>'
     for panel, (shape, (runs, count)) in enumerate(SHAPES.items()):
-        left, medians = _LABELS + panel * _PANEL, {entrant: median(own[shape]) for entrant, own in rates.items()}
-        heading = f"One run of {count} steps" if runs == 1 else f"{runs} runs of {count} steps, started together"
+        left, medians = (
+            _LABELS + panel * _PANEL,
+            {entrant: median(own[shape]) for entrant, own in rates.items()},
+        )
+        heading = (
+            f"One run of {count} steps"
+            if runs == 1
+            else f"{runs} runs of {count} steps, started together"
+        )
         yield f'<text x="{left}" y="52" fill="#59636e">{heading}</text>'
         for row, (entrant, rate) in enumerate(medians.items()):
             top, length = 62 + row * _ROW, round(_BARS * rate / max(medians.values()))

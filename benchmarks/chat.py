@@ -25,7 +25,9 @@ class InstantModel:
 
     async def respond(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelResponse:
         on_text(reply := text())
-        return ModelResponse((Text(reply),), Usage(len(request.messages) * TEXT_BYTES // 4, TEXT_BYTES // 4))
+        return ModelResponse(
+            (Text(reply),), Usage(len(request.messages) * TEXT_BYTES // 4, TEXT_BYTES // 4)
+        )
 
 
 def agent(**options: int) -> Agent:

@@ -1,6 +1,7 @@
 """A service in a process of its own, so that contenders share no interpreter, heap or event loop.
 
-A service is an async context manager that yields an async function. Requests and replies are lines of JSON.
+A service is an async context manager that yields an async function. Requests and replies are lines
+of JSON.
 """
 
 import asyncio
@@ -23,7 +24,12 @@ class Child:
 
     def __enter__(self) -> Self:
         self._process = subprocess.Popen(
-            self._command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1
+            self._command,
+            cwd=ROOT,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            bufsize=1,
         )
         self.pid = self._process.pid
         try:

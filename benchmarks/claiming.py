@@ -21,7 +21,9 @@ async def measure(backend: str, urls: tuple[str, str], rounds: int, count: int) 
     """Where the two URLs are the same, the namespaces keep the Worlds apart."""
     async with world_at(backend, urls[1], "full") as filling:
         for start in range(0, count, 500):
-            await asyncio.gather(*(_add_resting(filling, number) for number in range(start, min(start + 500, count))))
+            await asyncio.gather(
+                *(_add_resting(filling, number) for number in range(start, min(start + 500, count)))
+            )
     rows = [[NAMES[backend], *await _compare(backend, urls, rounds)]]
     if backend == "postgres":
         # Autovacuum does this within a minute or so.
@@ -41,7 +43,11 @@ async def _compare(backend: str, urls: tuple[str, str], rounds: int) -> list[str
     megabytes = []
     for world, url in zip(seconds, urls, strict=True):
         with Child(
-            "benchmarks.workers:worker", "benchmarks.contenders.ours:steps", backend, url, world.namespace
+            "benchmarks.workers:worker",
+            "benchmarks.contenders.ours:steps",
+            backend,
+            url,
+            world.namespace,
         ) as it:
             scan = it.ask("seconds")
             megabytes.append(it.ask("megabytes"))
@@ -51,15 +57,27 @@ async def _compare(backend: str, urls: tuple[str, str], rounds: int) -> list[str
 
 
 async def _add_resting(world: World, number: int) -> None:
-    """Each was held once. Half are finished, and half wait for a timer. They have the definition that is claimed."""
-    status, release = ("completed", Release(0)) if number % 2 else ("waiting", Release(0, DAY_MS + number))
-    created = await world.runs.create(NewRun(f"resting-{number}", DEFINITION, "running", lease_ms=10_000))
+    """Each was held once.
+
+    Half are finished, and half wait for a timer. They have the definition that is claimed.
+    """
+    status, release = (
+        ("completed", Release(0)) if number % 2 else ("waiting", Release(0, DAY_MS + number))
+    )
+    created = await world.runs.create(
+        NewRun(f"resting-{number}", DEFINITION, "running", lease_ms=10_000)
+    )
     assert created.lease is not None
-    await world.events.append(Batch(created.lease, 0, [status.encode()], status=status, release=release, hint=False))
+    await world.events.append(
+        Batch(created.lease, 0, [status.encode()], status=status, release=release, hint=False)
+    )
 
 
 async def _claim(world: World) -> float:
-    news = [NewRun(uuid.uuid4().hex, DEFINITION, "pending", message=NewMessage("k", "d", b"")) for _ in range(DUE)]
+    news = [
+        NewRun(uuid.uuid4().hex, DEFINITION, "pending", message=NewMessage("k", "d", b""))
+        for _ in range(DUE)
+    ]
     await asyncio.gather(*map(world.runs.create, news))
     began = time.perf_counter()
     claims = await world.queue.claim([DEFINITION], 100, 10_000)

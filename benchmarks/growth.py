@@ -29,7 +29,8 @@ async def measure(backend: str, url: str, rounds: int, turns: int, events: int) 
         for session, length in ((old, events), (short, 1000)):
             while await _hurry(session, 20) < length:
                 pass
-        # Both move on between rounds, as the cost of opening depends on the distance from the last snapshot.
+        # Both move on between rounds, as the cost of opening depends on the distance from the last
+        # snapshot.
         for _ in range(rounds * 3):
             for session, opens in ((short, short_opens), (old, long_opens)):
                 await chat.talk(session, 1)
@@ -54,7 +55,10 @@ async def _a_turn(session: Session) -> float:
 
 
 async def _opening(backend: str, url: str, id: str) -> float:
-    """In a new World with no cache. `messages` folds the session as a worker does that takes it on."""
+    """In a new World with no cache.
+
+    `messages` folds the session as a worker does that takes it on.
+    """
     async with Runtime(world=world_at(backend, url), worker=False) as runtime:
         await runtime.list(limit=1)
         began = time.perf_counter()

@@ -1,4 +1,6 @@
-"""From `send` to the first streamed token, with the worker in another process, beside a bare commit."""
+"""From `send` to the first streamed token, with the worker in another process, beside a bare
+commit.
+"""
 
 import asyncio
 import time

@@ -1,4 +1,7 @@
-"""Where our steps' time goes. A write in flight and the event loop's work overlap, so the parts need not add up."""
+"""Where our steps' time goes.
+
+A write in flight and the event loop's work overlap, so the parts need not add up.
+"""
 
 import asyncio
 import time
@@ -30,7 +33,10 @@ class _TimedAppends:
 
 
 async def measure(backend: str, url: str, shape: str, rounds: int) -> list[str]:
-    """Microseconds a step: in all, with a write in flight, of the loop's CPU, of other threads'. Then steps a write."""
+    """Microseconds a step: in all, with a write in flight, of the loop's CPU, of other threads'.
+
+    Then steps a write.
+    """
     (runs, count), samples = SHAPES[shape], []
     world: Any = world_at(backend, url)
     async with Runtime(steps, world=world) as runtime:
@@ -41,11 +47,22 @@ async def measure(backend: str, url: str, shape: str, rounds: int) -> list[str]:
 
         def counters() -> list[float]:
             loop = time.thread_time()
-            return [time.perf_counter(), appends.seconds, loop, time.process_time() - loop, appends.count]
+            return [
+                time.perf_counter(),
+                appends.seconds,
+                loop,
+                time.process_time() - loop,
+                appends.count,
+            ]
 
         for _ in range(rounds + 1):
             before = counters()
             await asyncio.gather(*(run() for _ in range(runs)))
-            samples.append([(end - start) / (runs * count) for start, end in zip(before, counters(), strict=True)])
+            samples.append(
+                [
+                    (end - start) / (runs * count)
+                    for start, end in zip(before, counters(), strict=True)
+                ]
+            )
     *seconds, writes = map(median, zip(*samples[1:], strict=True))
     return [*(f"{max(each, 0) * 1e6:,.0f}" for each in seconds), f"{1 / writes:.0f}"]

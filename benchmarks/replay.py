@@ -29,7 +29,9 @@ async def measure(backend: str, url: str, rounds: int, count: int) -> list[str]:
     replayed, live = [], []
     for number in range(rounds + 1):
         arrived = asyncio.Event()
-        async with Runtime(steps, long_run, world=world_at(backend, url), deps=nullcontext(arrived)) as runtime:
+        async with Runtime(
+            steps, long_run, world=world_at(backend, url), deps=nullcontext(arrived)
+        ) as runtime:
             run = await runtime.start(long_run, count, id="long")
             if number:
                 work.effects, began = 0, time.perf_counter()
@@ -43,4 +45,8 @@ async def measure(backend: str, url: str, rounds: int, count: int) -> list[str]:
             began = time.perf_counter()
             await (await runtime.start(steps, 500)).result()
             live.append(500 / (time.perf_counter() - began))
-    return [f"{median(replayed):,.0f}", f"{median(live):,.0f}", at_least(median(replayed) / median(live), 10)]
+    return [
+        f"{median(replayed):,.0f}",
+        f"{median(live):,.0f}",
+        at_least(median(replayed) / median(live), 10),
+    ]

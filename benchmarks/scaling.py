@@ -28,7 +28,13 @@ def measure(url: str, rounds: int, runs: int) -> Iterator[list[str]]:
 async def _work_off(url: str, namespace: str, processes: int, runs: int) -> tuple[float, float]:
     """Gives steps a second, and the cores that the workers used."""
     with ExitStack() as stack:
-        arguments = "benchmarks.workers:worker", "benchmarks.contenders.ours:steps", "postgres", url, namespace
+        arguments = (
+            "benchmarks.workers:worker",
+            "benchmarks.contenders.ours:steps",
+            "postgres",
+            url,
+            namespace,
+        )
         workers = [stack.enter_context(Child(*arguments)) for _ in range(processes)]
         cpu = sum(worker.ask("cpu") for worker in workers)
         for worker in workers:
@@ -42,6 +48,8 @@ async def _work_off(url: str, namespace: str, processes: int, runs: int) -> tupl
                 await asyncio.sleep(0.02)
             seconds = time.perf_counter() - began
             cpu = sum(worker.ask("cpu") for worker in workers) - cpu
-            if set(await asyncio.gather(*(run.result() for run in started))) != {STEPS * len(PAYLOAD)}:
+            if set(await asyncio.gather(*(run.result() for run in started))) != {
+                STEPS * len(PAYLOAD)
+            }:
                 raise RuntimeError("A run gave a wrong result.")
     return runs * STEPS / seconds, cpu / seconds

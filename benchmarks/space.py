@@ -21,16 +21,22 @@ AGENT = chat.agent()
 
 async def measure(backend: str, url: str, turns: int) -> list[str]:
     ahead = 0.0
-    async with Runtime(AGENT, world=world_at(backend, url), clock=lambda: time.time() + ahead) as runtime:
+    async with Runtime(
+        AGENT, world=world_at(backend, url), clock=lambda: time.time() + ahead
+    ) as runtime:
         session = await runtime.session(AGENT)
         empty = await SIZES[backend](url)
         await chat.talk(session, turns)
-        # The last turns' chunks outlast them by five minutes. Any message wakes the session, which then drops them.
+        # The last turns' chunks outlast them by five minutes. Any message wakes the session, which
+        # then drops them.
         ahead = 3600
         await session.cancel(queued=True)
         while (run := await runtime.world.runs.get(session.id)).streams or run.held:
             await asyncio.sleep(0.02)
-        pages = [await runtime.world.events.read(run.uid, after) for after in range(0, run.last_seq, 1000)]
+        pages = [
+            await runtime.world.events.read(run.uid, after)
+            for after in range(0, run.last_seq, 1000)
+        ]
     events = sum(len(event.payload) for page in pages for event in page)
     stored, text = await SIZES[backend](url) - empty, turns * 2 * chat.TEXT_BYTES
     return [f"{text:,}", f"{events:,}", f"{stored:,}", at_most(stored / text, 2)]
@@ -40,9 +46,18 @@ async def _postgres(url: str) -> int:
     """Tables and indexes, less the dead rows whose space later writes reuse."""
     connection = await asyncpg.connect(url)
     try:
-        tables = [name for (name,) in await connection.fetch("SELECT relid::regclass::text FROM pg_stat_user_tables")]
+        tables = [
+            name
+            for (name,) in await connection.fetch(
+                "SELECT relid::regclass::text FROM pg_stat_user_tables"
+            )
+        ]
         await connection.execute(f"VACUUM FULL {', '.join(tables)}")
-        return int(await connection.fetchval("SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables"))
+        return int(
+            await connection.fetchval(
+                "SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables"
+            )
+        )
     finally:
         await connection.close()
 
@@ -65,11 +80,22 @@ async def _redis(url: str) -> int:
 
 
 async def _mongodb(url: str) -> int:
-    """Documents, before the server compresses them. Left out are indexes and the capped collection of hints."""
+    """Documents, before the server compresses them.
+
+    Left out are indexes and the capped collection of hints.
+    """
     client: AsyncMongoClient[Any] = AsyncMongoClient(url)
     async with client:
         names = ("durable_world_runs", "durable_world_pieces")
-        return sum([(await client["durable_world"].command("collStats", name))["size"] for name in names])
+        return sum(
+            [(await client["durable_world"].command("collStats", name))["size"] for name in names]
+        )
 
 
-SIZES = {"postgres": _postgres, "local": _local, "turso": _turso, "redis": _redis, "mongodb": _mongodb}
+SIZES = {
+    "postgres": _postgres,
+    "local": _local,
+    "turso": _turso,
+    "redis": _redis,
+    "mongodb": _mongodb,
+}

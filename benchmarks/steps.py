@@ -1,4 +1,7 @@
-"""Steps a second, beside the peers and a bare synced write. All take turns on one server, each in its own process."""
+"""Steps a second, beside the peers and a bare synced write.
+
+All take turns on one server, each in its own process.
+"""
 
 import asyncio
 import copy
@@ -34,7 +37,10 @@ class Contest(NamedTuple):
 
 
 def _peers(backend: str, width: int) -> list[Entrant]:
-    return [Entrant("DBOS", "with_dbos", backend, width), Entrant("LangGraph", "with_langgraph", backend, width)]
+    return [
+        Entrant("DBOS", "with_dbos", backend, width),
+        Entrant("LangGraph", "with_langgraph", backend, width),
+    ]
 
 
 CONTESTS = {
@@ -73,19 +79,26 @@ CONTESTS = {
 Rates = dict[Entrant, dict[str, list[float]]]
 """Steps a second in each round, by shape."""
 Rate = Callable[[int, int], Awaitable[tuple[float, float]]]
-"""Times runs of steps. Gives steps a second, and the share of that time for which the process was on a core."""
+"""Times runs of steps.
+
+Gives steps a second, and the share of that time for which the process was on a core.
+"""
 
 
 @asynccontextmanager
 async def timed(module: str, backend: str, url: str, *width: int) -> AsyncIterator[Rate]:
-    async with importlib.import_module(f"benchmarks.contenders.{module}").contender(backend, url, *width) as run:
+    async with importlib.import_module(f"benchmarks.contenders.{module}").contender(
+        backend, url, *width
+    ) as run:
 
         async def rate(runs: int, count: int) -> tuple[float, float]:
             work.effects, began, cpu = 0, time.perf_counter(), time.process_time()
             results = await asyncio.gather(*(run(count) for _ in range(runs)))
             seconds = time.perf_counter() - began
             if results != [count * len(work.PAYLOAD)] * runs or work.effects != runs * count:
-                raise RuntimeError(f"{module} ran {work.effects} of {runs * count} steps, or gave a wrong result.")
+                raise RuntimeError(
+                    f"{module} ran {work.effects} of {runs * count} steps, or gave a wrong result."
+                )
             return runs * count / seconds, (time.process_time() - cpu) / seconds
 
         yield rate
@@ -93,13 +106,20 @@ async def timed(module: str, backend: str, url: str, *width: int) -> AsyncIterat
 
 def measure(backend: str, rounds: int, width: int | None) -> Rates:
     contest = CONTESTS[backend]
-    entrants = [each._replace(width=width) if each.width and width else each for each in contest.entrants]
+    entrants = [
+        each._replace(width=width) if each.width and width else each for each in contest.entrants
+    ]
     rates: Rates = {entrant: {shape: [] for shape in SHAPES} for entrant in entrants}
     shares = copy.deepcopy(rates)
     with storage(backend) as new_url, ExitStack() as stack:
         children = {}
         for entrant in entrants:
-            arguments = [entrant.module, entrant.backend, new_url(), *([entrant.width] if entrant.width else [])]
+            arguments = [
+                entrant.module,
+                entrant.backend,
+                new_url(),
+                *([entrant.width] if entrant.width else []),
+            ]
             child = Child("benchmarks.steps:timed", *arguments)
             children[entrant] = stack.enter_context(child)
             for size in SHAPES.values():
@@ -114,7 +134,15 @@ def measure(backend: str, rounds: int, width: int | None) -> Rates:
                     rates[entrant][shape].append(rate)
                     shares[entrant][shape].append(share)
                     child.pause()
-    head = ["Steps a second", "Chain", "Fleet", "Chain ratio", "Fleet ratio", "CPU, chain", "CPU, fleet"]
+    head = [
+        "Steps a second",
+        "Chain",
+        "Fleet",
+        "Chain ratio",
+        "Fleet ratio",
+        "CPU, chain",
+        "CPU, fleet",
+    ]
     table(contest.title, head, _rows(contest, rates, shares))
     return rates
 
@@ -123,7 +151,9 @@ def _rows(contest: Contest, rates: Rates, shares: Rates) -> Iterator[list[str]]:
     others = [each for each in rates if each.module != "ours"]
     rivals = [each for each in others if each.module != "bare"] or others
     for entrant, own in rates.items():
-        cells = [f"{median(each):,.0f} ({min(each):,.0f} to {max(each):,.0f})" for each in own.values()]
+        cells = [
+            f"{median(each):,.0f} ({min(each):,.0f} to {max(each):,.0f})" for each in own.values()
+        ]
         for shape, target in contest.targets.items():
             best = max((rates[rival][shape] for rival in rivals), key=median)
             ratio = median(ours / theirs for ours, theirs in zip(own[shape], best, strict=True))

@@ -12,12 +12,21 @@ from backends import open_world
 from conformance.servers import MongoDB, Postgres, Redis
 from world import World
 
-NAMES = {"postgres": "Postgres", "local": "Local files", "turso": "Turso file", "redis": "Redis", "mongodb": "MongoDB"}
+NAMES = {
+    "postgres": "Postgres",
+    "local": "Local files",
+    "turso": "Turso file",
+    "redis": "Redis",
+    "mongodb": "MongoDB",
+}
 
 
 @contextmanager
 def storage(backend: str) -> Iterator[Callable[[], str]]:
-    """Yields a function that gives the URL or path of a new database. On Redis and MongoDB it is always the same."""
+    """Yields a function that gives the URL or path of a new database.
+
+    On Redis and MongoDB it is always the same.
+    """
     numbers = itertools.count()
     if backend == "postgres":
         with Postgres() as postgres:
@@ -32,7 +41,9 @@ def storage(backend: str) -> Iterator[Callable[[], str]]:
 
 
 def world_at(backend: str, url: str, namespace: str = "bench") -> World:
-    return open_world(backend, namespace=namespace, **{"data_dir" if backend == "local" else "url": url})
+    return open_world(
+        backend, namespace=namespace, **{"data_dir" if backend == "local" else "url": url}
+    )
 
 
 async def _new_database(url: str, name: str) -> str:

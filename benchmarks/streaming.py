@@ -18,7 +18,10 @@ TOKENS_A_SECOND = 20
 
 
 class SteadyModel:
-    """Waits until as many calls are open as the message says. Then each streams the time, as often as it says."""
+    """Waits until as many calls are open as the message says.
+
+    Then each streams the time, as often as it says.
+    """
 
     name = "steady"
 
@@ -60,12 +63,21 @@ async def measure(url: str, count: int, seconds: int) -> list[str]:
             await asyncio.sleep(0.2)
         raise RuntimeError(f"The worker lost at least {len(taken)} leases.")
 
-    with Child("benchmarks.workers:worker", "benchmarks.streaming:AGENT", "postgres", url, "bench", count) as worker:
-        async with Runtime(world=world_at("postgres", url), worker=False) as client, asyncio.TaskGroup() as group:
+    with Child(
+        "benchmarks.workers:worker", "benchmarks.streaming:AGENT", "postgres", url, "bench", count
+    ) as worker:
+        async with (
+            Runtime(world=world_at("postgres", url), worker=False) as client,
+            asyncio.TaskGroup() as group,
+        ):
             sessions = await asyncio.gather(*(client.session(AGENT) for _ in range(count)))
             claiming = group.create_task(rival(client.world))
             await asyncio.wait([group.create_task(follow(session)) for session in sessions])
             claiming.cancel()
         megabytes = worker.ask("megabytes")
     memory = f"{megabytes:.0f} MB ({'met' if megabytes < 250 else 'missed'}: 250)"
-    return [memory, f"{len(delays) / seconds:,.0f}", *(f"{quantiles(delays, n=100)[n]:.2f} s" for n in (49, 98))]
+    return [
+        memory,
+        f"{len(delays) / seconds:,.0f}",
+        *(f"{quantiles(delays, n=100)[n]:.2f} s" for n in (49, 98)),
+    ]

@@ -17,10 +17,15 @@ async def worker(
     definition: str, backend: str, url: str, namespace: str = "bench", concurrency: int = 100
 ) -> AsyncIterator[Callable[[str], Awaitable[float]]]:
     world, began = world_at(backend, url, namespace), time.perf_counter()
-    async with Runtime(pkgutil.resolve_name(definition), world=world, concurrency=concurrency) as runtime:
+    async with Runtime(
+        pkgutil.resolve_name(definition), world=world, concurrency=concurrency
+    ) as runtime:
 
         async def answer(question: str) -> float:
-            """`cpu` is the time used so far. The others wait until it is out of work: `seconds`, peak `megabytes`."""
+            """`cpu` is the time used so far.
+
+            The others wait until it is out of work: `seconds`, peak `megabytes`.
+            """
             if question == "cpu":
                 return time.process_time()
             await runtime.drain()
@@ -33,4 +38,6 @@ def _peak_bytes() -> int:
     # On Linux, ru_maxrss starts from the size of the parent.
     with suppress(FileNotFoundError):
         return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )

@@ -1,6 +1,7 @@
 """The suite that every World must pass.
 
-Subclass `WorldSuite` in a pytest suite. Without pytest, `await check.run(target, settings)` for each of `CHECKS`.
+Subclass `WorldSuite` in a pytest suite. Without pytest, `await check.run(target, settings)` for
+each of `CHECKS`.
 """
 
 from typing import TYPE_CHECKING

@@ -28,14 +28,22 @@ _FACETS = {
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser("python -m conformance", description=(__doc__ or "").partition(": ")[2])
-    parser.add_argument("target", nargs="?", help="a backend's name or module:factory; else WORKFLOW_TARGET_WORLD")
-    parser.add_argument("-k", metavar="TEXT", action="append", help="only checks whose name has this; repeatable")
+    parser = argparse.ArgumentParser(
+        "python -m conformance", description=(__doc__ or "").partition(": ")[2]
+    )
+    parser.add_argument(
+        "target", nargs="?", help="a backend's name or module:factory; else WORKFLOW_TARGET_WORLD"
+    )
+    parser.add_argument(
+        "-k", metavar="TEXT", action="append", help="only checks whose name has this; repeatable"
+    )
     parser.add_argument("-x", action="store_true", help="stop at the first failure")
     parser.add_argument("--seed", type=int, help="of the random scripts")
     parser.add_argument("--list", action="store_true", help="print each check's rule, and run none")
     options = parser.parse_args()
-    checks = [check for check in CHECKS.values() if any(text in check.name for text in options.k or [""])]
+    checks = [
+        check for check in CHECKS.values() if any(text in check.name for text in options.k or [""])
+    ]
     if not checks:
         parser.error("no check has that in its name; --list shows them")
     if options.list:
@@ -69,7 +77,10 @@ async def _run(target: str | None, checks: Sequence[Check], stop_early: bool) ->
             await check.run(target, {})
         except Exception as error:
             failed[_facet(check)] += 1
-            unplanned = f"{check.name}\nOpening, closing or destroying raised {type(error).__name__}: {error}"
+            unplanned = (
+                f"{check.name}\nOpening, closing or destroying raised {type(error).__name__}: "
+                f"{error}"
+            )
             failures.append(str(error) if isinstance(error, Violation) else unplanned)
             print("F", end="", flush=True)
             if stop_early:
@@ -92,7 +103,9 @@ def _facet(check: Check) -> str:
 
 
 def _inert(text: str) -> str:
-    return re.sub("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+    return re.sub(
+        "[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,6 @@
-"""What a check is given: an open World in a throwaway namespace, and short ways to set runs up and look at them."""
+"""What a check is given: an open World in a throwaway namespace, and short ways to set runs up and
+look at them.
+"""
 
 import secrets
 from collections.abc import AsyncIterator, Mapping
@@ -22,7 +24,9 @@ def message(key: str) -> NewMessage:
 
 
 def new_run(id: str | None = None, **options: Any) -> NewRun:
-    return NewRun(id or secrets.token_hex(8), **{"definition": DEFINITION, "status": "pending", **options})
+    return NewRun(
+        id or secrets.token_hex(8), **{"definition": DEFINITION, "status": "pending", **options}
+    )
 
 
 def namespace_name() -> str:
@@ -39,7 +43,10 @@ class Namespace:
         self._latest: World | None = None
 
     def world(self) -> World:
-        """A new, unopened World. One that is not persistent is all there is of its data, so it is given again."""
+        """A new, unopened World.
+
+        One that is not persistent is all there is of its data, so it is given again.
+        """
         if self._latest is None or self._latest.persistent:
             self._latest = open_world(self.target, **self.settings)
         return self._latest
@@ -55,7 +62,10 @@ class Namespace:
 
 
 class Context:
-    """One connection to one namespace. What it opens is closed, and what it makes is destroyed, when it ends."""
+    """One connection to one namespace.
+
+    What it opens is closed, and what it makes is destroyed, when it ends.
+    """
 
     def __init__(self, namespace: Namespace, world: World, cleanup: AsyncExitStack) -> None:
         self.namespace = namespace
@@ -71,7 +81,9 @@ class Context:
         return await self._cleanup.enter_async_context(self.namespace.open())
 
     def spare_namespace(self, name: str | None = None) -> Namespace:
-        """An empty namespace that was never opened, for a check to open, close and destroy as it likes."""
+        """An empty namespace that was never opened, for a check to open, close and destroy as it
+        likes.
+        """
         spare = Namespace(self.namespace.target, self.namespace.settings, name or namespace_name())
         self._cleanup.push_async_callback(spare.destroy)
         return spare
@@ -149,7 +161,9 @@ class Context:
             query = replace(query, cursor=page.cursor)
 
     async def now(self) -> int:
-        """The time on the storage server's clock, which the contract shows only as the timestamps of runs."""
+        """The time on the storage server's clock, which the contract shows only as the timestamps
+        of runs.
+        """
         probe = await self.create(definition="clock")
         await self.runs.delete(probe.uid)
         return probe.created_at
@@ -157,7 +171,9 @@ class Context:
     async def tick(self, ms: int = 0) -> int:
         """Wait until the storage server's clock has moved by more than `ms`, and return it."""
         start = await self.now()
-        return await expect.eventually("that the server's clock moves", self.now, lambda now: now > start + ms)
+        return await expect.eventually(
+            "that the server's clock moves", self.now, lambda now: now > start + ms
+        )
 
     @asynccontextmanager
     async def unchanged(self, uid: str, what: str) -> AsyncIterator[None]:
@@ -168,7 +184,9 @@ class Context:
         await self.tick()
         yield
         expect.same_run(f"the run after {what}", await self.get(uid), run)
-        expect.equal(f"the log, inbox and streams after {what}", await self._contents(run), contents)
+        expect.equal(
+            f"the log, inbox and streams after {what}", await self._contents(run), contents
+        )
 
     @asynccontextmanager
     async def due_in(self, uid: str, ms: int, what: str) -> AsyncIterator[None]:
@@ -176,7 +194,12 @@ class Context:
         start = await self.now()
         yield
         # A server may round one time down and another up.
-        expect.between(f"due_at after {what}", (await self.get(uid)).due_at, start + ms - 1, await self.now() + ms + 1)
+        expect.between(
+            f"due_at after {what}",
+            (await self.get(uid)).due_at,
+            start + ms - 1,
+            await self.now() + ms + 1,
+        )
 
     async def _contents(self, run: Run) -> object:
         pages = {name: await self.streams.read(run.uid, name) for name in run.streams}
@@ -188,7 +211,8 @@ class Context:
 async def open_context(target: str | None, settings: Mapping[str, Any]) -> AsyncIterator[Context]:
     """Open `open_world(target, **settings)` in a new namespace, and destroy that afterwards.
 
-    A namespace in the settings or the environment is ignored, so that the suite never touches an application's data.
+    A namespace in the settings or the environment is ignored, so that the suite never touches an
+    application's data.
     """
     namespace = Namespace(target, settings, namespace_name())
     async with namespace.world() as world:

@@ -1,4 +1,7 @@
-"""Expectations that say what was expected and what came. Unlike `assert`, they need no pytest and survive `-O`."""
+"""Expectations that say what was expected and what came.
+
+Unlike `assert`, they need no pytest and survive `-O`.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
@@ -47,11 +50,17 @@ def between(what: str, got: int | None, least: int, most: int) -> None:
 def fields(what: str, record: object, /, **expected: object) -> None:
     """The record has these values. Only those that differ are shown."""
     wrong = [name for name, value in expected.items() if getattr(record, name) != value]
-    equal(what, {name: getattr(record, name) for name in wrong}, {name: expected[name] for name in wrong})
+    equal(
+        what,
+        {name: getattr(record, name) for name in wrong},
+        {name: expected[name] for name in wrong},
+    )
 
 
 def same_run(what: str, got: Run, expected: Run) -> None:
-    fields(what, got, **{field.name: getattr(expected, field.name) for field in dataclass_fields(Run)})
+    fields(
+        what, got, **{field.name: getattr(expected, field.name) for field in dataclass_fields(Run)}
+    )
 
 
 @contextmanager
@@ -67,7 +76,9 @@ def raises(error: type[Exception], what: str) -> Iterator[None]:
     raise Violation(f"Checking {what}:\n  expected {error.__name__}\n  got      no error")
 
 
-async def eventually(what: str, probe: Callable[[], Awaitable[T]], holds: Callable[[T], object] = bool) -> T:
+async def eventually(
+    what: str, probe: Callable[[], Awaitable[T]], holds: Callable[[T], object] = bool
+) -> T:
     """Poll until what `probe` returns holds, and return it."""
     loop = asyncio.get_running_loop()
     deadline = loop.time() + PATIENCE

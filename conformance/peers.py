@@ -1,6 +1,7 @@
 """Other processes on the namespace under test.
 
-A World that cannot be shared, as it is not persistent or its settings hold a live client, gets tasks instead.
+A World that cannot be shared, as it is not persistent or its settings hold a live client, gets
+tasks instead.
 """
 
 import asyncio
@@ -35,8 +36,13 @@ class Peer:
         """Return once a call would begin at once."""
 
     async def call(self, function: Callable[..., Awaitable[T]], *args: object) -> T:
-        """`await function(context, *args)` in the peer. The function must be at the top level of its module."""
-        self._context = self._context or await self._stack.enter_async_context(self._namespace.open())
+        """`await function(context, *args)` in the peer.
+
+        The function must be at the top level of its module.
+        """
+        self._context = self._context or await self._stack.enter_async_context(
+            self._namespace.open()
+        )
         call = self._call = asyncio.ensure_future(function(self._context, *args))
         await asyncio.wait([call])
         if call.cancelled():
@@ -63,7 +69,12 @@ class ProcessPeer(Peer):
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
         pipe = asyncio.subprocess.PIPE
         self._process = await asyncio.create_subprocess_exec(
-            sys.executable, "-c", f"import {self.module} as peer; peer.main()", stdin=pipe, stdout=pipe, env=environment
+            sys.executable,
+            "-c",
+            f"import {self.module} as peer; peer.main()",
+            stdin=pipe,
+            stdout=pipe,
+            env=environment,
         )
         await self.ask((self._namespace.target, self._namespace.settings))
 
@@ -121,7 +132,9 @@ async def _serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     reader = asyncio.StreamReader()
-    await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), sys.stdin)
+    await asyncio.get_running_loop().connect_read_pipe(
+        lambda: asyncio.StreamReaderProtocol(reader), sys.stdin
+    )
     target, settings = await _read(reader)
     namespace = Namespace(target, settings, settings["namespace"])
     # Imports the driver, so that the first call starts with opening.
@@ -135,7 +148,10 @@ async def _serve() -> None:
         try:
             reply = await peer.call(*request), None
         except Exception as error:
-            reply = None, str(error) if isinstance(error, Violation) else f"{type(error).__name__}: {error}"
+            reply = (
+                None,
+                str(error) if isinstance(error, Violation) else f"{type(error).__name__}: {error}",
+            )
 
 
 def main() -> None:

@@ -19,10 +19,13 @@ class Check:
     rule: str
     body: Body
 
-    async def run(self, target: str | None, settings: Mapping[str, Any], *, timeout: float = 120) -> None:
+    async def run(
+        self, target: str | None, settings: Mapping[str, Any], *, timeout: float = 120
+    ) -> None:
         """Run in a throwaway namespace, and raise `Violation` if the World breaks the rule.
 
-        A World that cannot be opened at all raises its own error, as that says nothing about the rule.
+        A World that cannot be opened at all raises its own error, as that says nothing about the
+        rule.
         """
         async with open_context(target, settings) as context:
             deadline = asyncio.timeout(timeout)
@@ -33,7 +36,9 @@ class Check:
                 if isinstance(error, Violation):
                     finding = str(error)
                 elif deadline.expired():
-                    finding = f"Expected the check to finish within {timeout:g} s, and it still ran."
+                    finding = (
+                        f"Expected the check to finish within {timeout:g} s, and it still ran."
+                    )
                 else:
                     finding = f"Expected no error, got {type(error).__name__}: {error}"
                 raise Violation(f"{self.name}\nRule: {self.rule}\n{finding}") from error

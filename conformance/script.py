@@ -1,4 +1,6 @@
-"""A script of operations that any World can play, with replies in a form that is the same on all of them."""
+"""A script of operations that any World can play, with replies in a form that is the same on all of
+them.
+"""
 
 import secrets
 import time
@@ -50,9 +52,16 @@ class Player:
     async def state(self) -> list[object]:
         """All that can be read."""
         ctx = self._ctx
-        seen: list[object] = [[id.partition("/")[2] for id in await ctx.listed(definitions=[self._name], limit=2)]]
+        seen: list[object] = [
+            [id.partition("/")[2] for id in await ctx.listed(definitions=[self._name], limit=2)]
+        ]
         for run in self._runs:
-            reads = self._record(run.uid), ctx.log(run.uid), ctx.inbox(run.uid), self._stream(run.uid, "0")
+            reads = (
+                self._record(run.uid),
+                ctx.log(run.uid),
+                ctx.inbox(run.uid),
+                self._stream(run.uid, "0"),
+            )
             seen.append([await _reply(read) for read in reads])
         return seen
 
@@ -60,7 +69,10 @@ class Player:
         ctx, (operation, which, a, b) = self._ctx, move
         if operation == "create" or not self._leases:
             return await self._create(a, b, None)
-        run, lease = self._runs[-1 - which % len(self._runs)], self._leases[-1 - which % len(self._leases)]
+        run, lease = (
+            self._runs[-1 - which % len(self._runs)],
+            self._leases[-1 - which % len(self._leases)],
+        )
         payloads = [b"%d" % self._count] * (1 + a % 2)
         match operation:
             case "fork":
@@ -69,7 +81,14 @@ class Player:
                 after = (await ctx.get(lease.uid)).last_seq + (a == 5)
                 release = Release(a % 2, _DELAYS[a % 3]) if b == 5 else None
                 batch = Batch(
-                    lease, after, payloads, b % 3 or None, f"s{a}", {"b": str(b)} if b else None, None, release
+                    lease,
+                    after,
+                    payloads,
+                    b % 3 or None,
+                    f"s{a}",
+                    {"b": str(b)} if b else None,
+                    None,
+                    release,
                 )
                 await ctx.events.append(batch)
                 if a == 4:
@@ -83,7 +102,9 @@ class Player:
                 return await ctx.queue.send(run.uid, message(str(a % 3)))
             case "claim":
                 claims = await ctx.queue.claim([self._name], 100, HOUR)
-                leases = sorted((claim.lease for claim in claims), key=lambda lease: self._index(lease.uid))
+                leases = sorted(
+                    (claim.lease for claim in claims), key=lambda lease: self._index(lease.uid)
+                )
                 self._leases += leases
                 return [self._index(lease.uid) for lease in leases]
             case "hold":
@@ -102,7 +123,10 @@ class Player:
         return None
 
     async def _create(self, a: int, b: int, parent: Parent | None) -> object:
-        first, lease_ms = message("0") if b % 2 else None, HOUR if b < 4 or not self._leases else None
+        first, lease_ms = (
+            message("0") if b % 2 else None,
+            HOUR if b < 4 or not self._leases else None,
+        )
         new = NewRun(f"{self._name}/{a % 4}", self._name, "new", {}, first, parent, lease_ms)
         created = await self._ctx.runs.create(new)
         self._runs += [created.run] * created.new
@@ -137,4 +161,8 @@ async def _reply(operation: Awaitable[object]) -> object:
     try:
         return await operation
     except WorldError as error:
-        return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == WorldError.__module__)
+        return next(
+            kind.__name__
+            for kind in type(error).__mro__
+            if kind.__module__ == WorldError.__module__
+        )

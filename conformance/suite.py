@@ -9,7 +9,9 @@ from conformance.checks import CHECKS
 
 
 class WorldSuite:
-    """Runs each check as a test of its own. Subclass it under a name that pytest collects, and override `backend`:
+    """Runs each check as a test of its own.
+
+    Subclass it under a name that pytest collects, and override `backend`:
 
     ```python
     class TestMyWorld(WorldSuite):
@@ -21,10 +23,17 @@ class WorldSuite:
 
     @pytest.fixture
     def backend(self) -> tuple[str | None, Mapping[str, Any]]:
-        """The target and the settings to pass to `open_world`. Each check chooses its own namespace."""
-        raise NotImplementedError(f"{type(self).__name__} must override the fixture `backend`: (target, settings).")
+        """The target and the settings to pass to `open_world`.
+
+        Each check chooses its own namespace.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} must override the fixture `backend`: (target, settings)."
+        )
 
     @pytest.mark.asyncio
     @pytest.mark.parametrize("check", CHECKS)
-    async def test_conforms(self, check: str, backend: tuple[str | None, Mapping[str, Any]]) -> None:
+    async def test_conforms(
+        self, check: str, backend: tuple[str | None, Mapping[str, Any]]
+    ) -> None:
         await CHECKS[check].run(*backend)

@@ -25,7 +25,9 @@ async def page(request: ApprovalRequest) -> None:
     print(f"Paging: durable-world approve {request.session_id} {request.call_id}")
 
 
-script = ScriptedModel(call("roll_back", deployment_id="d-42"), lambda ask: ask.messages[-1].tool_results[0].content)
+script = ScriptedModel(
+    call("roll_back", deployment_id="d-42"), lambda ask: ask.messages[-1].tool_results[0].content
+)
 ops = Agent("ops", model=os.environ.get("MODEL") or script, tools=[roll_back], on_approval=page)
 
 
@@ -34,7 +36,9 @@ async def main() -> None:
         session = await runtime.session(ops, id="incident-8")
         turn = await session.send("d-42 is failing. Roll it back.", key="alert-1")
         await runtime.drain(deadline=120)
-        print("Waiting for a person." if await session.approvals() else (await turn.result(10)).text)
+        print(
+            "Waiting for a person." if await session.approvals() else (await turn.result(10)).text
+        )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
-"""A ledger: accounts as entities, a transfer as a workflow, balances in SQLite, and an agent that posts refunds.
+"""A ledger: accounts as entities, a transfer as a workflow, balances in SQLite, and an agent that
+posts refunds.
 
 Run it with `python examples/ledger.py`, and then `durable-world show ada`.
 """
@@ -62,7 +63,9 @@ async def transfer(source: str, target: str, cents: int) -> bool:
 
 def query(sql: str, *values: object) -> list[tuple]:
     with closing(sqlite3.connect("balances.db", timeout=30)) as database, database:
-        database.execute("CREATE TABLE IF NOT EXISTS balances (id TEXT PRIMARY KEY, cents INTEGER, seq INTEGER)")
+        database.execute(
+            "CREATE TABLE IF NOT EXISTS balances (id TEXT PRIMARY KEY, cents INTEGER, seq INTEGER)"
+        )
         return database.execute(sql, values).fetchall()
 
 

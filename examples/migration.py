@@ -1,4 +1,5 @@
-"""A workflow that plans, tries three items, and then fans out to implement, review and fix the rest.
+"""A workflow that plans, tries three items, and then fans out to implement, review and fix the
+rest.
 
 Run it with `python examples/migration.py`. It uses scripted models unless MODEL names a real one.
 """
@@ -22,16 +23,24 @@ class Review(BaseModel):
 
 
 def model(script):
-    return os.environ.get("MODEL") or ScriptedModel(then=lambda request: script(request.messages[-1].text))
+    return os.environ.get("MODEL") or ScriptedModel(
+        then=lambda request: script(request.messages[-1].text)
+    )
 
 
 def find_fault(patch):
     return json.dumps({"problem": "A test is missing." if patch == "Patch: Port m5." else None})
 
 
-planner = Agent("planner", model=model(lambda _: json.dumps({"modules": [f"m{n}" for n in range(8)]})), output=Plan)
+planner = Agent(
+    "planner",
+    model=model(lambda _: json.dumps({"modules": [f"m{n}" for n in range(8)]})),
+    output=Plan,
+)
 coder = Agent("coder", model=model(lambda task: f"Patch: {task}"), concurrency=4)
-reviewer = Agent("reviewer", model=model(find_fault), instructions="Review the patch.", output=Review)
+reviewer = Agent(
+    "reviewer", model=model(find_fault), instructions="Review the patch.", output=Review
+)
 
 
 @workflow
@@ -61,7 +70,9 @@ async def migrate(goal: str) -> dict[str, str]:
 
 async def main() -> None:
     async with Runtime(migrate, port, planner, coder, reviewer) as runtime:
-        run = await runtime.start(migrate, "Port the billing modules to the new API.", id="migration-1")
+        run = await runtime.start(
+            migrate, "Port the billing modules to the new API.", id="migration-1"
+        )
         print(await run.result(), await run.usage(), sep="\n")
 
 

@@ -1,6 +1,6 @@
 """An on-call agent. Try it with:
 
-    durable-world run examples/on_call.py "Is d-42 healthy? Roll it back if not." --session incident-7
+durable-world run examples/on_call.py "Is d-42 healthy? Roll it back if not." --session incident-7
 
 It uses a scripted model unless MODEL names a real one, such as anthropic/NAME.
 """

@@ -12,7 +12,11 @@ import os
 from harness import Agent, subtask, tool
 from harness.testing import ScriptedModel, call
 
-NOTES = {"north": "fast, but it drops messages", "south": "slow and durable", "west": "durable and fast, but costly"}
+NOTES = {
+    "north": "fast, but it drops messages",
+    "south": "slow and durable",
+    "west": "durable and fast, but costly",
+}
 
 
 @tool(replay="safe")
@@ -29,7 +33,9 @@ def script(request):
         return call("subtask", tasks=[f"Study {queue}" for queue in NOTES])
     if request.messages[-2].tool_calls[0].name == "read_notes":
         return last.tool_results[0].content
-    return "\n".join(f"{each['task']}: {each['answer']}" for each in json.loads(last.tool_results[0].content))
+    return "\n".join(
+        f"{each['task']}: {each['answer']}" for each in json.loads(last.tool_results[0].content)
+    )
 
 
 researcher = Agent(

@@ -4,7 +4,9 @@ from world import Conflict, Corrupt, Invalid
 
 
 class PossiblyRan(Exception):
-    """A call started and no result was stored, so its effect may or may not have happened. It is not run again.
+    """A call started and no result was stored, so its effect may or may not have happened.
+
+    It is not run again.
 
     A body that cannot tell whether its own effect happened may raise this itself.
     """
@@ -13,7 +15,10 @@ class PossiblyRan(Exception):
 
 
 class StepFailed(Exception):
-    """A step raised, and has no retries left. Only the error's name and message are kept, so replay sees the same."""
+    """A step raised, and has no retries left.
+
+    Only the error's name and message are kept, so replay sees the same.
+    """
 
     _call: str | None = None
 
@@ -53,7 +58,10 @@ class TurnFailed(RunFailed):
 
 
 class Refused(Exception):
-    """Raised by an entity's `decide`. The caller gets the same subclass, with its arguments and fields."""
+    """Raised by an entity's `decide`.
+
+    The caller gets the same subclass, with its arguments and fields.
+    """
 
 
 class CommandFailed(RunFailed):
@@ -64,7 +72,10 @@ class CommandFailed(RunFailed):
 
 
 class UnknownEvent(Corrupt):
-    """The code cannot read or fold one of an entity's stored events. A worker blocks the entity until it can."""
+    """The code cannot read or fold one of an entity's stored events.
+
+    A worker blocks the entity until it can.
+    """
 
 
 class Busy(Conflict):
@@ -80,13 +91,20 @@ class NotReplayable(RuntimeError):
 
 
 class Diverged(Exception):
-    """The code no longer fits the log. Workflow code never sees this: the run is blocked instead."""
+    """The code no longer fits the log.
+
+    Workflow code never sees this: the run is blocked instead.
+    """
 
 
 def describe(error: BaseException) -> str:
     """The error's message, short and valid Unicode whatever it holds."""
     try:
-        text = "; ".join(map(summarise, error.exceptions)) if isinstance(error, BaseExceptionGroup) else str(error)
+        text = (
+            "; ".join(map(summarise, error.exceptions))
+            if isinstance(error, BaseExceptionGroup)
+            else str(error)
+        )
     except Exception:
         text = "(its message could not be printed)"
     return storable(text)
@@ -97,4 +115,8 @@ def summarise(error: BaseException) -> str:
 
 
 def storable(text: str, most: int = 10_000) -> str:
-    return (text if len(text) <= most else text[:most] + "…").encode(errors="backslashreplace").decode()
+    return (
+        (text if len(text) <= most else text[:most] + "…")
+        .encode(errors="backslashreplace")
+        .decode()
+    )

@@ -57,7 +57,9 @@ class Host:
     resources: dict[type, Any] = field(default_factory=dict)
 
     def shared(self, kind: type[T]) -> T:
-        """The worker's one instance of a class, whose `close` is awaited when the worker has stopped."""
+        """The worker's one instance of a class, whose `close` is awaited when the worker has
+        stopped.
+        """
         if kind not in self.resources:
             self.resources[kind] = kind()
         resource: T = self.resources[kind]

@@ -43,7 +43,7 @@ from harness.replay.workflows import Workflow, pack_arguments
 from harness.status import Status
 from harness.worker.forking import plain_signals_in_children
 from harness.worker.worker import HAND_BACK_SECONDS, Worker
-from world import Bell, Conflict, Invalid, NewRun, Run, RunQuery, World
+from world import Conflict, Invalid, NewRun, Run, RunQuery, WakeUp, World
 from world.limits import check_number
 
 if TYPE_CHECKING:
@@ -57,7 +57,9 @@ Deps = AbstractAsyncContextManager[Any] | Callable[[], AbstractAsyncContextManag
 
 
 class Runtime:
-    """Does no I/O until it is entered with `async with`. Leaving lets calls in flight end, and hands leases back.
+    """Does no I/O until it is entered with `async with`.
+
+    Leaving lets calls in flight end, and hands leases back.
 
     world        Where runs are stored. By default the one that the environment or `.env` names.
     worker       Whether this process also executes runs of `definitions`.
@@ -88,29 +90,43 @@ class Runtime:
         crash_point: CrashPoint | None = None,
     ) -> None:
         self._definitions: dict[str, Definition] = {}
-        self._projections = {each.name: each for each in definitions if isinstance(each, Projection)}
+        self._projections = {
+            each.name: each for each in definitions if isinstance(each, Projection)
+        }
         for definition in definitions:
             if isinstance(definition, Projection):
                 if self._projections[definition.name] is not definition:
-                    raise Invalid(f"Two projections are named {definition.name!r}; give one another name=.")
+                    raise Invalid(
+                        f"Two projections are named {definition.name!r}; give one another name=."
+                    )
                 continue
             if not isinstance(definition, Definition):
                 raise Invalid(
-                    f"A Runtime takes agents, workflows, entities and the like, one an argument; not {definition!r}."
+                    "A Runtime takes agents, workflows, entities and the like, one an argument; "
+                    f"not {definition!r}."
                 )
             name = stored_name(definition.kind, definition.name)
             if self._definitions.setdefault(name, definition) is not definition:
-                raise Invalid(f"Two {definition.kind}s are named {definition.name!r}; give one another name.")
+                raise Invalid(
+                    f"Two {definition.kind}s are named {definition.name!r}; give one another name."
+                )
         by_source: dict[str, builtins.list[Projection]] = {}
         for each in self._projections.values():
             for source in each.sources:
                 if source not in self._definitions:
-                    raise Invalid(f"The projection {each.name!r} needs its source, {source}, in this Runtime.")
+                    raise Invalid(
+                        f"The projection {each.name!r} needs its source, {source}, in this Runtime."
+                    )
                 by_source.setdefault(source, []).append(each)
         if world is not None and not isinstance(world, World):
             raise Invalid(f"world= takes what open_world() returns, not a {type(world).__name__}.")
-        if deps is not None and not (isinstance(deps, AbstractAsyncContextManager) or callable(deps)):
-            raise Invalid("deps= takes an async context manager. Wrap a ready object in contextlib.nullcontext().")
+        if deps is not None and not (
+            isinstance(deps, AbstractAsyncContextManager) or callable(deps)
+        ):
+            raise Invalid(
+                "deps= takes an async context manager. Wrap a ready object in "
+                "contextlib.nullcontext()."
+            )
         check_number("concurrency", concurrency, 1)
         self.definitions = definitions
         self._world = world
@@ -176,7 +192,9 @@ class Runtime:
         stack.push_async_callback(self._stop_worker)
 
     async def _enter_deps(self, stack: AsyncExitStack, deps: Deps) -> Any:
-        """A Runtime can be entered many times, as by each `drain`, and its deps are entered with it."""
+        """A Runtime can be entered many times, as by each `drain`, and its deps are entered with
+        it.
+        """
         if not isinstance(deps, AbstractAsyncContextManager):
             return await stack.enter_async_context(deps())
         # What `@asynccontextmanager` returns works once, but can make another like itself.
@@ -198,13 +216,19 @@ class Runtime:
             await self._worker.stop(self._grace)
 
     async def drain(self, *, deadline: Duration | datetime | None = None) -> bool:
-        """Work off what is due, hand every lease back, and return by `deadline`, a duration or a time.
+        """Work off what is due, hand every lease back, and return by `deadline`, a duration or a
+        time.
 
-        Returns whether it ran out of work rather than of time. No call starts in the last part of the time, so that
-        those in flight can end. Afterwards the runtime executes nothing until the next `drain`.
+        Returns whether it ran out of work rather than of time. No call starts in the last part of
+        the time, so that those in flight can end. Afterwards the runtime executes nothing until the
+        next `drain`.
         """
         loop = asyncio.get_running_loop()
-        total = 1e9 if deadline is None else max(0, instant("deadline=", deadline, time.time()) - time.time())
+        total = (
+            1e9
+            if deadline is None
+            else max(0, instant("deadline=", deadline, time.time()) - time.time())
+        )
         end = loop.time() + total
         try:
             async with asyncio.timeout_at(end):
@@ -235,21 +259,30 @@ class Runtime:
         return True
 
     async def serve(self) -> None:
-        """Work until SIGTERM or SIGINT, then stop gracefully. A second signal cuts the grace short."""
+        """Work until SIGTERM or SIGINT, then stop gracefully.
+
+        A second signal cuts the grace short.
+        """
         if self._stack is None:
             async with self:
                 return await self.serve()
         if self._worker is None:
             raise Invalid("Only a Runtime with definitions and worker=True can serve.")
-        loop, bell = asyncio.get_running_loop(), Bell()
+        loop, wake_up = asyncio.get_running_loop(), WakeUp()
         with ExitStack() as handlers:
             for number in (signal.SIGTERM, signal.SIGINT):
-                loop.add_signal_handler(number, bell.ring)
+                loop.add_signal_handler(number, wake_up.notify)
                 handlers.callback(loop.remove_signal_handler, number)
             logger.info("Serving %s.", ", ".join(self._definitions))
-            await bell.wait()
-            logger.info("Stopping. Calls in flight have %g s to end; signal again to cut them off.", self._grace)
-            tasks = [asyncio.create_task(self._worker.stop(self._grace)), asyncio.create_task(bell.wait())]
+            await wake_up.wait()
+            logger.info(
+                "Stopping. Calls in flight have %g s to end; signal again to cut them off.",
+                self._grace,
+            )
+            tasks = [
+                asyncio.create_task(self._worker.stop(self._grace)),
+                asyncio.create_task(wake_up.wait()),
+            ]
             try:
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -270,7 +303,9 @@ class Runtime:
     def _host(self) -> Host:
         refuse_workflow_code()
         if self._entered is None:
-            raise RuntimeError("The Runtime is not entered. Use it inside `async with Runtime(...) as runtime:`.")
+            raise RuntimeError(
+                "The Runtime is not entered. Use it inside `async with Runtime(...) as runtime:`."
+            )
         return self._entered
 
     @overload
@@ -307,15 +342,23 @@ class Runtime:
     ) -> WorkflowRun[Any]:
         """Start a run, which is stored when this returns. The same id and input give the same run.
 
-        Raises `Conflict` if the id was used with other arguments, labels or context, or another workflow.
+        Raises `Conflict` if the id was used with other arguments, labels or context, or another
+        workflow.
         """
         host, name = self._host, self._name(Workflow, workflow)
         known = workflow if isinstance(workflow, Workflow) else self._definitions.get(name)
-        arguments = (known.pack_arguments if isinstance(known, Workflow) else pack_arguments)(args, kwargs)
+        arguments = (known.pack_arguments if isinstance(known, Workflow) else pack_arguments)(
+            args, kwargs
+        )
         started = Started(host.ids(), pack_input("The context", context), arguments.stored)
         message = new_message(host, Started.type, started, [started.context, arguments.plain])
         new = partial(
-            NewRun, host.ids() if id is None else id, name, Status.PENDING.value, checked_labels(labels), message
+            NewRun,
+            host.ids() if id is None else id,
+            name,
+            Status.PENDING.value,
+            checked_labels(labels),
+            message,
         )
         execution = None
         if (worker := self._worker) is not None and worker.can_take(name):
@@ -323,14 +366,23 @@ class Runtime:
         else:
             created = await patiently(partial(host.world.runs.create, new()))
         if not created.new:
-            await self._check_same(created.run, name, message.digest, "other arguments or another context")
+            await self._check_same(
+                created.run, name, message.digest, "other arguments or another context"
+            )
             check_same_labels(created.run, checked_labels(labels))
-        return WorkflowRun(host, created.run, known.returns if isinstance(known, Workflow) else NO_CLASSES, execution)
+        return WorkflowRun(
+            host,
+            created.run,
+            known.returns if isinstance(known, Workflow) else NO_CLASSES,
+            execution,
+        )
 
     async def run(self, id: str) -> WorkflowRun[Any]:
         """The handle of a workflow's run that exists. Raises `NotFound`."""
         if not isinstance(handle := await self.get(id), WorkflowRun):
-            raise Invalid(f"{id!r} is a session, not a workflow's run. Open it with runtime.session().")
+            raise Invalid(
+                f"{id!r} is a session, not a workflow's run. Open it with runtime.session()."
+            )
         return handle
 
     async def get(self, id: str) -> Session | WorkflowRun[Any]:
@@ -356,13 +408,20 @@ class Runtime:
     ) -> Session:
         """Open the session with this id, creating it unless `create` is False.
 
-        Raises `Conflict` if it belongs to another agent, or was made with other `labels` or another `context`.
+        Raises `Conflict` if it belongs to another agent, or was made with other `labels` or another
+        `context`.
         """
         host, name = self._host, self._name(Agent, agent)
         started = Started(host.ids(), pack_input("The context", context))
         message = new_message(host, Started.type, started, started.context)
         if create:
-            new = NewRun(host.ids() if id is None else id, name, Status.IDLE.value, checked_labels(labels), message)
+            new = NewRun(
+                host.ids() if id is None else id,
+                name,
+                Status.IDLE.value,
+                checked_labels(labels),
+                message,
+            )
             created = await patiently(partial(host.world.runs.create, new))
             if created.new:
                 return Session(host, created.run, agent)
@@ -373,29 +432,45 @@ class Runtime:
             run = await patiently(partial(host.world.runs.get, id))
         await self._check_same(run, name, None, "another context")
         # Not by the first message's digest, which for a fork or a sub-task covers more than this.
-        if context is not None and digest((await started_of(host.world, run)).context) != message.digest:
+        if (
+            context is not None
+            and digest((await started_of(host.world, run)).context) != message.digest
+        ):
             raise Conflict(f"The id {run.id!r} was used with another context. Use another id.")
         check_same_labels(run, checked_labels(labels))
         return Session(host, run, agent)
 
     async def entity(
-        self, entity: Entity[S, E, C], id: str, *, create: bool = True, labels: Mapping[str, str] | None = None
+        self,
+        entity: Entity[S, E, C],
+        id: str,
+        *,
+        create: bool = True,
+        labels: Mapping[str, str] | None = None,
     ) -> EntityHandle[S, E, C]:
         """Open the entity with this id, creating it unless `create` is False."""
         if not isinstance(entity, Entity):
-            raise Invalid(f"runtime.entity() takes an Entity, whose code reads the events; not {entity!r}.")
+            raise Invalid(
+                f"runtime.entity() takes an Entity, whose code reads the events; not {entity!r}."
+            )
         self._name(Entity, entity)
         run = await open_run(self._host, entity.name, id, checked_labels(labels), create=create)
         return EntityHandle(self._host, run, entity)
 
     async def rebuild(
-        self, projection: Projection | str, progress: Callable[[int, int], None] = lambda done, total: None
+        self,
+        projection: Projection | str,
+        progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> dict[str, str]:
-        """Give the projection every event of every run again, and wait. Returns the error for each run that fails."""
+        """Give the projection every event of every run again, and wait.
+
+        Returns the error for each run that fails.
+        """
         name = projection if isinstance(projection, str) else projection.name
         if name not in self._projections:
             raise Invalid(
-                f"There is no projection {name!r}. This Runtime has: {', '.join(self._projections) or 'none'}."
+                f"There is no projection {name!r}. This Runtime has: "
+                f"{', '.join(self._projections) or 'none'}."
             )
         return await rebuild(self._host, self._projections[name], progress)
 
@@ -407,13 +482,20 @@ class Runtime:
         labels: Mapping[str, str] | None = None,
         limit: int | None = 100,
     ) -> list[RunInfo]:
-        """Runs and sessions, newest first, that have one of these statuses, this definition and all these labels."""
+        """Runs and sessions, newest first, that have one of these statuses, this definition and all
+        these labels.
+        """
         return await list_runs(self._host.world, status, name, labels or {}, limit)
 
     async def approvals(
-        self, *, labels: Mapping[str, str] | None = None, status: Status | str | Iterable[Status | str] | None = None
+        self,
+        *,
+        labels: Mapping[str, str] | None = None,
+        status: Status | str | Iterable[Status | str] | None = None,
     ) -> builtins.list[ApprovalRequest]:
-        """Every request that waits for a person, in sessions with all these labels and one of these statuses."""
+        """Every request that waits for a person, in sessions with all these labels and one of these
+        statuses.
+        """
         statuses = sorted(each.value for each in statuses_of(status))
         return await approvals.waiting(self._host, checked_labels(labels), statuses)
 
@@ -425,32 +507,44 @@ class Runtime:
         labels: Mapping[str, str] | None = None,
         dry_run: bool = False,
     ) -> builtins.list[RunInfo]:
-        """Delete, and return, the finished runs and idle sessions that nothing has happened to for this long."""
+        """Delete, and return, the finished runs and idle sessions that nothing has happened to for
+        this long.
+        """
         age = instant("older_than=", seconds("older_than=", older_than), 0)
         query = RunQuery(definitions_named(name), labels=checked_labels(labels))
-        runs = retention.prune(self._host, self._host.now() - round(age * 1000), query, dry_run=dry_run)
+        runs = retention.prune(
+            self._host, self._host.now() - round(age * 1000), query, dry_run=dry_run
+        )
         return [RunInfo.of(run) async for run in runs]
 
     def _as_client(self) -> "Runtime":
-        return Runtime(*self.definitions, world=self._world, worker=False, encryption_keys=self._keys)
+        return Runtime(
+            *self.definitions, world=self._world, worker=False, encryption_keys=self._keys
+        )
 
     def _name(self, kind: type[Definition], definition: object) -> str:
         if isinstance(definition, str):
             return stored_name(kind.kind, definition)
         if not isinstance(definition, kind):
-            verb = "Open an agent with runtime.session(), and start a @workflow function with runtime.start()."
+            verb = (
+                "Open an agent with runtime.session(), and start a @workflow function with "
+                "runtime.start()."
+            )
             raise Invalid(f"Expected the {kind.kind} or its name, not {definition!r}. {verb}")
         name = stored_name(kind.kind, definition.name)
         if self._is_worker and name not in self._definitions:
             raise Invalid(
-                f"This Runtime does not have the {kind.kind} {definition.name!r}, so it would never run here. "
-                "Pass it to Runtime(...), or, if another process runs it, name it by string or set worker=False."
+                f"This Runtime does not have the {kind.kind} {definition.name!r}, so it would "
+                "never run here. Pass it to Runtime(...), or, if another process runs it, name "
+                "it by string or set worker=False."
             )
         return name
 
     async def _check_same(self, run: Run, name: str, digest: str | None, otherwise: str) -> None:
         if check_live(run).definition != name:
             info = RunInfo.of(run)
-            raise Conflict(f"The id {run.id!r} belongs to the {info.kind} {info.name!r}. Use another id.")
+            raise Conflict(
+                f"The id {run.id!r} belongs to the {info.kind} {info.name!r}. Use another id."
+            )
         if digest not in (await first_digest(self._host, run), None):
             raise Conflict(f"The id {run.id!r} was used with {otherwise}. Use another id.")

@@ -1,7 +1,7 @@
 """`Schedule`: a run that sleeps until each tick of a cron expression.
 
-One worker holds it at a time, and what a tick starts has the tick in its id or key. So a tick counts once, however many
-workers run and wherever they die.
+One worker holds it at a time, and what a tick starts has the tick in its id or key. So a tick
+counts once, however many workers run and wherever they die.
 """
 
 from collections.abc import Iterator, Mapping
@@ -32,10 +32,12 @@ _TICKS_AT_ONCE = 100
 
 
 class Schedule(Definition):
-    """Pass it to `Runtime`. At each tick it starts the workflow with `args`, or sends the agent one message.
+    """Pass it to `Runtime`.
 
-    The message goes to the session `session`, or else to a new one each time. Of the ticks that pass while no worker
-    runs, the latest fires when one starts; with `catch_up`, all do.
+    At each tick it starts the workflow with `args`, or sends the agent one message.
+
+    The message goes to the session `session`, or else to a new one each time. Of the ticks that
+    pass while no worker runs, the latest fires when one starts; with `catch_up`, all do.
     """
 
     kind = "schedule"
@@ -59,18 +61,25 @@ class Schedule(Definition):
         try:
             _zone(timezone)
         except (KeyError, ValueError, TypeError, OSError):
-            raise Invalid(f"There is no time zone {timezone!r}. Use a name such as Europe/Oslo.") from None
+            raise Invalid(
+                f"There is no time zone {timezone!r}. Use a name such as Europe/Oslo."
+            ) from None
         try:
             next(CronSim(cron, datetime.now(UTC)))
         except (CronSimError, StopIteration, AttributeError) as error:
-            raise Invalid(f"{cron!r} is not a cron expression that comes due, such as '0 9 * * MON'. {error}") from None
+            raise Invalid(
+                f"{cron!r} is not a cron expression that comes due, such as '0 9 * * MON'. {error}"
+            ) from None
         self._arguments: Arguments | None
         if isinstance(target, Workflow) and session is None:
             self._arguments, self._text = target.pack_arguments(args, {}), None
         elif isinstance(target, Agent) and len(args) == 1:
             self._arguments, self._text = None, pack_message(args[0], ())[0]
         else:
-            raise Invalid("A Schedule takes a workflow and its arguments, or an agent, one message and maybe session=.")
+            raise Invalid(
+                "A Schedule takes a workflow and its arguments, or an agent, one message and "
+                "maybe session=."
+            )
         if session is not None:
             check_name("session's id", session)
         self._target, self._session = stored_name(target.kind, target.name), session
@@ -90,16 +99,31 @@ class Schedule(Definition):
         key = f"{self.name}@{moment(tick):%Y-%m-%dT%H:%M:%SZ}"
         started = Started(host.ids(), self._context, self._arguments and self._arguments.stored)
         status = Status.PENDING if self._text is None else Status.IDLE
-        content = self._context if self._arguments is None else [self._context, self._arguments.plain]
+        content = (
+            self._context if self._arguments is None else [self._context, self._arguments.plain]
+        )
         message = new_message(host, Started.type, started, content)
         new = NewRun(self._session or key, self._target, status.value, self._labels, message)
         run: Run = (await patiently(partial(host.world.runs.create, new), FOREVER)).run
         if not run.definition.endswith(self._target):
-            logger.error("The schedule %r skips a tick: the id %r belongs to a %s.", self.name, run.id, run.definition)
+            logger.error(
+                "The schedule %r skips a tick: the id %r belongs to a %s.",
+                self.name,
+                run.id,
+                run.definition,
+            )
         elif self._labels and own_labels(run.labels) != self._labels:
-            logger.error("The schedule %r skips a tick: the id %r was used with other labels.", self.name, run.id)
+            logger.error(
+                "The schedule %r skips a tick: the id %r was used with other labels.",
+                self.name,
+                run.id,
+            )
         elif self._context is not None and await first_digest(host, run, FOREVER) != message.digest:
-            logger.error("The schedule %r skips a tick: the id %r was used with another context.", self.name, run.id)
+            logger.error(
+                "The schedule %r skips a tick: the id %r was used with another context.",
+                self.name,
+                run.id,
+            )
         elif self._text is not None:
             try:
                 await effects.post(host, run, key, Input(key, self._text))
@@ -135,7 +159,10 @@ class _Fold(Fold[_State]):
         return _State()
 
     def apply(self, state: _State, record: Record) -> None:
-        if isinstance(record, Scheduled) and (record.cron, record.timezone) != (state.cron, state.timezone):
+        if isinstance(record, Scheduled) and (record.cron, record.timezone) != (
+            state.cron,
+            state.timezone,
+        ):
             state.cron, state.timezone, state.since = record.cron, record.timezone, record.at
         elif isinstance(record, Ticked):
             state.since = record.tick
@@ -152,7 +179,10 @@ class _ScheduleProgram(FoldedProgram[_State]):
             if (tick := self.due()) is None or tick > host.now():
                 break
             if not schedule.catch_up:
-                tick = max(tick, next(ticks(self.state.cron, self.state.timezone, host.now(), backwards=True)))
+                tick = max(
+                    tick,
+                    next(ticks(self.state.cron, self.state.timezone, host.now(), backwards=True)),
+                )
             await schedule.fire(host, tick)
             self.journal.record(Ticked(tick))
         self.snapshot_if_due()
@@ -161,4 +191,8 @@ class _ScheduleProgram(FoldedProgram[_State]):
         return Rest(Status.WAITING)
 
     def due(self) -> int | None:
-        return next(ticks(self.state.cron, self.state.timezone, self.state.since), None) if self.state.cron else None
+        return (
+            next(ticks(self.state.cron, self.state.timezone, self.state.since), None)
+            if self.state.cron
+            else None
+        )

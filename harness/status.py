@@ -10,7 +10,10 @@ class Status(StrEnum):
     IDLE = "idle"
     """A session between turns."""
     BLOCKED = "blocked"
-    """Its code no longer fits its log, or its log cannot be read. It is tried again, and loses nothing."""
+    """Its code no longer fits its log, or its log cannot be read.
+
+    It is tried again, and loses nothing.
+    """
     COMPLETED = "completed"
     FAILED = "failed"
     CANCELLED = "cancelled"

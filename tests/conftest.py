@@ -15,14 +15,16 @@ SLOW = re.compile(
     r"|test_boundaries.*postgres|test_a_planted_bug|^tests/test_installing|^tests/web/test_viewer"
     r"|^tests/cli/test_(coding|moving|operating)|TestStandalone::.*commit_points"
 )
-"""The same tests again on further servers, those of other people's programs, and the longest end-to-end ones.
+"""The same tests again on further servers, those of other people's programs, and the longest
+end-to-end ones.
 
 `make test-all` runs them.
 """
 
 
 def pytest_configure():
-    # A shell's background job ignores SIGINT, and the processes that tests interrupt would inherit that.
+    # A shell's background job ignores SIGINT, and the processes that tests interrupt would inherit
+    # that.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 

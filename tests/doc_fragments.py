@@ -1,7 +1,8 @@
-"""A set-up for each `py` block of the docs: it gives the names that the page leaves out, and checks what the block did.
+"""A set-up for each `py` block of the docs: it gives the names that the page leaves out, and checks
+what the block did.
 
-A set-up takes the `Fragment`, then any plain fixtures. It runs in an empty folder, with no World or provider in the
-environment.
+A set-up takes the `Fragment`, then any plain fixtures. It runs in an empty folder, with no World or
+provider in the environment.
 """
 
 import ast
@@ -42,7 +43,9 @@ KNOWN = {name: getattr(harness, name) for name in harness.__all__} | {
 class Fragment:
     def __init__(self, name, source, module):
         self.source, self.has_run, self._module = source, False, module
-        self._code = compile(source, name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        self._code = compile(
+            source, name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True
+        )
 
     async def __call__(self, **names):
         """Run it with these names, and return its module."""
@@ -54,7 +57,10 @@ class Fragment:
 
 
 def set_up(name, slow=False):
-    """`name` is the page and the heading above the block. `slow` is for one that installs a program."""
+    """`name` is the page and the heading above the block.
+
+    `slow` is for one that installs a program.
+    """
 
     def register(function):
         SET_UPS[name] = function
@@ -102,7 +108,10 @@ async def claude_code(fragment, bubblewrap, monkeypatch, tmp_path):
 
 @set_up("adapters.md#agents-that-keep-their-own-state")
 async def acp_and_eve(fragment, tmp_path):
-    """`tests/adapters/` has the real programs. The eve agent takes no turn here, since its ports are fixed."""
+    """`tests/adapters/` has the real programs.
+
+    The eve agent takes no turn here, since its ports are fixed.
+    """
 
     @tool
     def refund(order: str) -> str: ...
@@ -118,7 +127,10 @@ async def acp_and_eve(fragment, tmp_path):
 
 @set_up("approvals.md#approvals-and-questions")
 async def approvals(fragment):
-    paged, model = [], ScriptedModel(call("refund", amount=100), call("refund", amount=101), "Done.")
+    paged, model = (
+        [],
+        ScriptedModel(call("refund", amount=100), call("refund", amount=101), "Done."),
+    )
     made = await fragment(model=model, page_someone=lambda request: paged.append(request))
     async with Runtime(made.support) as runtime:
         turn = await (session := await runtime.session(made.support)).send("Refund both")
@@ -138,7 +150,14 @@ async def arguments_override_the_environment(fragment, postgres_url, monkeypatch
 
 
 def counter(kind, evolve):
-    return Entity("account", initial=0, events=[kind], commands=[kind], evolve=evolve, decide=lambda _, it: [it])
+    return Entity(
+        "account",
+        initial=0,
+        events=[kind],
+        commands=[kind],
+        evolve=evolve,
+        decide=lambda _, it: [it],
+    )
 
 
 @event("booked")
@@ -153,7 +172,9 @@ async def upcasting(fragment):
         await (await runtime.entity(old, "tonight")).execute(Seats(4))
     made = await fragment()
     async with Runtime(new := counter(made.Booked, lambda total, it: total + it.adults)) as runtime:
-        assert [each.event for each in await (await runtime.entity(new, "tonight")).events()] == [made.Booked(4, 0)]
+        assert [each.event for each in await (await runtime.entity(new, "tonight")).events()] == [
+            made.Booked(4, 0)
+        ]
 
 
 @set_up("entities.md#projections")
@@ -177,7 +198,12 @@ async def children(fragment):
         planner = await spawn(coder, "Plan.")
         await planner.result()
         made = await fragment(export=export, coder=coder, planner_child=planner)
-        return [await made.child.result(), made.patch, (await made.author.result()).text, made.author.id]
+        return [
+            await made.child.result(),
+            made.patch,
+            (await made.author.result()).text,
+            made.author.id,
+        ]
 
     async with Runtime(parent, export, coder) as runtime:
         *results, author = await (await runtime.start(parent)).result(30)
@@ -199,11 +225,15 @@ async def openai_agents(fragment, monkeypatch, tmp_path):
     with ModelServer(Reply(Call("look_up", {"order": "o-1"})), "It is paid.") as server:
         server.install(monkeypatch, tmp_path)
         async with AsyncOpenAI() as client:
-            made = await fragment(agent=agents.Agent("support", model=Model("m", client), tools=[look_up]))
+            made = await fragment(
+                agent=agents.Agent("support", model=Model("m", client), tools=[look_up])
+            )
             async with Runtime(made.support) as runtime:
                 run = await runtime.start(made.support, "Is o-1 paid?")
                 assert await run.result(30) == "It is paid."
-                assert [each.data["replay"] for each in await events_of(run, "intent")] == ["safe"] * 3
+                assert [each.data["replay"] for each in await events_of(run, "intent")] == [
+                    "safe"
+                ] * 3
 
 
 @set_up("models.md#settings")
@@ -217,7 +247,9 @@ async def model_settings(fragment, monkeypatch, tmp_path):
 
 
 async def stores(fragment, **names):
-    """For a block that opens a World on the application's client: the World takes a run before it is closed."""
+    """For a block that opens a World on the application's client: the World takes a run before it
+    is closed.
+    """
     results = []
 
     @asynccontextmanager
@@ -255,7 +287,9 @@ async def own_libsql_client(fragment, tmp_path):
 def server_check(starts):
     async def check(fragment, monkeypatch):
         ports, start = [], Server.start
-        monkeypatch.setattr(Server, "start", lambda server: (start(server), ports.append(server.port)))
+        monkeypatch.setattr(
+            Server, "start", lambda server: (start(server), ports.append(server.port))
+        )
         try:
             server = (await fragment()).server
         except CannotStart as error:
@@ -301,7 +335,9 @@ async def chat_routes(fragment):
 
     async with Runtime(agent := parrot()) as runtime:
         await fragment(app=(app := Starlette()), runtime=runtime, agent=agent, log_in=log_in)
-        async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://app") as client:
+        async with httpx2.AsyncClient(
+            transport=httpx2.ASGITransport(app), base_url="http://app"
+        ) as client:
             reply = await client.post("/chat/", json={"text": "Hello"}, headers={"x-user": "ada"})
             assert "Hello" in reply.text
             path = f"/chat/history?sessionId={reply.headers['x-session-id']}"
@@ -316,8 +352,12 @@ async def telemetry(fragment, monkeypatch):
     from opentelemetry.sdk.trace.export import SimpleSpanProcessor
     from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-    (provider := TracerProvider()).add_span_processor(SimpleSpanProcessor(exporter := InMemorySpanExporter()))
-    monkeypatch.setattr(trace, "get_tracer_provider", lambda: provider)  # The real one can be set only once.
+    (provider := TracerProvider()).add_span_processor(
+        SimpleSpanProcessor(exporter := InMemorySpanExporter())
+    )
+    monkeypatch.setattr(
+        trace, "get_tracer_provider", lambda: provider
+    )  # The real one can be set only once.
     async with (await fragment(agent=parrot())).runtime as runtime:
         await said(await runtime.session("ops"), "A prompt")
     assert "A prompt" in str([dict(span.attributes) for span in exporter.get_finished_spans()])
@@ -325,7 +365,9 @@ async def telemetry(fragment, monkeypatch):
 
 @set_up("workflows.md#changing-deployed-code")
 async def patching(fragment):
-    steps = {name: step(name=name)(lambda report, name=name: name) for name in ("export", "export_pdf")}
+    steps = {
+        name: step(name=name)(lambda report, name=name: name) for name in ("export", "export_pdf")
+    }
 
     @workflow(name="publish")
     async def old() -> str:
@@ -375,8 +417,14 @@ async def mcp(fragment, monkeypatch):
 
         with subprocess.Popen([f"{folder}/npx", str(port)], env={"TOKEN": "remote"}) as process:
             try:
-                made = await fragment(token="local", url=f"http://{host}:{port}/mcp", bearer="Bearer b")
-                agent = Agent("a", model=ScriptedModel([call("search"), call("docs_search")], echo), tools=made.tools)
+                made = await fragment(
+                    token="local", url=f"http://{host}:{port}/mcp", bearer="Bearer b"
+                )
+                agent = Agent(
+                    "a",
+                    model=ScriptedModel([call("search"), call("docs_search")], echo),
+                    tools=made.tools,
+                )
                 await until(answers)
                 async with Runtime(agent) as runtime:
                     assert await said(await runtime.session(agent), "Search") == "local | remote"
@@ -388,7 +436,13 @@ async def mcp(fragment, monkeypatch):
 async def the_kit(fragment):
     await fragment()
     Path("test_mine.py").write_text(fragment.source)
-    command = [sys.executable, "-m", "pytest", "-q", f"test_mine.py::TestMine::test_conforms[{next(iter(CHECKS))}]"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        f"test_mine.py::TestMine::test_conforms[{next(iter(CHECKS))}]",
+    ]
     environment = clean_environment(PYTHONPATH=f"{ROOT}:{ROOT / 'examples/backend'}")
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=90)
     assert "1 passed" in done.stdout, done.stdout + done.stderr

@@ -37,15 +37,20 @@ EXAMPLES, FRAGMENTS = blocks("python"), blocks("py")
 def test_an_example_runs(name, tmp_path):
     (tmp_path / "example.py").write_text(EXAMPLES[name])
     command = [sys.executable, "-W", "error", "example.py"]
-    done = subprocess.run(command, cwd=tmp_path, env=clean_environment(), capture_output=True, text=True, timeout=90)
+    done = subprocess.run(
+        command, cwd=tmp_path, env=clean_environment(), capture_output=True, text=True, timeout=90
+    )
     assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] if name in SLOW else []) for name in FRAGMENTS]
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] if name in SLOW else []) for name in FRAGMENTS],
 )
 async def test_a_fragment_runs(name, request, tmp_path, monkeypatch):
-    assert name in SET_UPS, f"Add a @set_up({name!r}) to tests/doc_fragments.py, or make it a whole `python` example."
+    assert name in SET_UPS, (
+        f"Add a @set_up({name!r}) to tests/doc_fragments.py, or make it a whole `python` example."
+    )
     wanted = list(inspect.signature(SET_UPS[name]).parameters)[1:]
     fixtures = {each: request.getfixturevalue(each) for each in wanted}
     for variable in os.environ.keys() - clean_environment().keys():
@@ -64,8 +69,12 @@ def test_each_set_up_has_its_fragment():
 def test_links_and_paths_lead_somewhere(page):
     text = page.read_text()
     links = [page.parent / link for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", text)]
-    paths = [ROOT / path for path in re.findall(r"`((?:tests|harness|backends|examples)/[\w/.]*)`", text)]
+    paths = [
+        ROOT / path for path in re.findall(r"`((?:tests|harness|backends|examples)/[\w/.]*)`", text)
+    ]
     assert [target for target in links + paths if not target.exists()] == []
     for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", text):
         headings = re.findall(r"^#+ (.*)", (page.parent / link if link else page).read_text(), re.M)
-        assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+        assert anchor in [
+            re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+        ]

@@ -24,7 +24,9 @@ def wheel(folder):
     run(sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT, cwd=folder)
     [built] = folder.glob("*.whl")
     with zipfile.ZipFile(built) as archive:
-        assert {f"{name}/py.typed" for name in ("world", "backends", "conformance", "harness")} <= {*archive.namelist()}
+        assert {f"{name}/py.typed" for name in ("world", "backends", "conformance", "harness")} <= {
+            *archive.namelist()
+        }
     return built
 
 
@@ -41,5 +43,9 @@ def test_the_demo_runs_and_a_missing_extra_is_named(tmp_path, source):
     run(*pip, "install", "--quiet", "--no-compile", source(tmp_path), cwd=tmp_path)
     command = tmp_path / "env/bin/durable-world"
     assert "rollbacks:   1" in run(command, "demo", cwd=tmp_path)
-    assert "durable-world[postgres]" in run(command, "list", cwd=tmp_path, status=1, WORKFLOW_TARGET_WORLD="postgres")
-    assert "durable-world[anthropic]" in run(command, "demo", "--model", "anthropic/m", cwd=tmp_path, status=1)
+    assert "durable-world[postgres]" in run(
+        command, "list", cwd=tmp_path, status=1, WORKFLOW_TARGET_WORLD="postgres"
+    )
+    assert "durable-world[anthropic]" in run(
+        command, "demo", "--model", "anthropic/m", cwd=tmp_path, status=1
+    )

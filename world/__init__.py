@@ -2,9 +2,29 @@
 
 from world.contract import Events, Queue, Runs, Streams, World
 from world.errors import Conflict, Corrupt, Invalid, LeaseLost, NotFound, Unavailable, WorldError
-from world.hints import DUE, Bell, Hints, inbox_topic, run_topic
-from world.limits import MAX_BATCH, MAX_BATCH_BYTES, MAX_LABELS, MAX_NAME, MAX_NUMBER, MAX_PAYLOAD, check_name
-from world.records import Chunk, ChunkPage, Claim, Created, Event, Lease, Message, Parent, Receipt, Run, RunPage
+from world.hints import DUE, Hints, WakeUp, inbox_topic, run_topic
+from world.limits import (
+    MAX_BATCH,
+    MAX_BATCH_BYTES,
+    MAX_LABELS,
+    MAX_NAME,
+    MAX_NUMBER,
+    MAX_PAYLOAD,
+    check_name,
+)
+from world.records import (
+    Chunk,
+    ChunkPage,
+    Claim,
+    Created,
+    Event,
+    Lease,
+    Message,
+    Parent,
+    Receipt,
+    Run,
+    RunPage,
+)
 from world.requests import Batch, NewMessage, NewRun, Release, RunQuery
 
 __all__ = [
@@ -16,7 +36,6 @@ __all__ = [
     "MAX_NUMBER",
     "MAX_PAYLOAD",
     "Batch",
-    "Bell",
     "Chunk",
     "ChunkPage",
     "Claim",
@@ -43,6 +62,7 @@ __all__ = [
     "Runs",
     "Streams",
     "Unavailable",
+    "WakeUp",
     "World",
     "WorldError",
     "check_name",

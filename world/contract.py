@@ -1,16 +1,20 @@
 """The World: four facets over one kind of thing, the run.
 
-A run is the unit of atomicity. It has a log with one writer, an inbox with many, named streams, a due time and a
-lease. The queue is the set of due runs, so nothing in it can disagree with a log. Payloads are opaque bytes.
+A run is the unit of atomicity. It has a log with one writer, an inbox with many, named streams, a
+due time and a lease. The queue is the set of due runs, so nothing in it can disagree with a log.
+Payloads are opaque bytes.
 
 Rules for every operation:
 
-- It has one commit point. It happens whole or not at all, and when it returns, it is on durable storage.
-- After `Unavailable`, or when the caller is cancelled, a write may have landed. Sending it again is safe.
-- Names are taken literally and are case-sensitive. Past a limit of `world.limits` it raises `Invalid`.
+- It has one commit point. It happens whole or not at all, and when it returns, it is on durable
+  storage.
+- After `Unavailable`, or when the caller is cancelled, a write may have landed. Sending it again is
+  safe.
+- Names are taken literally and are case-sensitive. Past a limit of `world.limits` it raises
+  `Invalid`.
 - A uid that this World cannot have made is that of a missing run.
-- A write under a lease raises `LeaseLost` unless that lease is the run's latest and was not released or voided.
-  Expiry alone refuses nothing: it only lets another claim succeed.
+- A write under a lease raises `LeaseLost` unless that lease is the run's latest and was not
+  released or voided. Expiry alone refuses nothing: it only lets another claim succeed.
 """
 
 import asyncio
@@ -18,20 +22,32 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from typing import Self
 
-from world.hints import Bell, Hints, run_topic
+from world.hints import Hints, WakeUp, run_topic
 from world.limits import MAX_BATCH, check_namespace
-from world.records import Chunk, ChunkPage, Claim, Created, Event, Lease, Message, Receipt, Run, RunPage
+from world.records import (
+    Chunk,
+    ChunkPage,
+    Claim,
+    Created,
+    Event,
+    Lease,
+    Message,
+    Receipt,
+    Run,
+    RunPage,
+)
 from world.requests import Batch, NewMessage, NewRun, Release, RunQuery
 
 
 class Runs(ABC):
     @abstractmethod
     async def create(self, new: NewRun) -> Created:
-        """Store a run with its first message and wake-up, or return the one that has this id, whatever `new` says.
+        """Store a run with its first message and wake-up, or return the one that has this id,
+        whatever `new` says.
 
-        A new fork raises `NotFound` if its parent is missing or deleted, and `Invalid` if the parent's log is shorter
-        than the seq. A fork that races the parent's deletion either keeps the parent readable or is not created.
-        Its own log starts empty, at seq 1.
+        A new fork raises `NotFound` if its parent is missing or deleted, and `Invalid` if the
+        parent's log is shorter than the seq. A fork that races the parent's deletion either keeps
+        the parent readable or is not created. Its own log starts empty, at seq 1.
         """
 
     @abstractmethod
@@ -40,22 +56,28 @@ class Runs(ABC):
 
     @abstractmethod
     async def get_by_uid(self, uid: str) -> Run:
-        """The run with this uid, even a deleted one that is kept for its forks. Raises `NotFound`."""
+        """The run with this uid, even a deleted one that is kept for its forks.
+
+        Raises `NotFound`.
+        """
 
     @abstractmethod
     async def list(self, query: RunQuery) -> RunPage:
         """A page of undeleted runs, in the order of their creation or its reverse.
 
-        Paging yields no run twice, and skips none that matched from the first page to the last. A cursor outlives
-        the deletion of any run. One that this World cannot have made raises `Invalid`.
+        Paging yields no run twice, and skips none that matched from the first page to the last. A
+        cursor outlives the deletion of any run. One that this World cannot have made raises
+        `Invalid`.
         """
 
     @abstractmethod
     async def delete(self, uid: str) -> None:
-        """Void the run's lease, take it out of the queue and of listings, and free its id. Quiet if it is gone.
+        """Void the run's lease, take it out of the queue and of listings, and free its id.
 
-        Its record, events and streams stay readable by uid while an undeleted fork descends from it, directly or
-        not. Once none does, they read as `NotFound` and their space is freed.
+        Quiet if it is gone.
+
+        Its record, events and streams stay readable by uid while an undeleted fork descends from
+        it, directly or not. Once none does, they read as `NotFound` and their space is freed.
         """
 
 
@@ -64,16 +86,20 @@ class Events(ABC):
     async def append(self, batch: Batch) -> None:
         """Store the events at seqs `batch.after + 1` onward, with all else that the batch sets.
 
-        Raises, in this order: `LeaseLost`; `Conflict` if `batch.after` is not the last seq; `Invalid` if it
-        acknowledges past the end of the inbox.
+        Raises, in this order: `LeaseLost`; `Conflict` if `batch.after` is not the last seq;
+        `Invalid` if it acknowledges past the end of the inbox.
 
-        A batch whose payloads are stored already, at those seqs and under its token, succeeds and changes nothing,
-        even if the lease has passed on since. One run's refusal never fails another run's append.
+        A batch whose payloads are stored already, at those seqs and under its token, succeeds and
+        changes nothing, even if the lease has passed on since. One run's refusal never fails
+        another run's append.
         """
 
     @abstractmethod
     async def read(self, uid: str, after: int = 0, limit: int = MAX_BATCH) -> Sequence[Event]:
-        """The next `limit` events, or all that are left. Seqs start at 1 and have no gaps. Raises `NotFound`."""
+        """The next `limit` events, or all that are left.
+
+        Seqs start at 1 and have no gaps. Raises `NotFound`.
+        """
 
 
 class Streams(ABC):
@@ -84,31 +110,46 @@ class Streams(ABC):
 
     @abstractmethod
     async def append(self, lease: Lease, name: str, after: int, payloads: Sequence[bytes]) -> None:
-        """Store one or more chunks at positions `after + 1` onward. The first append creates the stream.
+        """Store one or more chunks at positions `after + 1` onward.
 
-        Raises, in this order: `LeaseLost`; `NotFound` if the stream was dropped; `Conflict` if it is closed or `after`
-        is not its length. Chunks that are stored already under this token succeed, as a repeated batch of events does.
+        The first append creates the stream.
+
+        Raises, in this order: `LeaseLost`; `NotFound` if the stream was dropped; `Conflict` if it
+        is closed or `after` is not its length. Chunks that are stored already under this token
+        succeed, as a repeated batch of events does.
         """
 
     @abstractmethod
     async def read(self, uid: str, name: str, after: int = 0, limit: int = MAX_BATCH) -> ChunkPage:
         """The next `limit` chunks, or all that are left.
 
-        A stream that was not written yet is empty and open. A dropped stream, or a missing run, raises `NotFound`.
+        A stream that was not written yet is empty and open. A dropped stream, or a missing run,
+        raises `NotFound`.
         """
 
     @abstractmethod
     async def close(self, lease: Lease, name: str) -> None:
-        """End the stream, even an empty one. Quiet if it is closed. Raises `LeaseLost`, or `NotFound` if dropped."""
+        """End the stream, even an empty one.
+
+        Quiet if it is closed. Raises `LeaseLost`, or `NotFound` if dropped.
+        """
 
     @abstractmethod
     async def drop(self, lease: Lease, name: str) -> None:
-        """Free the stream's chunks and retire its name, written or not. Quiet if it is dropped. Raises `LeaseLost`."""
+        """Free the stream's chunks and retire its name, written or not.
 
-    async def follow(self, uid: str, name: str, after: int = 0, poll: float = 1.0) -> AsyncGenerator[Chunk, None]:
-        """Yield each chunk past `after` as it comes, until the stream is closed. Raises as `read` does."""
-        bell = Bell()
-        with self._hints.listen(run_topic(uid), bell.ring):
+        Quiet if it is dropped. Raises `LeaseLost`.
+        """
+
+    async def follow(
+        self, uid: str, name: str, after: int = 0, poll: float = 1.0
+    ) -> AsyncGenerator[Chunk, None]:
+        """Yield each chunk past `after` as it comes, until the stream is closed.
+
+        Raises as `read` does.
+        """
+        wake_up = WakeUp()
+        with self._hints.listen(run_topic(uid), wake_up.notify):
             while True:
                 page = await self.read(uid, name, after)
                 for chunk in page.chunks:
@@ -117,30 +158,38 @@ class Streams(ABC):
                 if page.ended:
                     return
                 if len(page.chunks) < MAX_BATCH:
-                    await bell.wait(poll)
+                    await wake_up.wait(poll)
 
 
 class Queue(ABC):
     @abstractmethod
     async def send(self, uid: str, message: NewMessage) -> Receipt:
-        """Put a message in the inbox and make the run due, whatever its status. Raises `NotFound` if it is deleted.
+        """Put a message in the inbox and make the run due, whatever its status.
 
-        Positions start at 1, have no gaps and follow the order of commits. A key that the inbox has had before
-        changes nothing, wakes nothing, and returns the first receipt. A run that is due keeps its place in the queue.
-        A held run keeps its lease: the message makes it due when the holder releases without having seen it.
+        Raises `NotFound` if it is deleted.
+
+        Positions start at 1, have no gaps and follow the order of commits. A key that the inbox has
+        had before changes nothing, wakes nothing, and returns the first receipt. A run that is due
+        keeps its place in the queue. A held run keeps its lease: the message makes it due when the
+        holder releases without having seen it.
         """
 
     @abstractmethod
     async def inbox(self, uid: str, after: int = 0, limit: int = MAX_BATCH) -> Sequence[Message]:
-        """The next `limit` messages, or all that are left, acknowledged or not. Raises `NotFound` if it is deleted."""
+        """The next `limit` messages, or all that are left, acknowledged or not.
+
+        Raises `NotFound` if it is deleted.
+        """
 
     @abstractmethod
     async def claim(self, definitions: Sequence[str], limit: int, lease_ms: int) -> Sequence[Claim]:
-        """Lease up to `limit` (at most `MAX_BATCH`) due runs of these definitions, roughly the longest due first.
+        """Lease up to `limit` (at most `MAX_BATCH`) due runs of these definitions, roughly the
+        longest due first.
 
-        A run whose lease has expired is due. Each lease has a higher token than the run had before. Fewer than `limit`
-        means that no more were due, but for those that another operation was writing to. If the reply is lost, the
-        leases just expire. The cost does not grow with the runs that are not due.
+        A run whose lease has expired is due. Each lease has a higher token than the run had before.
+        Fewer than `limit` means that no more were due, but for those that another operation was
+        writing to. If the reply is lost, the leases just expire. The cost does not grow with the
+        runs that are not due.
         """
 
     @abstractmethod
@@ -151,17 +200,23 @@ class Queue(ABC):
     async def renew(self, leases: Sequence[Lease], lease_ms: int) -> Sequence[int | None]:
         """Make each lease end `lease_ms` from now, even an expired one that nobody took.
 
-        Returns, in order, each run's inbox length, or None where the lease is lost. So one request a worker both keeps
-        its runs and polls their inboxes.
+        Returns, in order, each run's inbox length, or None where the lease is lost. So one request
+        a worker both keeps its runs and polls their inboxes.
         """
 
     @abstractmethod
     async def release(self, lease: Lease, release: Release) -> None:
-        """End the lease and set the run's wake-up. The token is dead from then on, so a repeat raises `LeaseLost`."""
+        """End the lease and set the run's wake-up.
+
+        The token is dead from then on, so a repeat raises `LeaseLost`.
+        """
 
 
 class World(ABC):
-    """One namespace of one database. Building it does no I/O; `async with` opens it, and can be nested."""
+    """One namespace of one database.
+
+    Building it does no I/O; `async with` opens it, and can be nested.
+    """
 
     runs: Runs
     events: Events
@@ -169,7 +224,8 @@ class World(ABC):
     queue: Queue
 
     persistent: bool = True
-    """Whether the data outlives this object, so that another World with the same settings sees it."""
+    """Whether the data outlives this object, so that another World with the same settings sees it.
+    """
 
     def __init__(self, namespace: str) -> None:
         check_namespace(namespace)
@@ -182,16 +238,23 @@ class World(ABC):
     async def open(self) -> None:
         """Connect, and create or migrate the schema, safely when many processes do so at once.
 
-        Raises `Unavailable`, `Invalid` for a wrong setting, or `Corrupt` for data of a newer format.
+        Raises `Unavailable`, `Invalid` for a wrong setting, or `Corrupt` for data of a newer
+        format.
         """
 
     @abstractmethod
     async def close(self) -> None:
-        """Free connections, tasks and threads. Leases are left to expire. The World can be opened again."""
+        """Free connections, tasks and threads.
+
+        Leases are left to expire. The World can be opened again.
+        """
 
     @abstractmethod
     async def destroy(self) -> None:
-        """Remove this namespace with all that is in it, and nothing else. Only `close` may follow."""
+        """Remove this namespace with all that is in it, and nothing else.
+
+        Only `close` may follow.
+        """
 
     @property
     def location(self) -> str:
@@ -199,7 +262,9 @@ class World(ABC):
         return type(self).__name__
 
     async def warnings(self) -> Sequence[str]:
-        """One sentence for each setting of the storage that can lose acknowledged writes, with its remedy."""
+        """One sentence for each setting of the storage that can lose acknowledged writes, with its
+        remedy.
+        """
         return ()
 
     async def __aenter__(self) -> Self:

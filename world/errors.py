@@ -1,4 +1,7 @@
-"""The errors of the contract, split by what the caller must do. A driver's error never crosses it."""
+"""The errors of the contract, split by what the caller must do.
+
+A driver's error never crosses it.
+"""
 
 
 class WorldError(Exception):
@@ -6,7 +9,10 @@ class WorldError(Exception):
 
 
 class LeaseLost(WorldError):
-    """The lease was taken over, released or voided. Nothing was written. Stop working on the run."""
+    """The lease was taken over, released or voided.
+
+    Nothing was written. Stop working on the run.
+    """
 
 
 class Conflict(WorldError):
@@ -18,7 +24,10 @@ class NotFound(WorldError):
 
 
 class Unavailable(WorldError):
-    """Storage did not answer, or cannot write now. A write may or may not have landed: send it again."""
+    """Storage did not answer, or cannot write now.
+
+    A write may or may not have landed: send it again.
+    """
 
 
 class Invalid(WorldError, ValueError):
@@ -26,4 +35,7 @@ class Invalid(WorldError, ValueError):
 
 
 class Corrupt(WorldError):
-    """Stored data is damaged, or in a newer format than this release reads. An operator must act."""
+    """Stored data is damaged, or in a newer format than this release reads.
+
+    An operator must act.
+    """

@@ -21,37 +21,43 @@ def run_topic(uid: str) -> str:
     return f"run:{uid}"
 
 
-class Bell:
-    """A wake-up for one task. A ring while nobody waits is kept for the next wait, so none is missed."""
+class WakeUp:
+    """A wake-up for one task.
 
-    __slots__ = ("_rung", "_waiter")
+    A notification while nobody waits is kept for the next wait, so none is missed.
+    """
+
+    __slots__ = ("_is_pending", "_waiter")
 
     def __init__(self) -> None:
-        self._rung = False
+        self._is_pending = False
         self._waiter: asyncio.Future[None] | None = None
 
-    def ring(self) -> None:
-        self._rung = True
+    def notify(self) -> None:
+        self._is_pending = True
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 
     async def wait(self, timeout: float | None = None) -> None:
-        """Return at the next ring, or after `timeout` seconds."""
-        if not self._rung:
+        """Return at the next notification, or after `timeout` seconds."""
+        if not self._is_pending:
             loop = asyncio.get_running_loop()
             self._waiter = loop.create_future()
-            timer = None if timeout is None else loop.call_later(timeout, self.ring)
+            timer = None if timeout is None else loop.call_later(timeout, self.notify)
             try:
                 await self._waiter
             finally:
                 self._waiter = None
                 if timer is not None:
                     timer.cancel()
-        self._rung = False
+        self._is_pending = False
 
 
 class Hints:
-    """Passes hints from a backend to the listeners in this process. Use it on the event loop's thread only."""
+    """Passes hints from a backend to the listeners in this process.
+
+    Use it on the event loop's thread only.
+    """
 
     def __init__(self) -> None:
         self._listeners: dict[str, list[Callable[[], None]]] = {}
@@ -71,7 +77,10 @@ class Hints:
 
     @contextmanager
     def listen(self, topic: str, listener: Callable[[], None]) -> Iterator[None]:
-        """Call `listener` at each hint. Start to listen before you read, or a change between the two is missed."""
+        """Call `listener` at each hint.
+
+        Start to listen before you read, or a change between the two is missed.
+        """
         listeners = self._listeners.setdefault(topic, [])
         listeners.append(listener)
         try:

@@ -14,25 +14,34 @@ MAX_BATCH = 1000
 """Payloads in one append, and records in one read."""
 MAX_BATCH_BYTES = 128 * 2**20
 MAX_NUMBER = 10**13
-"""Bound on seqs, positions, times and durations (over 300 years in milliseconds); sums stay exact in a double."""
+"""Bound on seqs, positions, times and durations (over 300 years in milliseconds); sums stay exact
+in a double.
+"""
 
 _FORBIDDEN = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _NAMESPACE = re.compile("[a-z0-9_]{1,40}")
 
 
 def check_name(what: str, name: str) -> None:
-    """Raise `Invalid` unless `name` is 1 to 200 characters of valid Unicode, none a control character."""
+    """Raise `Invalid` unless `name` is 1 to 200 characters of valid Unicode, none a control
+    character.
+    """
     if not isinstance(name, str):
         raise Invalid(f"The {what} must be a string, not {type(name).__name__}.")
     if not 1 <= len(name) <= MAX_NAME:
         raise Invalid(f"The {what} has {len(name)} characters; it must have 1 to {MAX_NAME}.")
     if _FORBIDDEN.search(name):
-        raise Invalid(f"The {what} {name!r} holds a control character or a lone surrogate; remove it.")
+        raise Invalid(
+            f"The {what} {name!r} holds a control character or a lone surrogate; remove it."
+        )
 
 
 def check_namespace(namespace: str) -> None:
     if not isinstance(namespace, str) or not _NAMESPACE.fullmatch(namespace):
-        raise Invalid(f"The namespace {namespace!r} must be 1 to 40 lower-case letters, digits or underscores.")
+        raise Invalid(
+            f"The namespace {namespace!r} must be 1 to 40 lower-case letters, digits or "
+            "underscores."
+        )
 
 
 def check_labels(labels: Mapping[str, str]) -> None:
@@ -61,4 +70,6 @@ def check_payloads(payloads: Sequence[bytes], least: int = 1) -> None:
             raise Invalid(f"A payload of {len(payload)} bytes is over the limit of {MAX_PAYLOAD}.")
         total += len(payload)
     if total > MAX_BATCH_BYTES:
-        raise Invalid(f"An append of {total} bytes is over the limit of {MAX_BATCH_BYTES}; split it.")
+        raise Invalid(
+            f"An append of {total} bytes is over the limit of {MAX_BATCH_BYTES}; split it."
+        )

@@ -38,7 +38,8 @@ class Run:
     held: bool
     """Whether that lease stands, expired or not."""
     due_at: int | None
-    """When it can be claimed: the end of its lease if it is held, else its wake-up, if it has one."""
+    """When it can be claimed: the end of its lease if it is held, else its wake-up, if it has one.
+    """
     deleted: bool = False
 
 

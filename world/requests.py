@@ -1,4 +1,7 @@
-"""What a World is asked to store or find. Each request checks itself, and raises `Invalid` when it is built."""
+"""What a World is asked to store or find.
+
+Each request checks itself, and raises `Invalid` when it is built.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +15,8 @@ from world.records import Lease, Parent
 class NewMessage:
     key: str
     digest: str
-    """The sender's short summary of the payload, by which it can tell a repeat from a reused key."""
+    """The sender's short summary of the payload, by which it can tell a repeat from a reused key.
+    """
     payload: bytes
 
     def __post_init__(self) -> None:
@@ -33,7 +37,10 @@ class NewRun:
     lease_ms: int | None = None
     """Create the run already leased, for this long."""
     created_at: int | None = None
-    """Keeps the creation time of a run that is moved here. It does not change the order of listing."""
+    """Keeps the creation time of a run that is moved here.
+
+    It does not change the order of listing.
+    """
 
     def __post_init__(self) -> None:
         check_name("run id", self.id)
@@ -51,12 +58,21 @@ class NewRun:
 
 @dataclass(frozen=True, slots=True)
 class Release:
-    """How to leave a run. It is due at once if its inbox has a message past `seen`, and else after `delay_ms`."""
+    """How to leave a run.
+
+    It is due at once if its inbox has a message past `seen`, and else after `delay_ms`.
+    """
 
     seen: int
-    """The last inbox position that the holder knows of, acknowledged or not. A higher one loses wake-ups."""
+    """The last inbox position that the holder knows of, acknowledged or not.
+
+    A higher one loses wake-ups.
+    """
     delay_ms: int | None = None
-    """None means no wake-up. A delay, not a time, so that skew between clocks cannot cause a loop of claims."""
+    """None means no wake-up.
+
+    A delay, not a time, so that skew between clocks cannot cause a loop of claims.
+    """
 
     def __post_init__(self) -> None:
         check_number("last position seen", self.seen)
@@ -97,7 +113,10 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class RunQuery:
-    """Which runs to list. A run must pass every filter that is set, so an empty list matches nothing."""
+    """Which runs to list.
+
+    A run must pass every filter that is set, so an empty list matches nothing.
+    """
 
     definitions: Sequence[str] | None = None
     statuses: Sequence[str] | None = None

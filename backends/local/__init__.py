@@ -1,6 +1,7 @@
 """A World in local files, which several processes can share. `docs/local.md` describes the format.
 
-Nothing here takes a lock that another process waits for, so a process that is stopped or killed holds nobody up.
+Nothing here takes a lock that another process waits for, so a process that is stopped or killed
+holds nobody up.
 """
 
 import os
@@ -18,7 +19,10 @@ DEFAULT_DATA_DIR = ".workflow-data"
 
 def create_world(*, namespace: str, data_dir: str | os.PathLike[str] | None = None) -> World:
     if os.name != "posix":
-        raise Invalid("The local backend needs Linux or macOS. Use WSL, or set WORKFLOW_TARGET_WORLD to a database.")
+        raise Invalid(
+            "The local backend needs Linux or macOS. Use WSL, or set WORKFLOW_TARGET_WORLD to a "
+            "database."
+        )
     # Imported late, as it needs modules that only POSIX has.
     from backends.local.store import LocalStore
 

@@ -32,8 +32,10 @@ class Change:
 
 
 Decide = Callable[[State | None, Log, int], Change | None]
-"""Gets the run's state (None if there is no such run), its log and the log's descriptor. Raises to refuse, and returns
-None if there is nothing to store. It is asked again whenever the state may have changed."""
+"""Gets the run's state (None if there is no such run), its log and the log's descriptor. Raises to
+refuse, and returns None if there is nothing to store. It is asked again whenever the state may have
+changed.
+"""
 
 Outcome = Run | WorldError | None
 
@@ -60,7 +62,9 @@ def commit(folder: Folder, uid: str, decide: Decide) -> Run | None:
 def commit_all(folder: Folder, requests: Sequence[tuple[str, Decide]]) -> list[Outcome]:
     outcomes: list[Outcome] = []
     for start in range(0, len(requests), disk.OPEN_FILES):
-        attempts = [_Attempt(folder, *request) for request in requests[start : start + disk.OPEN_FILES]]
+        attempts = [
+            _Attempt(folder, *request) for request in requests[start : start + disk.OPEN_FILES]
+        ]
         try:
             _drive(folder, attempts)
         finally:
@@ -79,14 +83,19 @@ def _drive(folder: Folder, attempts: list["_Attempt"]) -> None:
             try:
                 # A process that was stopped is past its deadline, and has not really tried.
                 if rounds > 10 and time.monotonic() > deadline:
-                    raise Unavailable(f"Other processes keep writing to the run {attempt.uid}. Try again.")
+                    raise Unavailable(
+                        f"Other processes keep writing to the run {attempt.uid}. Try again."
+                    )
                 attempt.advance()
             except (OSError, WorldError) as error:
                 attempt.fail(error)
         if appended := [attempt for attempt in waiting if attempt.appended]:
             _sync(appended, lambda: disk.sync([attempt.fd for attempt in appended]))
         if staged := [attempt for attempt in waiting if attempt.unsynced and not attempt.done]:
-            _sync(staged, lambda: disk.sync_paths(path for attempt in staged for path in attempt.unsynced))
+            _sync(
+                staged,
+                lambda: disk.sync_paths(path for attempt in staged for path in attempt.unsynced),
+            )
 
 
 def _sync(attempts: list["_Attempt"], sync: Callable[[], None]) -> None:
@@ -101,7 +110,10 @@ def _sync(attempts: list["_Attempt"], sync: Callable[[], None]) -> None:
 
 
 class _Attempt:
-    """One run's way to a commit. What it has staged is used again after a lost race, if it still fits."""
+    """One run's way to a commit.
+
+    What it has staged is used again after a lost race, if it still fits.
+    """
 
     def __init__(self, folder: Folder, uid: str, decide: Decide) -> None:
         self.uid = uid
@@ -169,7 +181,10 @@ class _Attempt:
             path = stream_path(self._log, name)
             try:
                 with disk.opened(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND) as fd:
-                    self._chunks = (name, disk.append(fd, change.payloads, os.lseek(fd, 0, os.SEEK_END)))
+                    self._chunks = (
+                        name,
+                        disk.append(fd, change.payloads, os.lseek(fd, 0, os.SEEK_END)),
+                    )
             except FileNotFoundError:
                 # The run was deleted and purged since the decision, which gives the right refusal.
                 self._decide(None, self._log, -1)

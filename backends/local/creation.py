@@ -1,7 +1,8 @@
 """Creating runs. All of a run is staged and synced unseen, and one rename then gives it its id.
 
-`creating/UID/` holds a file named UID, and is renamed to the id's directory. A rename replaces a directory only if that
-is empty, so one creator wins. Freeing an id removes the file of one uid, so a late delete cannot hit a newer run.
+`creating/UID/` holds a file named UID, and is renamed to the id's directory. A rename replaces a
+directory only if that is empty, so one creator wins. Freeing an id removes the file of one uid, so
+a late delete cannot hit a newer run.
 """
 
 import errno
@@ -34,7 +35,12 @@ def create_all(folder: Folder, group: Sequence[NewRun]) -> list[Created | WorldE
     return [outcomes.get(new.id) or Unavailable(busy.format(new.id)) for new in group]
 
 
-def _try_all(folder: Folder, group: list[NewRun], staged: list[str], outcomes: dict[str, Created | WorldError]) -> None:
+def _try_all(
+    folder: Folder,
+    group: list[NewRun],
+    staged: list[str],
+    outcomes: dict[str, Created | WorldError],
+) -> None:
     """Leaves in `staged` the uids that came to nothing. A run that gets no outcome lost a race."""
     runs = []
     unsynced: list[Path] = []
@@ -48,7 +54,8 @@ def _try_all(folder: Folder, group: list[NewRun], staged: list[str], outcomes: d
             unsynced += _stage(folder, new, run)
             runs.append(run)
         except FileNotFoundError as error:
-            # The parent was purged or this creation was aborted, unless the whole namespace is gone.
+            # The parent was purged or this creation was aborted, unless the whole namespace is
+            # gone.
             if not folder.creating.exists():
                 outcomes[new.id] = disk.contract_error(error, folder.root)
         except (OSError, WorldError) as error:
@@ -68,7 +75,9 @@ def _try_all(folder: Folder, group: list[NewRun], staged: list[str], outcomes: d
         disk.sync_paths([folder.ids, folder.creating])
     for run in named:
         folder.log(run.uid).has_id = True
-        outcomes[run.id] = Created(run, new=True, lease=Lease(run.uid, run.token) if run.held else None)
+        outcomes[run.id] = Created(
+            run, new=True, lease=Lease(run.uid, run.token) if run.held else None
+        )
 
 
 def _existing(folder: Folder, id: str) -> Run | None:
@@ -101,8 +110,11 @@ def _stage(folder: Folder, new: NewRun, run: Run) -> list[Path]:
     with log.lock:
         log.create(commit, [new.message.payload] if new.message else [])
     if new.parent is not None:
-        unsynced += disk.make_below(folder.directory(new.parent.uid), f"forks/{run.uid}", disk.touch)
-        # A delete commits and then looks for forks. This registers and then looks for a delete, so one sees the other.
+        unsynced += disk.make_below(
+            folder.directory(new.parent.uid), f"forks/{run.uid}", disk.touch
+        )
+        # A delete commits and then looks for forks. This registers and then looks for a delete, so
+        # one sees the other.
         if _parent(folder, new) is None:
             raise refusals.no_parent(new.parent)
     return unsynced

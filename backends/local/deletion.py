@@ -1,7 +1,7 @@
 """Deleting runs, and freeing the space of those that no fork needs.
 
-Each name in `trash/` is a note that a run may need purging. It is made before the commit and removed last, so that
-`sweep` can finish what a killed process began.
+Each name in `trash/` is a note that a run may need purging. It is made before the commit and
+removed last, so that `sweep` can finish what a killed process began.
 """
 
 import os
@@ -18,7 +18,10 @@ from backends.local.state import State
 from world import Corrupt
 
 ABANDONED_SECONDS = 60.0
-"""When an unfinished operation is cleared away. If its process was only stopped, it starts again."""
+"""When an unfinished operation is cleared away.
+
+If its process was only stopped, it starts again.
+"""
 
 
 def delete(folder: Folder, uid: str) -> None:
@@ -41,7 +44,10 @@ def discard(folder: Folder, uid: str) -> None:
 
 
 def _abort(folder: Folder, uid: str) -> Path | None:
-    """Stop a creation, and return the note to purge it with. None if it has committed or was stopped already."""
+    """Stop a creation, and return the note to purge it with.
+
+    None if it has committed or was stopped already.
+    """
     note = _note_path(folder, uid)
     try:
         # The creator would commit by renaming the same directory, so only one of the two succeeds.
@@ -67,7 +73,9 @@ def sweep(folder: Folder) -> None:
 
 
 def _purge(folder: Folder, uid: str | None, note: Path) -> None:
-    """Remove the run if it is deleted and has no forks, and then each ancestor of which the same holds."""
+    """Remove the run if it is deleted and has no forks, and then each ancestor of which the same
+    holds.
+    """
     while uid is not None:
         parent, parent_note = None, note
         directory = folder.directory(uid)
@@ -103,7 +111,9 @@ def _unlist(folder: Folder, uid: str) -> str | None:
     except Corrupt:
         # The log cannot say who points at it, and this is rare enough to look everywhere.
         links = list(folder.ids.glob(f"*/{uid}"))
-        forks = (other for other in folder.uids(None, reverse=False) if _is_fork(folder, other, uid))
+        forks = (
+            other for other in folder.uids(None, reverse=False) if _is_fork(folder, other, uid)
+        )
         parent = next(forks, None)
     else:
         links = [folder.id_directory(state.run.id) / uid]
@@ -120,9 +130,13 @@ def _is_fork(folder: Folder, parent: str, uid: str) -> bool:
 
 
 def _has_forks(folder: Folder, uid: str) -> bool:
-    """Forks that are still being created lose the race, so that none is left to keep the run if its creator dies."""
+    """Forks that are still being created lose the race, so that none is left to keep the run if its
+    creator dies.
+    """
     forks = reading.forks(folder, uid)
-    notes = {fork: _abort(folder, fork) for fork in set(forks).intersection(disk.names(folder.creating))}
+    notes = {
+        fork: _abort(folder, fork) for fork in set(forks).intersection(disk.names(folder.creating))
+    }
     for fork, note in notes.items():
         if note:
             _purge(folder, fork, note)

@@ -1,4 +1,6 @@
-"""File operations that are private to the user, durable when asked, and safe while other processes do the same."""
+"""File operations that are private to the user, durable when asked, and safe while other processes
+do the same.
+"""
 
 import errno
 import fcntl
@@ -29,7 +31,10 @@ def hashed(name: str) -> str:
 def contract_error(error: OSError | WorldError, root: Path) -> WorldError:
     if isinstance(error, WorldError):
         return error
-    return Unavailable(f"Cannot use the files in {root}: {error.strerror or error}. Check the disk, then try again.")
+    return Unavailable(
+        f"Cannot use the files in {root}: {error.strerror or error}. Check the disk, then try "
+        "again."
+    )
 
 
 @contextmanager
@@ -59,7 +64,9 @@ def make_directory(path: Path) -> None:
 
 
 def make_below(base: Path, relative: str, make: Callable[[Path], None]) -> list[Path]:
-    """Make something and the directories between it and `base`, which must exist. Returns the directories to sync.
+    """Make something and the directories between it and `base`, which must exist.
+
+    Returns the directories to sync.
 
     That is all of them, as whoever made one may have died before syncing it.
     """
@@ -96,15 +103,21 @@ def remove(path: Path) -> None:
 
 
 def append(fd: int, pieces: Sequence[bytes], size: int) -> int:
-    """Add the pieces, in one write, to a file opened with O_APPEND that had `size` bytes. Returns where they landed."""
+    """Add the pieces, in one write, to a file opened with O_APPEND that had `size` bytes.
+
+    Returns where they landed.
+    """
     length = sum(map(len, pieces))
-    # No file is ever truncated, so a write that failed half-way would keep the last of the space for itself.
+    # No file is ever truncated, so a write that failed half-way would keep the last of the space
+    # for itself.
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
     if limit != resource.RLIM_INFINITY and size + length > limit:
         raise _os_error(errno.EFBIG)
     if length >= _LARGE_WRITE:
         space = os.fstatvfs(fd)
-        if space.f_blocks and length > space.f_frsize * (space.f_bavail if os.geteuid() else space.f_bfree):
+        if space.f_blocks and length > space.f_frsize * (
+            space.f_bavail if os.geteuid() else space.f_bfree
+        ):
             raise _os_error(errno.ENOSPC)
     if os.writev(fd, pieces) != length:
         raise _os_error(errno.ENOSPC)
@@ -120,14 +133,20 @@ def sync(fds: Sequence[int], *, metadata: bool = False) -> None:
             fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
     else:
         if len(fds) > 1 and not metadata:
-            # This starts to write each file out, so that they share one commit of the file system's journal.
+            # This starts to write each file out, so that they share one commit of the file system's
+            # journal.
             for fd in fds:
-                os.posix_fadvise(fd, max(os.lseek(fd, 0, os.SEEK_CUR) - 1, 0), 0, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(
+                    fd, max(os.lseek(fd, 0, os.SEEK_CUR) - 1, 0), 0, os.POSIX_FADV_DONTNEED
+                )
         _for_each(os.fsync if metadata else os.fdatasync, fds)
 
 
 def _for_each(sync_one: Callable[[int], None], fds: Sequence[int]) -> None:
-    """Syncs that wait side by side share the drive's flushes. All have ended when this returns or raises."""
+    """Syncs that wait side by side share the drive's flushes.
+
+    All have ended when this returns or raises.
+    """
     failures: list[Exception] = []
 
     def sync_some(some: Sequence[int]) -> None:
@@ -139,7 +158,9 @@ def _for_each(sync_one: Callable[[int], None], fds: Sequence[int]) -> None:
 
     own, helpers = list(fds), []
     while len(own) >= 2 * _FILES_A_THREAD:
-        helper = threading.Thread(target=sync_some, args=[own[-_FILES_A_THREAD:]], name="durable-world local sync")
+        helper = threading.Thread(
+            target=sync_some, args=[own[-_FILES_A_THREAD:]], name="durable-world local sync"
+        )
         try:
             helper.start()
         except RuntimeError:  # The process is at its limit of threads, so this one does the rest.

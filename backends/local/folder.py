@@ -24,7 +24,9 @@ CACHED_RUNS = 2048
 is_uid = re.compile("[0-9a-f]{32}").fullmatch
 
 _LEVELS = (5, 7)
-"""Runs lie in directories named for this many digits of their uid, which span about 19 hours and 4 minutes."""
+"""Runs lie in directories named for this many digits of their uid, which span about 19 hours and 4
+minutes.
+"""
 _TRANSIENT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EMFILE, errno.ENFILE)
 
 
@@ -65,8 +67,15 @@ class Folder:
             draft = self.trash / os.urandom(8).hex()
             with disk.opened(draft, os.O_WRONLY | os.O_CREAT | os.O_APPEND) as fd:
                 disk.append(fd, [b"%d\n" % FORMAT], 0)
-            # A directory that was there may have been made a moment ago by another process, so all are synced.
-            disk.sync_paths([draft, self.root, *(up for up in self.root.parents if os.access(up, os.R_OK | os.W_OK))])
+            # A directory that was there may have been made a moment ago by another process, so all
+            # are synced.
+            disk.sync_paths(
+                [
+                    draft,
+                    self.root,
+                    *(up for up in self.root.parents if os.access(up, os.R_OK | os.W_OK)),
+                ]
+            )
             with suppress(FileExistsError):
                 os.link(draft, path)
             draft.unlink()
@@ -83,13 +92,17 @@ class Folder:
     def destroy(self) -> None:
         # No namespace has a dot, and the rename is the commit point.
         with suppress(FileNotFoundError):
-            self.root.rename(self.root.with_name(f"{self.root.name}.destroyed.{os.urandom(8).hex()}"))
+            self.root.rename(
+                self.root.with_name(f"{self.root.name}.destroyed.{os.urandom(8).hex()}")
+            )
         disk.sync_paths([self.root.parent])
         for remains in self.root.parent.glob(f"{self.root.name}.destroyed.*"):
             disk.remove(remains)
 
     def new_uid(self) -> str:
-        """A uid starts with the time in microseconds, so `runs/` is itself the index of the order of creation."""
+        """A uid starts with the time in microseconds, so `runs/` is itself the index of the order
+        of creation.
+        """
         with self._lock:
             self._last_created = max(self._last_created + 1, time.time_ns() // 1000)
             return f"{self._last_created:014x}{os.urandom(9).hex()}"
@@ -100,8 +113,13 @@ class Folder:
     def directory(self, uid: str) -> Path:
         return self.runs / self.run_name(uid)
 
-    def uids(self, cursor: str | None, *, reverse: bool, below: Path | None = None) -> Iterator[str]:
-        """The uids past the cursor in `runs/`, or in another directory of uids. Some may belong to no run."""
+    def uids(
+        self, cursor: str | None, *, reverse: bool, below: Path | None = None
+    ) -> Iterator[str]:
+        """The uids past the cursor in `runs/`, or in another directory of uids.
+
+        Some may belong to no run.
+        """
         directory = below or self.runs
         for name in sorted(disk.names(directory), reverse=reverse):
             if cursor and (name > cursor[: len(name)] if reverse else name < cursor[: len(name)]):
@@ -140,7 +158,10 @@ class Folder:
             self._logs.pop(uid, None)
 
     def state(self, log: Log, fd: int) -> State | None:
-        """The run's state now, or None if its creation has not committed. The caller holds the log's lock."""
+        """The run's state now, or None if its creation has not committed.
+
+        The caller holds the log's lock.
+        """
         try:
             state = log.refresh(fd)
         except Corrupt:
@@ -159,7 +180,10 @@ class Folder:
 
     @contextmanager
     def reading(self, uid: str, *, keep: bool = True) -> Iterator[tuple[Log, int, State | None]]:
-        """The run's log, its descriptor and its state, which holds still. The state is None if there is no such run."""
+        """The run's log, its descriptor and its state, which holds still.
+
+        The state is None if there is no such run.
+        """
         log = self.log(uid, keep=keep)
         try:
             fd = os.open(log.path, os.O_RDONLY)

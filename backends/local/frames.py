@@ -1,9 +1,10 @@
 """How commits lie in a log, and which of them count.
 
-A writer reads the log to its end, and appends a frame that names the offset at which it expects to land. The kernel
-orders appends, so of two writers that read the same log, one lands there. A frame counts if it is whole and lies at its
-own offset: appending is a compare-and-swap, and needs no lock. Bytes never change while the run exists. What a loser
-or a crash leaves is stepped over, and commits are numbered, so one that was damaged shows as a gap.
+A writer reads the log to its end, and appends a frame that names the offset at which it expects to
+land. The kernel orders appends, so of two writers that read the same log, one lands there. A frame
+counts if it is whole and lies at its own offset: appending is a compare-and-swap, and needs no
+lock. Bytes never change while the run exists. What a loser or a crash leaves is stepped over, and
+commits are numbered, so one that was damaged shows as a gap.
 """
 
 import os
@@ -14,7 +15,9 @@ from zlib import crc32
 
 MARKER_SIZE = 8
 
-_FIELDS = struct.Struct("<8sQQIII")  # marker, offset, number, length of meta, length of body, checksum of both
+_FIELDS = struct.Struct(
+    "<8sQQIII"
+)  # marker, offset, number, length of meta, length of body, checksum of both
 _HEADER_SIZE = _FIELDS.size + 4
 _SECTOR = 512
 _READ_SIZE = 2**15
@@ -34,7 +37,10 @@ class Frame(NamedTuple):
 
 
 def new_marker() -> bytes:
-    """What each frame of one log starts with. It is random, so that no payload can pass for a frame."""
+    """What each frame of one log starts with.
+
+    It is random, so that no payload can pass for a frame.
+    """
     return bytes(byte | 0x80 for byte in os.urandom(MARKER_SIZE))
 
 
@@ -45,14 +51,24 @@ def checksum(payloads: Sequence[bytes]) -> int:
     return crc
 
 
-def encode(marker: bytes, start: int, number: int, meta: bytes, payloads: Sequence[bytes], crc: int) -> list[bytes]:
-    """The pieces of a frame. `crc` is the payloads' checksum, which is too slow to compute while racing to append."""
-    fields = _FIELDS.pack(marker, start, number, len(meta), sum(map(len, payloads)), crc32(meta, crc))
+def encode(
+    marker: bytes, start: int, number: int, meta: bytes, payloads: Sequence[bytes], crc: int
+) -> list[bytes]:
+    """The pieces of a frame.
+
+    `crc` is the payloads' checksum, which is too slow to compute while racing to append.
+    """
+    fields = _FIELDS.pack(
+        marker, start, number, len(meta), sum(map(len, payloads)), crc32(meta, crc)
+    )
     return [fields + crc32(fields).to_bytes(4, "little") + meta, *payloads, _closing(marker)]
 
 
 def _closing(marker: bytes) -> bytes:
-    """What each frame ends with. It has no zero and no byte of a marker, so nothing that follows completes a cut."""
+    """What each frame ends with.
+
+    It has no zero and no byte of a marker, so nothing that follows completes a cut.
+    """
     return marker.translate(_LOW_BITS)
 
 
@@ -71,11 +87,16 @@ class Reader:
             return b""
         if start < self._start or start + length > self._start + len(self._buffer):
             self._start = start
-            self._buffer = os.pread(self._fd, min(max(length, _READ_SIZE), self._size - start), start)
+            self._buffer = os.pread(
+                self._fd, min(max(length, _READ_SIZE), self._size - start), start
+            )
         return self._buffer[start - self._start : start - self._start + length]
 
     def frames(self, marker: bytes, position: int, number: int) -> Iterator[Frame]:
-        """The frames that count from `position` on, where commit `number` is the next. Raises `Damage`."""
+        """The frames that count from `position` on, where commit `number` is the next.
+
+        Raises `Damage`.
+        """
         closing = _closing(marker)
         understood = position
         while position < self._size:
@@ -88,7 +109,10 @@ class Reader:
                 end = body_start + body_size + MARKER_SIZE
                 meta = self.read(position + _HEADER_SIZE, meta_size)
                 body = self.read(body_start, body_size)
-                if self.read(end - MARKER_SIZE, MARKER_SIZE) == closing and crc32(meta, crc32(body)) == crc:
+                if (
+                    self.read(end - MARKER_SIZE, MARKER_SIZE) == closing
+                    and crc32(meta, crc32(body)) == crc
+                ):
                     if start == position:
                         if found < number:
                             raise Damage(f"commit {found} is there twice, at byte {position}")
@@ -108,7 +132,9 @@ class Reader:
         return self._size
 
     def _is_torn(self, start: int, closing: bytes) -> bool:
-        """Whether a crash explains the bytes from `start` on: they stop short, or a sector of them was not written."""
+        """Whether a crash explains the bytes from `start` on: they stop short, or a sector of them
+        was not written.
+        """
         tail = self.read(start, self._size - start)
         return not tail.endswith(closing) or 0 in tail[(-start - 1) % _SECTOR :: _SECTOR]
 

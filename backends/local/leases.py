@@ -1,7 +1,8 @@
 """Claiming, renewing and releasing.
 
-A claim reads the clock, then the end of the lease. A renewal moves that end, then reads the clock: if the old end has
-not come, no claim can have found the lease expired. If it has, the renewal goes to the log and races the claims there.
+A claim reads the clock, then the end of the lease. A renewal moves that end, then reads the clock:
+if the old end has not come, no claim can have found the lease expired. If it has, the renewal goes
+to the log and races the claims there.
 """
 
 import itertools
@@ -29,7 +30,9 @@ class Leases:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._damaged: set[str] = set()
-        """Runs that claims leave alone until the next sweep, so that each is not read and reported at every poll."""
+        """Runs that claims leave alone until the next sweep, so that each is not read and reported
+        at every poll.
+        """
         self._next_sweep = 0.0
         self._index_check = repair.IndexCheck(folder)
 
@@ -83,7 +86,10 @@ class Leases:
         moment = now()
 
         def decide(lease: Lease, state: State | None, *_: object) -> Change:
-            return Change(transitions.renewed(state.run if state else None, lease, lease_ms, moment), new_wake=True)
+            return Change(
+                transitions.renewed(state.run if state else None, lease, lease_ms, moment),
+                new_wake=True,
+            )
 
         outcomes = commit_all(self._folder, [(lease.uid, partial(decide, lease)) for lease in late])
         for lease, outcome in zip(late, outcomes, strict=True):
@@ -96,7 +102,9 @@ class Leases:
         moment = now()
 
         def decide(state: State | None, *_: object) -> Change:
-            return Change(transitions.released(state.run if state else None, lease, release, moment))
+            return Change(
+                transitions.released(state.run if state else None, lease, release, moment)
+            )
 
         commit(self._folder, lease.uid, decide)
 
@@ -112,7 +120,13 @@ class Leases:
             return run if extended and now() < old_end else None
 
     def _take(
-        self, definitions: Sequence[str], lease_ms: int, moment: int, state: State | None, log: Log, _: int
+        self,
+        definitions: Sequence[str],
+        lease_ms: int,
+        moment: int,
+        state: State | None,
+        log: Log,
+        _: int,
     ) -> Change | None:
         if (
             state
@@ -152,7 +166,11 @@ class Leases:
         with suppress(Unavailable):
             repair.restore_wake(folder, wake.uid)
         with folder.reading(wake.uid) as (_, _, state):
-            dead = state is not None and state.wake != wake.name and state.generation >= wake.generation
+            dead = (
+                state is not None
+                and state.wake != wake.name
+                and state.generation >= wake.generation
+            )
 
         def use_up(state: State | None, *_: object) -> Change | None:
             if state is None or state.generation >= wake.generation:
@@ -162,7 +180,8 @@ class Leases:
         if dead or reading.is_gone(folder, wake.uid):
             folder.wakes.remove(wake.name)
         elif folder.wakes.age(wake.name) >= deletion.ABANDONED_SECONDS:
-            # Its writer may only be stopped. With the generation used up, it would stage a new entry.
+            # Its writer may only be stopped. With the generation used up, it would stage a new
+            # entry.
             with suppress(Unavailable):
                 if commit(folder, wake.uid, use_up):
                     folder.wakes.remove(wake.name)

@@ -34,14 +34,18 @@ class Appended(NamedTuple):
 
 
 class Log:
-    """`state` holds synced commits only. Hold `lock`, which only this process's threads share, to use it."""
+    """`state` holds synced commits only.
+
+    Hold `lock`, which only this process's threads share, to use it.
+    """
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.path = directory / "log"
         self.lock = threading.Lock()
         self.has_id = False
-        """Whether the run is known to have been given its id, which is what commits its creation."""
+        """Whether the run is known to have been given its id, which is what commits its creation.
+        """
         self._forget()
 
     def _forget(self) -> None:
@@ -53,7 +57,10 @@ class Log:
         self._next_checkpoint = _CHECKPOINT_SPAN
 
     def create(self, commit: Commit, payloads: Sequence[bytes]) -> None:
-        """Write the file with its first commit. The caller syncs it before anyone can find the run."""
+        """Write the file with its first commit.
+
+        The caller syncs it before anyone can find the run.
+        """
         self._marker = frames.new_marker()
         with disk.opened(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND) as fd:
             appended = self.append(fd, commit, payloads, frames.checksum(payloads))
@@ -68,7 +75,8 @@ class Log:
             return self._state
         if stat.st_size < self._size:
             self._forget()
-        # The last writer may not have synced yet, or ever. Nobody may act on a commit that a power cut can undo.
+        # The last writer may not have synced yet, or ever. Nobody may act on a commit that a power
+        # cut can undo.
         if self._state is not None or time.time() - stat.st_mtime < _WRITTEN_BACK_SECONDS:
             disk.sync([fd])
         reader = Reader(fd, stat.st_size)
@@ -91,13 +99,18 @@ class Log:
         self._size = stat.st_size
         return self._state
 
-    def append(self, fd: int, commit: Commit, payloads: Sequence[bytes], crc: int) -> Appended | None:
+    def append(
+        self, fd: int, commit: Commit, payloads: Sequence[bytes], crc: int
+    ) -> Appended | None:
         """Add a commit to the state that `refresh` gave. None if another writer came first."""
         meta = orjson.dumps(commit)
         number = self._state.commits + 1 if self._state else 1
         pieces = frames.encode(self._marker, self._size, number, meta, payloads, crc)
         # Looking first spares the log most of the frames that would lose.
-        if os.lseek(fd, 0, os.SEEK_END) != self._size or disk.append(fd, pieces, self._size) != self._size:
+        if (
+            os.lseek(fd, 0, os.SEEK_END) != self._size
+            or disk.append(fd, pieces, self._size) != self._size
+        ):
             return None
         return Appended(meta, self._size, self._size + sum(map(len, pieces)))
 
@@ -110,11 +123,17 @@ class Log:
                 self._save_checkpoint(fd, self._state)
 
     def sync_failed(self, appended: Appended) -> None:
-        """Write the same bytes again: Linux marks pages clean when their sync fails, and the next would skip them."""
+        """Write the same bytes again: Linux marks pages clean when their sync fails, and the next
+        would skip them.
+        """
         with suppress(OSError), disk.opened(self.path, os.O_RDWR) as fd:
-            os.pwrite(fd, os.pread(fd, appended.end - appended.start, appended.start), appended.start)
+            os.pwrite(
+                fd, os.pread(fd, appended.end - appended.start, appended.start), appended.start
+            )
 
-    def series(self, fd: int, state: State, name: str, after: int, last: int) -> Iterator[tuple[Commit, bytes]]:
+    def series(
+        self, fd: int, state: State, name: str, after: int, last: int
+    ) -> Iterator[tuple[Commit, bytes]]:
         """The commits that hold positions `after + 1` to `last` of a series, with their bodies."""
         if after >= last:
             return
@@ -125,13 +144,18 @@ class Log:
             for index in range(first, bisect_right(marks, last - 1, key=lambda mark: mark.after)):
                 mark = marks[index]
                 recent_name, recent = self._last_read
-                start = recent if recent_name == name and mark.after <= recent.after <= after else mark
+                start = (
+                    recent if recent_name == name and mark.after <= recent.after <= after else mark
+                )
                 for frame in reader.frames(self._marker, start.offset, start.number):
                     commit: Commit = orjson.loads(frame.meta)
                     if commit.get("series") == name and commit["after"] <= after:
                         reached = commit["after"] + len(commit["sizes"])
                         if reached > after:
-                            self._last_read = (name, Mark(commit["after"], frame.start, frame.number))
+                            self._last_read = (
+                                name,
+                                Mark(commit["after"], frame.start, frame.number),
+                            )
                             yield commit, frame.body
                             after = reached
                         if after >= last:
@@ -168,7 +192,9 @@ class Log:
             saved = (self.directory / "checkpoint").read_bytes()
         except OSError:
             return
-        if len(saved) > 8 and crc32(memoryview(saved)[4:], _CHECKPOINT_LAYOUT) == int.from_bytes(saved[:4], "little"):
+        if len(saved) > 8 and crc32(memoryview(saved)[4:], _CHECKPOINT_LAYOUT) == int.from_bytes(
+            saved[:4], "little"
+        ):
             state = State.load(saved[8:])
             if _fingerprint(fd, state) == saved[4:8]:
                 self._state = state

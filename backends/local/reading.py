@@ -60,11 +60,21 @@ def get(folder: Folder, id: str) -> Run | None:
 
 
 def holder(folder: Folder, uid: str) -> Run | None:
-    """The run that an id names, unless it is deleted. One that has lost its log must not pass for deleted."""
+    """The run that an id names, unless it is deleted.
+
+    One that has lost its log must not pass for deleted.
+    """
     run, log = undeleted(folder, uid), folder.log(uid, keep=False)
     # A run gets its id after its log, and a purge renames the whole directory.
-    if run is None and not log.path.exists() and not folder.is_condemned(uid) and log.directory.exists():
-        raise Corrupt(f"The run {uid} has lost its log. Restore {log.directory} from a backup, or remove it.")
+    if (
+        run is None
+        and not log.path.exists()
+        and not folder.is_condemned(uid)
+        and log.directory.exists()
+    ):
+        raise Corrupt(
+            f"The run {uid} has lost its log. Restore {log.directory} from a backup, or remove it."
+        )
     return run
 
 
@@ -117,8 +127,14 @@ def inbox(folder: Folder, uid: str, after: int, limit: int) -> list[Message]:
 def messages(log: Log, fd: int, state: State, after: int, limit: int) -> list[Message]:
     run = state.run
     return [
-        Message(commit["after"] + 1, *commit["message"], body if commit["after"] >= run.acknowledged else None)
-        for commit, body in log.series(fd, state, INBOX, after, min(after + limit, run.inbox_length))
+        Message(
+            commit["after"] + 1,
+            *commit["message"],
+            body if commit["after"] >= run.acknowledged else None,
+        )
+        for commit, body in log.series(
+            fd, state, INBOX, after, min(after + limit, run.inbox_length)
+        )
     ]
 
 
@@ -127,7 +143,8 @@ def stream(folder: Folder, uid: str, name: str, after: int, limit: int) -> Chunk
         return _stream(folder, uid, name, after, limit)
     except FileNotFoundError:
         pass
-    # Its file goes after the commit that drops it or deletes the run, so a second look finds that commit.
+    # Its file goes after the commit that drops it or deletes the run, so a second look finds that
+    # commit.
     try:
         return _stream(folder, uid, name, after, limit)
     except FileNotFoundError:
@@ -151,8 +168,11 @@ def _stream(folder: Folder, uid: str, name: str, after: int, limit: int) -> Chun
                 offset, crc = commit["chunks"]
                 body = reader.read(offset, sum(commit["sizes"]))
                 if crc32(body) != crc:
-                    raise log.corrupt(f"its stream {name!r} is unreadable after position {commit['after']}")
+                    raise log.corrupt(
+                        f"its stream {name!r} is unreadable after position {commit['after']}"
+                    )
                 chunks += (
-                    Chunk(position, commit["token"], part) for position, part in split(commit, body, after, last)
+                    Chunk(position, commit["token"], part)
+                    for position, part in split(commit, body, after, last)
                 )
         return ChunkPage(chunks, name in state.closed and last == length)

@@ -38,7 +38,10 @@ class Commit(TypedDict, total=False):
     message: tuple[str, str]
     """Its key and digest."""
     chunks: tuple[int, int]
-    """The payloads' offset in the stream's file, and their checksum. Other payloads are in the frame."""
+    """The payloads' offset in the stream's file, and their checksum.
+
+    Other payloads are in the frame.
+    """
     close: str
     drop: str
     wake: str | None
@@ -48,7 +51,12 @@ class Commit(TypedDict, total=False):
 
 
 def adding(series: str, after: int, token: int, payloads: Sequence[bytes]) -> Commit:
-    return {"series": series, "after": after, "token": token, "sizes": [len(payload) for payload in payloads]}
+    return {
+        "series": series,
+        "after": after,
+        "token": token,
+        "sizes": [len(payload) for payload in payloads],
+    }
 
 
 def receiving(message: NewMessage, after: int) -> Commit:
@@ -98,7 +106,10 @@ class State:
         if "message" in commit:
             self.keys.append(_key_hash(commit["message"][0]))
         if "chunks" in commit:
-            changes["streams"] = {**self.run.streams, commit["series"][1:]: commit["after"] + len(commit["sizes"])}
+            changes["streams"] = {
+                **self.run.streams,
+                commit["series"][1:]: commit["after"] + len(commit["sizes"]),
+            }
         if name := commit.get("close"):
             self.closed.add(name)
             changes["streams"] = {name: 0, **self.run.streams}
@@ -106,7 +117,9 @@ class State:
             self.dropped.append(_stream_hash(name))
             self.closed.discard(name)
             self.marks.pop(stream_series(name), None)
-            changes["streams"] = {other: length for other, length in self.run.streams.items() if other != name}
+            changes["streams"] = {
+                other: length for other, length in self.run.streams.items() if other != name
+            }
         if changes:
             self.run = replace(self.run, **changes)
 
@@ -119,7 +132,15 @@ class State:
 
     def dump(self) -> bytes:
         tables = [self.dropped.data, self.keys.data, *(marks.data for marks in self.marks.values())]
-        plain = [self.run, self.commits, self.end, self.wake, self.generation, list(self.closed), list(self.marks)]
+        plain = [
+            self.run,
+            self.commits,
+            self.end,
+            self.wake,
+            self.generation,
+            list(self.closed),
+            list(self.marks),
+        ]
         return b"".join([orjson.dumps([*plain, list(map(len, tables))]), b"\n", *tables])
 
     @classmethod
@@ -127,9 +148,13 @@ class State:
         plain = dump[: dump.index(b"\n") + 1]
         run, commits, end, wake, generation, closed, series, sizes = orjson.loads(plain)
         run = Run(**{**run, "parent": run["parent"] and Parent(**run["parent"])})
-        dropped, keys, *tables = (dump[start:stop] for start, stop in pairwise(accumulate(sizes, initial=len(plain))))
+        dropped, keys, *tables = (
+            dump[start:stop] for start, stop in pairwise(accumulate(sizes, initial=len(plain)))
+        )
         marks = dict(zip(series, map(Marks, tables), strict=True))
-        return cls(run, commits, end, wake, generation, set(closed), Hashes(dropped), marks, Hashes(keys))
+        return cls(
+            run, commits, end, wake, generation, set(closed), Hashes(dropped), marks, Hashes(keys)
+        )
 
 
 def _stream_hash(name: str) -> bytes:

@@ -69,17 +69,23 @@ class LocalStore(Store):
             threads.shutdown(wait=False)
             # A caller that was cancelled leaves its operation running.
             appended = self._appender.submit(lambda: None, last=True)
-            await asyncio.gather(appended, *map(asyncio.wrap_future, self._in_flight.copy()), return_exceptions=True)
+            await asyncio.gather(
+                appended, *map(asyncio.wrap_future, self._in_flight.copy()), return_exceptions=True
+            )
             threads.shutdown()
 
-    async def _call(self, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+    async def _call(
+        self, function: Callable[[*Arguments], Result], *arguments: *Arguments
+    ) -> Result:
         if self._threads is None:
             raise Unavailable("The World was closed.")
         try:
             work = self._threads.submit(function, *arguments)
         except RuntimeError as error:
             # It is queued all the same, and another thread may carry it out.
-            raise Unavailable(f"Cannot use the files in {self._folder.root}: {error}. Try again.") from error
+            raise Unavailable(
+                f"Cannot use the files in {self._folder.root}: {error}. Try again."
+            ) from error
         self._in_flight.add(work)
         work.add_done_callback(self._in_flight.discard)
         try:
@@ -100,7 +106,10 @@ class LocalStore(Store):
         return await self._call(reading.get_by_uid, self._folder, uid)
 
     async def list_runs(self, query: RunQuery) -> RunPage:
-        """It may read every run, so it stops when its caller gives up. Otherwise closing would wait for it."""
+        """It may read every run, so it stops when its caller gives up.
+
+        Otherwise closing would wait for it.
+        """
         abandoned = threading.Event()
         try:
             return await self._call(reading.list_runs, self._folder, query, abandoned)
@@ -111,7 +120,9 @@ class LocalStore(Store):
         await self._call(deletion.delete, self._folder, uid)
 
     async def append(self, group: Sequence[Batch]) -> Sequence[WorldError | None]:
-        """Groups come one at a time, so they have a thread to themselves, which is quicker to reach than the pool."""
+        """Groups come one at a time, so they have a thread to themselves, which is quicker to reach
+        than the pool.
+        """
         if self._threads is None:
             raise Unavailable("The World was closed.")
         try:

@@ -1,4 +1,7 @@
-"""The parts of a run's state that grow with it. Each is one array of bytes, so that a checkpoint loads as a copy."""
+"""The parts of a run's state that grow with it.
+
+Each is one array of bytes, so that a checkpoint loads as a copy.
+"""
 
 import struct
 from collections.abc import Iterator

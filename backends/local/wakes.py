@@ -1,8 +1,9 @@
 """The index of runs that have a due time: one empty file each, which the run's log names.
 
-An entry is synced before the commit that names it, and removed after the commit that replaces it, so a crash can only
-leave one too many. Wake-ups lie in a tree of time, of which a claim walks only the past. Leases lie in `held/`, and
-the modification time of such an entry is when the lease ends, so that a renewal adds nothing to the log.
+An entry is synced before the commit that names it, and removed after the commit that replaces it,
+so a crash can only leave one too many. Wake-ups lie in a tree of time, of which a claim walks only
+the past. Leases lie in `held/`, and the modification time of such an entry is when the lease ends,
+so that a renewal adds nothing to the log.
 """
 
 import heapq
@@ -50,15 +51,23 @@ class Wakes:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._leases: dict[str, Wake | None] = {}
-        """The entries last seen in `held/`. One's time only grows, so it needs no look before the time it had."""
+        """The entries last seen in `held/`.
+
+        One's time only grows, so it needs no look before the time it had.
+        """
 
     def add(self, run: Run, generation: int) -> tuple[str, list[Path]]:
-        """Make an entry for a run that has a due time. Returns its name and the directories to sync."""
+        """Make an entry for a run that has a due time.
+
+        Returns its name and the directories to sync.
+        """
         where = place(run)
         assert where
         tree, due_at = where
         levels = [] if run.held else [_digits(due_at >> shift) for shift in _LEVELS]
-        name = "/".join([tree, *levels, f"{_digits(due_at)}-{run.uid}-{generation}-{os.urandom(4).hex()}"])
+        name = "/".join(
+            [tree, *levels, f"{_digits(due_at)}-{run.uid}-{generation}-{os.urandom(4).hex()}"]
+        )
         directories = disk.make_below(self._directory, name, disk.touch)
         if run.held:
             self.extend(name, due_at)
@@ -100,7 +109,10 @@ class Wakes:
 
     def due(self, definitions: Sequence[str], now: int) -> Iterator[Wake]:
         """The entries whose time has come, oldest first. Expired leases are of any definition."""
-        return heapq.merge(self._expired(now), *(self._walk(disk.hashed(name), _LEVELS, now) for name in definitions))
+        return heapq.merge(
+            self._expired(now),
+            *(self._walk(disk.hashed(name), _LEVELS, now) for name in definitions),
+        )
 
     def _extended(self, name: str) -> int:
         try:
@@ -118,7 +130,8 @@ class Wakes:
                     expired.append(wake)
             leases[name] = wake
         if known and not leases:
-            # On some file systems a directory never shrinks, and stays as slow to list as it was at its fullest.
+            # On some file systems a directory never shrinks, and stays as slow to list as it was at
+            # its fullest.
             disk.prune(self._directory / _HELD, self._directory)
         self._leases = leases
         return sorted(expired)

@@ -18,19 +18,27 @@ def append(folder: Folder, group: Sequence[Batch]) -> list[WorldError | None]:
 
     def decide(batch: Batch, state: State | None, *_: object) -> Change:
         run = transitions.appended(state.run if state else None, batch, moment)
-        return Change(run, adding(EVENTS, batch.after, batch.lease.token, batch.payloads), batch.payloads)
+        return Change(
+            run, adding(EVENTS, batch.after, batch.lease.token, batch.payloads), batch.payloads
+        )
 
-    return _refusals(commit_all(folder, [(batch.lease.uid, partial(decide, batch)) for batch in group]))
+    return _refusals(
+        commit_all(folder, [(batch.lease.uid, partial(decide, batch)) for batch in group])
+    )
 
 
 def write(folder: Folder, group: Sequence[StreamWrite]) -> list[WorldError | None]:
     def decide(write: StreamWrite, state: State | None, *_: object) -> Change:
         state, name = _found(state, write.lease), write.name
-        run = transitions.written(state.run, write, closed=name in state.closed, dropped=state.is_dropped(name))
+        run = transitions.written(
+            state.run, write, closed=name in state.closed, dropped=state.is_dropped(name)
+        )
         added = adding(stream_series(name), write.after, write.lease.token, write.payloads)
         return Change(run, added, write.payloads, stream=name)
 
-    return _refusals(commit_all(folder, [(write.lease.uid, partial(decide, write)) for write in group]))
+    return _refusals(
+        commit_all(folder, [(write.lease.uid, partial(decide, write)) for write in group])
+    )
 
 
 def close_stream(folder: Folder, lease: Lease, name: str) -> None:

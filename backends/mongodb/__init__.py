@@ -1,4 +1,6 @@
-"""A World in MongoDB, through PyMongo's async client or the application's own. docs/mongodb.md is its manual."""
+"""A World in MongoDB, through PyMongo's async client or the application's own. docs/mongodb.md is
+its manual.
+"""
 
 import math
 from typing import Any
@@ -22,15 +24,18 @@ def create_world(
     timeout: float = 30.0,
     allow_data_loss: bool | None = None,
 ) -> World:
-    """A World at `url` (or WORKFLOW_MONGODB_URI), or on the application's PyMongo or motor `client`, never closed.
+    """A World at `url` (or WORKFLOW_MONGODB_URI), or on the application's PyMongo or motor
+    `client`, never closed.
 
-    `database` (or WORKFLOW_MONGODB_DATABASE_NAME) defaults to the URL's, and then to `durable_world`. `timeout` is the
-    seconds that one request to the server may take.
+    `database` (or WORKFLOW_MONGODB_DATABASE_NAME) defaults to the URL's, and then to
+    `durable_world`. `timeout` is the seconds that one request to the server may take.
     `allow_data_loss` (or WORKFLOW_ALLOW_DATA_LOSS) accepts a server that can lose acknowledged
     writes.
     """
     if client is None:
-        url = required_url(url, "WORKFLOW_MONGODB_URI", "mongodb://user:password@localhost/database")
+        url = required_url(
+            url, "WORKFLOW_MONGODB_URI", "mongodb://user:password@localhost/database"
+        )
         check_url(url)
     elif url is not None:
         raise Invalid("Give the MongoDB backend a url or a client, not both.")

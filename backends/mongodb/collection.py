@@ -22,9 +22,13 @@ class Collection:
         self.driver = driver
         self._send = requests.send
 
-    async def find(self, where: Document, fields: Document | None = None, **options: Any) -> list[Document]:
+    async def find(
+        self, where: Document, fields: Document | None = None, **options: Any
+    ) -> list[Document]:
         # By default the first reply stops at 101 documents.
-        found = await self._send(lambda: self.driver.find(where, fields, batch_size=10_000, **options).to_list(None))
+        found = await self._send(
+            lambda: self.driver.find(where, fields, batch_size=10_000, **options).to_list(None)
+        )
         return cast(list[Document], found)
 
     async def find_one(self, where: Document, fields: Document | None = None) -> Document | None:
@@ -33,7 +37,9 @@ class Collection:
     async def change(self, update: Update, fields: Document | None = None) -> Document | None:
         """Update one document, and return it as that left it."""
         return await self._one(
-            lambda: self.driver.find_one_and_update(*update, fields, return_document=ReturnDocument.AFTER)
+            lambda: self.driver.find_one_and_update(
+                *update, fields, return_document=ReturnDocument.AFTER
+            )
         )
 
     async def update(self, *updates: Update) -> int:
@@ -41,7 +47,9 @@ class Collection:
         if len(updates) == 1:
             result = await self._send(lambda: self.driver.update_one(*updates[0]))
         else:
-            result = await self._send(lambda: self.driver.bulk_write([UpdateOne(*u) for u in updates], ordered=False))
+            result = await self._send(
+                lambda: self.driver.bulk_write([UpdateOne(*u) for u in updates], ordered=False)
+            )
         return int(result.matched_count)
 
     async def update_all(self, update: Update) -> int:
@@ -62,11 +70,17 @@ class Collection:
 
         async def write() -> tuple[int, set[int]]:
             try:
-                return (await self.driver.bulk_write(operations, ordered=False)).matched_count, set()
+                return (
+                    await self.driver.bulk_write(operations, ordered=False)
+                ).matched_count, set()
             except BulkWriteError as error:
                 refused = error.details["writeErrors"]
-                if error.details["writeConcernErrors"] or any(one["code"] != DUPLICATE_KEY for one in refused):
-                    error.details["writeErrors"][:] = [one for one in refused if one["code"] != DUPLICATE_KEY]
+                if error.details["writeConcernErrors"] or any(
+                    one["code"] != DUPLICATE_KEY for one in refused
+                ):
+                    error.details["writeErrors"][:] = [
+                        one for one in refused if one["code"] != DUPLICATE_KEY
+                    ]
                     raise
                 return error.details["nMatched"], {one["index"] for one in refused}
 

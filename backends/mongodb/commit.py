@@ -1,7 +1,7 @@
 """Committing a group of writes under leases, each as one conditional update of its run's document.
 
-The updates are sent unread, in one round trip. Only if one matches nothing is its document read, to learn whether it
-is full, or holds a reason to refuse.
+The updates are sent unread, in one round trip. Only if one matches nothing is its document read, to
+learn whether it is full, or holds a reason to refuse.
 """
 
 from abc import ABC, abstractmethod
@@ -37,7 +37,10 @@ class Change(ABC):
 
 
 async def commit(space: Space, changes: Sequence[Change]) -> list[WorldError | None]:
-    """The outcome of each. One that landed may be refused as stale, if a later write has hidden its mark already."""
+    """The outcome of each.
+
+    One that landed may be refused as stale, if a later write has hidden its mark already.
+    """
     await payloads.stage(space, (change.packed for change in changes if change.packed))
     refused: dict[Change, WorldError] = {}
     in_doubt: set[Change] = set()
@@ -63,6 +66,8 @@ async def commit(space: Space, changes: Sequence[Change]) -> list[WorldError | N
 
 async def _unmarked(space: Space, changes: Sequence[Change]) -> list[Change]:
     """A bulk write says how many of its updates matched, and not which."""
-    found = await space.runs.find({"_id": {"$in": [change.key for change in changes]}}, {"mark": True})
+    found = await space.runs.find(
+        {"_id": {"$in": [change.key for change in changes]}}, {"mark": True}
+    )
     marks = {document.get("mark") for document in found}
     return [change for change in changes if change.mark not in marks]

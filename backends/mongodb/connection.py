@@ -17,7 +17,10 @@ _OLDEST_WIRE_VERSION = 21  # MongoDB 7.0
 
 
 async def connect(options: Options, requests: Requests, stack: AsyncExitStack) -> Any:
-    """The driver's database, once the server has answered. A client that is made here is closed with `stack`."""
+    """The driver's database, once the server has answered.
+
+    A client that is made here is closed with `stack`.
+    """
     client = options.client
     try:
         if options.url is not None:
@@ -26,14 +29,17 @@ async def connect(options: Options, requests: Requests, stack: AsyncExitStack) -
         name = options.database or client.get_default_database(DEFAULT_DATABASE).name
     except Exception:
         raise Invalid(
-            f"Cannot use the MongoDB URL ({options.location}). Check its port, database and options, "
-            "and percent-encode the password."
+            f"Cannot use the MongoDB URL ({options.location}). Check its port, database and "
+            "options, and percent-encode the password."
         ) from None
     stack.push_async_callback(requests.close)
     hello = await requests.send(lambda: client.admin.command("hello"), CONNECT_SECONDS)
     if hello["maxWireVersion"] < _OLDEST_WIRE_VERSION:
-        raise Invalid(f"The server is too old ({options.location}). Upgrade it to MongoDB 7.0 or later.")
-    # Asked for a majority, a standalone server answers before its journal is flushed, even with j (seen on 8.3).
+        raise Invalid(
+            f"The server is too old ({options.location}). Upgrade it to MongoDB 7.0 or later."
+        )
+    # Asked for a majority, a standalone server answers before its journal is flushed, even with j
+    # (seen on 8.3).
     standalone = not {"setName", "isreplicaset"} & set(hello) and hello.get("msg") != "isdbgrid"
     return client.get_database(
         # In a URL, admin only says where the user is defined.
@@ -46,7 +52,8 @@ async def connect(options: Options, requests: Requests, stack: AsyncExitStack) -
 
 
 def _new_client(url: str) -> AsyncMongoClient[Any]:
-    # The contract makes every write safe to send again, so the server need not record each for the driver's retries.
+    # The contract makes every write safe to send again, so the server need not record each for the
+    # driver's retries.
     settings: dict[str, Any] = {"retryWrites": False}
     if "serverselectiontimeoutms=" not in url.lower():
         settings["serverSelectionTimeoutMS"] = int(CONNECT_SECONDS * 750)

@@ -1,7 +1,8 @@
 """Creating runs. The unique index on the id decides who wins.
 
-A fork, or a run whose first message is a blob, begins as a draft that no reader sees, and commits by replacing it.
-The draft lets a deletion of the parent call the fork off, and lets the sweep find the blob of a creator that died.
+A fork, or a run whose first message is a blob, begins as a draft that no reader sees, and commits
+by replacing it. The draft lets a deletion of the parent call the fork off, and lets the sweep find
+the blob of a creator that died.
 """
 
 import uuid
@@ -33,14 +34,23 @@ class _Creation:
         run = transitions.created(self._new, self._uid, parent, self._now)
         document = document_of(run, self._key, self._space.name, self._ordinal)
         if self._letter is not None:
-            document.update(inbox=[{"position": 1, **self._letter.fields}], carried=self._letter.weight)
-        return document, Created(run, new=True, lease=Lease(run.uid, run.token) if run.held else None)
+            document.update(
+                inbox=[{"position": 1, **self._letter.fields}], carried=self._letter.weight
+            )
+        return document, Created(
+            run, new=True, lease=Lease(run.uid, run.token) if run.held else None
+        )
 
     async def through_draft(self) -> Outcome:
         space, parent = self._space, self._new.parent
         if await space.runs.find_one(records.with_id(space, self._new.id), {"_id": True}):
             return None
-        draft = {"_id": self._key, "ns": space.name, "state": DRAFT, "sweep_at": self._now + deletion.GRACE_MS}
+        draft = {
+            "_id": self._key,
+            "ns": space.name,
+            "state": DRAFT,
+            "sweep_at": self._now + deletion.GRACE_MS,
+        }
         await space.runs.insert([{**draft, "parent_uid": parent.uid} if parent else draft])
         if self._letter is not None:
             await payloads.stage(space, [self._letter.packed])
@@ -54,19 +64,26 @@ class _Creation:
         space, parent = self._space, self._new.parent
         found = None
         if parent is not None:
-            # If the parent is live now, whoever deletes it will find the flag, and then the draft or the fork.
+            # If the parent is live now, whoever deletes it will find the flag, and then the draft
+            # or the fork.
             flag = Update({"_id": space.key(parent.uid), "state": LIVE}, {"$set": {"forked": True}})
             found = await space.runs.change(flag, RECORD)
         try:
             document, created = self.build(live_run(found))
         except (NotFound, Invalid) as refusal:
             return refusal
-        matched, taken = await space.runs.write_unique([ReplaceOne({"_id": self._key, "state": DRAFT}, document)])
+        matched, taken = await space.runs.write_unique(
+            [ReplaceOne({"_id": self._key, "state": DRAFT}, document)]
+        )
         if matched or taken:
             return None if taken else created
-        if parent and not await space.runs.find_one({"_id": space.key(parent.uid), "state": LIVE}, {"_id": True}):
+        if parent and not await space.runs.find_one(
+            {"_id": space.key(parent.uid), "state": LIVE}, {"_id": True}
+        ):
             return refusals.no_parent(parent)
-        return Unavailable(f"Creating the run {self._new.id!r} took so long that it was given up. Send it again.")
+        return Unavailable(
+            f"Creating the run {self._new.id!r} took so long that it was given up. Send it again."
+        )
 
 
 async def create(space: Space, group: Sequence[NewRun]) -> list[Created | WorldError]:
@@ -76,9 +93,16 @@ async def create(space: Space, group: Sequence[NewRun]) -> list[Created | WorldE
     outcomes: dict[_Creation, Outcome] = {}
     if plain:
         _, taken = await space.runs.write_unique([InsertOne(document) for _, document, _ in plain])
-        outcomes = {creation: None if n in taken else created for n, (creation, _, created) in enumerate(plain)}
+        outcomes = {
+            creation: None if n in taken else created
+            for n, (creation, _, created) in enumerate(plain)
+        }
     return [
-        await _settle(space, new, await creation.through_draft() if creation.needs_draft else outcomes[creation])
+        await _settle(
+            space,
+            new,
+            await creation.through_draft() if creation.needs_draft else outcomes[creation],
+        )
         for new, creation in zip(group, creations, strict=True)
     ]
 
@@ -94,7 +118,11 @@ async def _settle(space: Space, new: NewRun, outcome: Outcome) -> Created | Worl
 
 async def _draw_ordinals(space: Space, count: int) -> tuple[int, int]:
     """The first of `count` places in the order of creation, and the server's time."""
-    draw = Update({"_id": space.name}, {"$inc": {"ordinal": count}, "$currentDate": {"drawn_at": True}})
+    draw = Update(
+        {"_id": space.name}, {"$inc": {"ordinal": count}, "$currentDate": {"drawn_at": True}}
+    )
     if (counter := await space.namespaces.change(draw)) is None:
-        raise Corrupt(f"The namespace {space.name} was destroyed ({space.location}). Open the World again.")
+        raise Corrupt(
+            f"The namespace {space.name} was destroyed ({space.location}). Open the World again."
+        )
     return int(counter["ordinal"]) - count + 1, int(counter["drawn_at"])

@@ -4,10 +4,12 @@ Beside the run's record it carries the latest writes, so that a small one takes 
 
 - `log` and `chunks`: the latest batches of events and of chunks, as entries (see `payloads`);
 - `inbox`: the messages past position `spilled`. Those up to `freed` have given up their payloads;
-- `streams`: the state of each stream in use, by the hash of its name. The others are shelved among the pieces.
+- `streams`: the state of each stream in use, by the hash of its name. The others are shelved among
+  the pieces.
 
-Each write to these adds its weight to `carried`, and sets `mark` to a value of its own. Past `ROOM` the document is
-full: it takes no such write until `spill` has moved what it carries to the run's pieces.
+Each write to these adds its weight to `carried`, and sets `mark` to a value of its own. Past `ROOM`
+the document is full: it takes no such write until `spill` has moved what it carries to the run's
+pieces.
 """
 
 import hashlib
@@ -62,7 +64,10 @@ def held_by(key: str, lease: Lease) -> Document:
 def released(release: Release) -> Document:
     """The fields that a release sets, for a pipeline."""
     later = None if release.delay_ms is None else from_now(release.delay_ms)
-    return {"held": False, "due_at": {"$cond": [{"$gt": ["$inbox_length", release.seen]}, NOW, later]}}
+    return {
+        "held": False,
+        "due_at": {"$cond": [{"$gt": ["$inbox_length", release.seen]}, NOW, later]},
+    }
 
 
 def is_full(document: Document) -> bool:
@@ -82,7 +87,8 @@ def document_of(run: Run, key: str, namespace: str, ordinal: int) -> Document:
         "labels": label_list(run.labels),
         **({"parent_uid": run.parent.uid, "parent_seq": run.parent.seq} if run.parent else {}),
         "created_at": run.created_at,
-        # A date, because that is the only form in which an update without a pipeline can read the server's clock.
+        # A date, because that is the only form in which an update without a pipeline can read the
+        # server's clock.
         "updated_at": DatetimeMS(run.updated_at),
         "last_seq": 0,
         "inbox_length": run.inbox_length,
@@ -114,11 +120,17 @@ def run_from(document: Document, shelved: Mapping[str, Document] | None = None) 
         definition=document["definition"],
         status=document["status"],
         labels=dict(label.split(_SEPARATOR) for label in document["labels"]),
-        parent=Parent(document["parent_uid"], int(document["parent_seq"])) if "parent_uid" in document else None,
+        parent=Parent(document["parent_uid"], int(document["parent_seq"]))
+        if "parent_uid" in document
+        else None,
         created_at=int(document["created_at"]),
         updated_at=int(document["updated_at"]),
         last_seq=int(document["last_seq"]),
-        streams={stream["name"]: int(stream["length"]) for stream in streams if stream["state"] != DROPPED},
+        streams={
+            stream["name"]: int(stream["length"])
+            for stream in streams
+            if stream["state"] != DROPPED
+        },
         inbox_length=int(document["inbox_length"]),
         acknowledged=int(document["acknowledged"]),
         token=int(document["token"]),

@@ -10,11 +10,19 @@ async def warnings(space: Space) -> list[str]:
     found = []
     engine = (await _ask(space, "serverStatus")).get("storageEngine", {})
     if not engine.get("persistent", True):
-        found.append(f"MongoDB's storage engine is {engine['name']}, so a restart loses everything; use wiredTiger.")
-    if not (await _ask(space, "replSetGetConfig")).get("config", {}).get("writeConcernMajorityJournalDefault", True):
         found.append(
-            "MongoDB has writeConcernMajorityJournalDefault off, so a crash of most members can roll back writes "
-            "that were read as committed; set it to true in the replica set's configuration."
+            f"MongoDB's storage engine is {engine['name']}, so a restart loses everything; use "
+            "wiredTiger."
+        )
+    if (
+        not (await _ask(space, "replSetGetConfig"))
+        .get("config", {})
+        .get("writeConcernMajorityJournalDefault", True)
+    ):
+        found.append(
+            "MongoDB has writeConcernMajorityJournalDefault off, so a crash of most members can "
+            "roll back writes that were read as committed; set it to true in the replica set's "
+            "configuration."
         )
     return found
 

@@ -35,7 +35,9 @@ class _Append(Change):
         if not batch.acknowledge and batch.release is None:
             # Operators cost the server less than a pipeline, which rebuilds the document.
             operators = {"$push": {"log": entry}, "$inc": {"carried": self.packed.weight}}
-            return Update(where, {"$set": values, "$currentDate": {"updated_at": True}, **operators})
+            return Update(
+                where, {"$set": values, "$currentDate": {"updated_at": True}, **operators}
+            )
         fields = {
             **{name: {"$literal": value} for name, value in values.items()},
             "log": {"$concatArrays": ["$log", {"$literal": [entry]}]},
@@ -67,10 +69,15 @@ async def append(space: Space, group: Sequence[Batch]) -> Sequence[WorldError | 
 async def read(space: Space, uid: str, after: int, limit: int) -> Sequence[Event]:
     key = space.key(uid)
     where = {"_id": key, "state": READABLE}
-    if document := await space.runs.find_one(where, {"last_seq": True, "log": sequences.carried("log", after)}):
+    if document := await space.runs.find_one(
+        where, {"last_seq": True, "log": sequences.carried("log", after)}
+    ):
         last = min(after + limit, document["last_seq"])
         try:
-            return [Event(*row) for row in await sequences.read(space, paths.log(key), document["log"], after, last)]
+            return [
+                Event(*row)
+                for row in await sequences.read(space, paths.log(key), document["log"], after, last)
+            ]
         except Missing:
             if await space.runs.find_one(where, {"_id": True}):
                 raise damaged(space.location, f"events of the run {uid} are missing") from None

@@ -1,4 +1,7 @@
-"""The backend's settings, and their checks. No message repeats a wrong value, which may hold a password."""
+"""The backend's settings, and their checks.
+
+No message repeats a wrong value, which may hold a password.
+"""
 
 import re
 from dataclasses import dataclass
@@ -43,15 +46,22 @@ def check_url(url: str) -> None:
             # The driver would only warn, quoting the value, and go on without the option.
             split_options(query, warn=False)
         except Exception:
-            raise Invalid("An option in WORKFLOW_MONGODB_URI is unknown or has a wrong value. Correct it.") from None
+            raise Invalid(
+                "An option in WORKFLOW_MONGODB_URI is unknown or has a wrong value. Correct it."
+            ) from None
 
 
 def check_client(client: object) -> None:
     is_motor = any(kind.__name__ == "AsyncIOMotorClient" for kind in type(client).__mro__)
     if not is_motor and not isinstance(client, AsyncMongoClient):
-        raise Invalid(f"The client must be an AsyncMongoClient or an AsyncIOMotorClient, not {type(client).__name__}.")
+        raise Invalid(
+            "The client must be an AsyncMongoClient or an AsyncIOMotorClient, not "
+            f"{type(client).__name__}."
+        )
 
 
 def check_database(name: str) -> None:
     if not isinstance(name, str) or not _DATABASE.fullmatch(name):
-        raise Invalid('WORKFLOW_MONGODB_DATABASE_NAME must have 1 to 63 characters, with no space or any of / \\ . " $')
+        raise Invalid(
+            'WORKFLOW_MONGODB_DATABASE_NAME must have 1 to 63 characters, with no space or any of / \\ . " $'
+        )

@@ -1,4 +1,7 @@
-"""The `_id`s of a run's pieces. What is freed together shares a prefix, and so is one range of the index."""
+"""The `_id`s of a run's pieces.
+
+What is freed together shares a prefix, and so is one range of the index.
+"""
 
 
 def log(key: str) -> str:

@@ -1,7 +1,9 @@
-"""Payloads, as the fields of an entry: `payloads` if they are small, else the `sizes` and the name of a `blob`.
+"""Payloads, as the fields of an entry: `payloads` if they are small, else the `sizes` and the name
+of a `blob`.
 
-A blob is its payloads end to end, cut into parts. It is staged before the commit, under a name that no other attempt
-has. So it overwrites nothing, and nobody can find it unless the entry that names it is committed.
+A blob is its payloads end to end, cut into parts. It is staged before the commit, under a name that
+no other attempt has. So it overwrites nothing, and nobody can find it unless the entry that names
+it is committed.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,7 +22,10 @@ Item = TypeVar("Item")
 
 
 class Missing(Exception):
-    """A piece is not there. It was freed since the run's document was read, or else the data is damaged."""
+    """A piece is not there.
+
+    It was freed since the run's document was read, or else the data is damaged.
+    """
 
 
 class Packed:
@@ -40,7 +45,10 @@ class Packed:
         if self.blob is not None:
             whole = b"".join(self._payloads)
             for number, start in enumerate(range(0, len(whole), PART_BYTES)):
-                yield {"_id": numbered(self.blob, number), "data": whole[start : start + PART_BYTES]}
+                yield {
+                    "_id": numbered(self.blob, number),
+                    "data": whole[start : start + PART_BYTES],
+                }
 
     async def discard(self, space: Space) -> None:
         """Only for an entry that is known never to commit."""
@@ -63,7 +71,10 @@ async def stage(space: Space, group: Iterable[Packed]) -> None:
 
 
 async def load(space: Space, wanted: Sequence[tuple[Document, int, int]]) -> list[list[bytes]]:
-    """For each entry, its payloads from one index up to another. Fetches only the parts that hold them."""
+    """For each entry, its payloads from one index up to another.
+
+    Fetches only the parts that hold them.
+    """
     spans = [_spans(entry, start, stop) if "blob" in entry else [] for entry, start, stop in wanted]
     needed = dict.fromkeys(id for of_entry in spans for span in of_entry for id, _ in span)
     parts: dict[str, memoryview] = {}

@@ -10,7 +10,9 @@ from backends.mongodb.space import Space
 from world import Claim, Lease, Release
 
 
-async def claim(space: Space, definitions: Sequence[str], limit: int, lease_ms: int) -> Sequence[Claim]:
+async def claim(
+    space: Space, definitions: Sequence[str], limit: int, lease_ms: int
+) -> Sequence[Claim]:
     claimant = new_mark()
     # A short lease may expire before the last round, and must not be taken twice.
     due = {"definition": {"$in": definitions}, **IS_DUE, "claimant": {"$ne": claimant}}
@@ -50,18 +52,30 @@ async def renew(space: Space, leases: Sequence[Lease], lease_ms: int) -> Sequenc
     if not await space.runs.update(*updates):
         return [None] * len(leases)
     # A lost lease never comes back, so one that stands now stood at the update.
-    found = await space.runs.find({"_id": {"$in": keys}, "held": True}, {"token": True, "inbox_length": True})
-    lengths = {Lease(uid_of(document), document["token"]): int(document["inbox_length"]) for document in found}
+    found = await space.runs.find(
+        {"_id": {"$in": keys}, "held": True}, {"token": True, "inbox_length": True}
+    )
+    lengths = {
+        Lease(uid_of(document), document["token"]): int(document["inbox_length"])
+        for document in found
+    }
     return [lengths.get(lease) for lease in leases]
 
 
 async def release(space: Space, lease: Lease, release: Release) -> None:
-    if not await space.runs.update(Update(held_by(space.key(lease.uid), lease), [{"$set": released(release)}])):
+    if not await space.runs.update(
+        Update(held_by(space.key(lease.uid), lease), [{"$set": released(release)}])
+    ):
         raise refusals.lease_lost(lease)
 
 
 def _taking(lease_ms: int, claimant: str) -> list[Document]:
-    fields = {"token": {"$add": ["$token", 1]}, "held": True, "due_at": from_now(lease_ms), "claimant": claimant}
+    fields = {
+        "token": {"$add": ["$token", 1]},
+        "held": True,
+        "due_at": from_now(lease_ms),
+        "claimant": claimant,
+    }
     return [{"$set": fields}]
 
 

@@ -40,11 +40,17 @@ class Relay:
         self._listener: asyncio.Task[None] | None = None
 
     def start(self) -> None:
-        if (self._space.database.client.options.pool_options.max_pool_size or SMALLEST_POOL) >= SMALLEST_POOL:
-            self._listener = asyncio.create_task(self._keep_listening(), name="durable-world mongodb listener")
+        if (
+            self._space.database.client.options.pool_options.max_pool_size or SMALLEST_POOL
+        ) >= SMALLEST_POOL:
+            self._listener = asyncio.create_task(
+                self._keep_listening(), name="durable-world mongodb listener"
+            )
 
     async def close(self) -> None:
-        """The last hints get a moment to leave, so that a process that sends and exits still wakes a worker."""
+        """The last hints get a moment to leave, so that a process that sends and exits still wakes
+        a worker.
+        """
         try:
             if self._sender is not None:
                 await asyncio.wait([self._sender], timeout=CLOSE_SECONDS)
@@ -56,12 +62,16 @@ class Relay:
         if self._is_capped and not self._space.requests.closed:
             self._unsent.update(topics)
             if self._unsent and self._sender is None:
-                self._sender = asyncio.create_task(self._send_all(), name="durable-world mongodb hints")
+                self._sender = asyncio.create_task(
+                    self._send_all(), name="durable-world mongodb hints"
+                )
 
     async def _send_all(self) -> None:
         try:
             while self._unsent:
-                await self._send([self._unsent.pop() for _ in range(min(len(self._unsent), _TOPICS_AT_ONCE))])
+                await self._send(
+                    [self._unsent.pop() for _ in range(min(len(self._unsent), _TOPICS_AT_ONCE))]
+                )
         except WorldError:
             self._unsent.clear()
         finally:
@@ -77,8 +87,11 @@ class Relay:
         # This World's own hints were published when its writes returned.
         others = {"ns": self._space.name, "sender": {"$ne": self._name}}
         while self._is_capped:
-            # A cursor starts at the oldest hint that is kept, which covers a short gap and does no harm.
-            cursor = self._collection.find(others, cursor_type=CursorType.TAILABLE_AWAIT, batch_size=10_000)
+            # A cursor starts at the oldest hint that is kept, which covers a short gap and does no
+            # harm.
+            cursor = self._collection.find(
+                others, cursor_type=CursorType.TAILABLE_AWAIT, batch_size=10_000
+            )
             try:
                 await self._hear(cursor.max_await_time_ms(int(AWAIT_SECONDS * 1000)))
                 while cursor.alive:
@@ -87,8 +100,14 @@ class Relay:
             except Exception as error:
                 if isinstance(error, OperationFailure) and error.code == BAD_VALUE:
                     self._is_capped = False
-                    logger.warning("Workers poll, as the collection %s is not capped. Run convertToCapped.", HINTS)
-                logger.debug("Polling until MongoDB hints can be heard. %s", translate(error, self._space.location))
+                    logger.warning(
+                        "Workers poll, as the collection %s is not capped. Run convertToCapped.",
+                        HINTS,
+                    )
+                logger.debug(
+                    "Polling until MongoDB hints can be heard. %s",
+                    translate(error, self._space.location),
+                )
             finally:
                 with suppress(Exception):
                     async with asyncio.timeout(CLOSE_SECONDS):
@@ -98,7 +117,9 @@ class Relay:
             delay = min(delay * 2, longest)
 
     async def _hear(self, cursor: Any) -> None:
-        """The server answers within `AWAIT_SECONDS` even with no news, so silence means a dead link."""
+        """The server answers within `AWAIT_SECONDS` even with no news, so silence means a dead
+        link.
+        """
         async with asyncio.timeout(AWAIT_SECONDS + CONNECT_SECONDS):
             hint = await anext(cursor, None)
         for topic in hint["topics"] if hint else ():

@@ -14,7 +14,8 @@ Reply = TypeVar("Reply")
 class Requests:
     """Each request has a task of its own, and runs on if its caller is cancelled.
 
-    PyMongo answers a cancellation by closing the connection, in awaits that a second one would cut short.
+    PyMongo answers a cancellation by closing the connection, in awaits that a second one would cut
+    short.
     """
 
     def __init__(self, location: str, timeout: float) -> None:
@@ -23,9 +24,13 @@ class Requests:
         self._timeout = timeout
         self._in_flight: set[asyncio.Task[Any]] = set()
 
-    async def send(self, request: Callable[[], Awaitable[Reply]], timeout: float | None = None) -> Reply:
+    async def send(
+        self, request: Callable[[], Awaitable[Reply]], timeout: float | None = None
+    ) -> Reply:
         if not self.closed:
-            task = asyncio.create_task(self._run(request, timeout or self._timeout), name="durable-world mongodb")
+            task = asyncio.create_task(
+                self._run(request, timeout or self._timeout), name="durable-world mongodb"
+            )
             self._in_flight.add(task)
             task.add_done_callback(self._forget)
             await asyncio.wait([task])

@@ -1,4 +1,7 @@
-"""Creating and removing a namespace. Every step can be repeated, so any number of processes may race or die in it."""
+"""Creating and removing a namespace.
+
+Every step can be repeated, so any number of processes may race or die in it.
+"""
 
 from pymongo import IndexModel, UpdateOne
 from pymongo.errors import OperationFailure
@@ -14,7 +17,12 @@ HINT_BYTES = 256 * 2**10
 
 
 def _index(name: str, fields: str, only: Document, *, unique: bool = False) -> IndexModel:
-    return IndexModel([(field, 1) for field in fields.split()], name=name, partialFilterExpression=only, unique=unique)
+    return IndexModel(
+        [(field, 1) for field in fields.split()],
+        name=name,
+        partialFilterExpression=only,
+        unique=unique,
+    )
 
 
 _RUN_INDEXES = [
@@ -29,7 +37,9 @@ _PIECE_INDEXES = [_index("streams", "run", {"state": {"$lt": DROPPED}})]
 
 
 async def migrate(space: Space) -> None:
-    """The namespace's document is written last, so whoever finds it finds the indexes too, and writes nothing."""
+    """The namespace's document is written last, so whoever finds it finds the indexes too, and
+    writes nothing.
+    """
     while (found := await space.namespaces.find_one({"_id": space.name})) is None:
         await space.requests.send(lambda: _create_collections(space))
         first = {"$setOnInsert": {"format": FORMAT, "ordinal": 0}}
@@ -47,7 +57,9 @@ async def destroy(space: Space) -> None:
 
 async def _create_collections(space: Space) -> None:
     try:
-        await space.database.create_collection(HINTS, capped=True, size=HINT_BYTES, check_exists=False)
+        await space.database.create_collection(
+            HINTS, capped=True, size=HINT_BYTES, check_exists=False
+        )
     except OperationFailure as error:
         if error.code != NAMESPACE_EXISTS:
             raise

@@ -1,4 +1,6 @@
-"""What a log and a stream share: a sequence of entries, the older in pages and the latest in the run's document."""
+"""What a log and a stream share: a sequence of entries, the older in pages and the latest in the
+run's document.
+"""
 
 from backends.mongodb import paths, payloads
 from backends.mongodb.collection import Document
@@ -11,13 +13,21 @@ def entry(after: int, count: int, token: int, packed: payloads.Packed) -> Docume
 
 def carried(field: str, after: int, *conditions: Document) -> Document:
     """A projection of the entries that reach past a position."""
-    return {"$filter": {"input": f"${field}", "cond": {"$and": [{"$gt": ["$$this.last", after]}, *conditions]}}}
+    return {
+        "$filter": {
+            "input": f"${field}",
+            "cond": {"$and": [{"$gt": ["$$this.last", after]}, *conditions]},
+        }
+    }
 
 
 async def read(
     space: Space, prefix: str, latest: list[Document], after: int, last: int
 ) -> list[tuple[int, int, bytes]]:
-    """The position, token and payload of all that is past `after`, up to `last`. Raises `Missing`, never a gap."""
+    """The position, token and payload of all that is past `after`, up to `last`.
+
+    Raises `Missing`, never a gap.
+    """
     if after >= last:
         return []
     paged = min(last, latest[0]["after"]) if latest else last

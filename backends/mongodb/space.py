@@ -22,8 +22,11 @@ class Space:
         self.location = requests.location
         self.namespaces = Collection(database[NAMESPACES], requests)
         self.runs = Collection(database[RUNS], requests)
-        # A committed run vouches for its pieces, and a new primary's majority view may not reach them yet.
-        self.pieces = Collection(database.get_collection(PIECES, read_concern=ReadConcern("local")), requests)
+        # A committed run vouches for its pieces, and a new primary's majority view may not reach
+        # them yet.
+        self.pieces = Collection(
+            database.get_collection(PIECES, read_concern=ReadConcern("local")), requests
+        )
         self._no_change = {"$set": {"ns": name}}
 
     def key(self, uid: str) -> str:
@@ -36,16 +39,22 @@ class Space:
     async def durable(self, where: Document, fields: Document | None = None) -> Document | None:
         """Find a run's document, for a decision that must outlast a crash of the server.
 
-        A standalone server shows a write before it is journalled. An update that changes nothing waits for its write
-        concern like any other, and so for all that it saw.
+        A standalone server shows a write before it is journalled. An update that changes nothing
+        waits for its write concern like any other, and so for all that it saw.
         """
         return await self.runs.change(Update(where, self._no_change), fields)
 
     async def all_durable(self, keys: Sequence[str]) -> dict[str, Document]:
-        """As `durable`, for each of these runs that exists. Two round trips, unless they are being written to."""
+        """As `durable`, for each of these runs that exists.
+
+        Two round trips, unless they are being written to.
+        """
         if len(keys) > 1:
             found = await self.runs.find({"_id": {"$in": keys}})
-            same = {"_id": {"$in": keys}, "mark": {"$in": [document.get("mark") for document in found]}}
+            same = {
+                "_id": {"$in": keys},
+                "mark": {"$in": [document.get("mark") for document in found]},
+            }
             if await self.runs.update_all(Update(same, self._no_change)) == len(found):
                 return {document["_id"]: document for document in found}
         return {key: document for key in keys if (document := await self.durable({"_id": key}))}

@@ -1,8 +1,9 @@
 """Making room in a full document: copy what it carries to the run's pieces, and then empty it.
 
-A full document cannot change in what it carries, so everyone who spills it writes the same pieces. They are copies of
-what is committed, and anyone may write them, with no lease, at any time, however late. Readers look in the document
-first, so they see the same before, between and after the two steps.
+A full document cannot change in what it carries, so everyone who spills it writes the same pieces.
+They are copies of what is committed, and anyone may write them, with no lease, at any time, however
+late. Readers look in the document first, so they see the same before, between and after the two
+steps.
 """
 
 from collections.abc import Iterator, Sequence
@@ -24,14 +25,21 @@ async def spill(space: Space, documents: Sequence[Document]) -> None:
         return
     emptied = list(map(_emptied, full))
     pairs = list(zip(full, emptied, strict=True))
-    await space.pieces.write([write for document, fields in pairs for write in _pieces(document, fields["streams"])])
+    await space.pieces.write(
+        [write for document, fields in pairs for write in _pieces(document, fields["streams"])]
+    )
     matched = await space.runs.update(
-        *(Update({"_id": d["_id"], "state": LIVE, "mark": d["mark"]}, {"$set": fields}) for d, fields in pairs)
+        *(
+            Update({"_id": d["_id"], "state": LIVE, "mark": d["mark"]}, {"$set": fields})
+            for d, fields in pairs
+        )
     )
     for document, fields in pairs:
         document.update(fields)
         # If the run was purged meanwhile, the copies came too late for that.
-        if matched < len(full) and not await space.durable({"_id": document["_id"], "state": READABLE}, {"_id": True}):
+        if matched < len(full) and not await space.durable(
+            {"_id": document["_id"], "state": READABLE}, {"_id": True}
+        ):
             await space.free(document["_id"])
 
 
@@ -64,13 +72,20 @@ def _pieces(document: Document, kept: Document) -> Iterator[object]:
             yield _once(numbered(paths.pages(prefix), entries[0]["after"]), {"entries": entries})
     for message in document["inbox"]:
         yield _once(numbered(paths.messages(key), message["position"]), message)
-        yield _once(paths.receipt(key, message["key"]), {"position": message["position"], "digest": message["digest"]})
+        yield _once(
+            paths.receipt(key, message["key"]),
+            {"position": message["position"], "digest": message["digest"]},
+        )
     # After the pages, so that a shelved length never runs ahead of them.
     for stream_key, stream in document["streams"].items():
         if stream_key not in kept:
             fixed = {"run": key, "key": stream_key, "name": stream["name"]}
             rising = {"length": stream["length"], "state": stream["state"]}
-            yield UpdateOne({"_id": paths.shelved(key, stream_key)}, {"$setOnInsert": fixed, "$max": rising}, True)
+            yield UpdateOne(
+                {"_id": paths.shelved(key, stream_key)},
+                {"$setOnInsert": fixed, "$max": rising},
+                True,
+            )
         if stream["state"] == DROPPED:
             # Whoever dropped it may have died before freeing it.
             yield DeleteMany(under(paths.stream(key, stream_key)))

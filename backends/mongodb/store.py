@@ -1,11 +1,24 @@
-"""A `Store` of this package's parts. It needs no transaction, so a standalone server serves as a replica set does."""
+"""A `Store` of this package's parts.
+
+It needs no transaction, so a standalone server serves as a replica set does.
+"""
 
 import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
 from backends.durability import require_durable
-from backends.mongodb import creation, deletion, durability, events, inbox, queue, records, schema, streams
+from backends.mongodb import (
+    creation,
+    deletion,
+    durability,
+    events,
+    inbox,
+    queue,
+    records,
+    schema,
+    streams,
+)
 from backends.mongodb.connection import connect
 from backends.mongodb.documents import READABLE
 from backends.mongodb.options import Options
@@ -56,7 +69,9 @@ class MongoStore(Store):
             self._relay = Relay(self._space, hints)
             self._relay.start()
             stack.push_async_callback(self._relay.close)
-            sweeper = asyncio.create_task(deletion.keep_sweeping(self._space), name="durable-world mongodb sweep")
+            sweeper = asyncio.create_task(
+                deletion.keep_sweeping(self._space), name="durable-world mongodb sweep"
+            )
             stack.push_async_callback(end, [sweeper])
             self._opened = stack.pop_all()
 

@@ -1,7 +1,8 @@
 """Writing, closing, dropping and reading streams.
 
-A stream's state is in the run's document while it is in use, and else on the shelf, a piece of its own. To change a
-shelved or new one, an update puts it in the document, provided that nothing was shelved since the shelf was read.
+A stream's state is in the run's document while it is in use, and else on the shelf, a piece of its
+own. To change a shelved or new one, an update puts it in the document, provided that nothing was
+shelved since the shelf was read.
 """
 
 from abc import abstractmethod
@@ -90,7 +91,9 @@ class _Close(_StreamChange):
         if self.shelved is not None:
             return Update(self.admitted(), self.put(self.shelved["length"], CLOSED, self.weight))
         state = f"{self.field}.state"
-        return Update({**self.fence, state: {"$lt": DROPPED}}, {"$set": {state: CLOSED, "mark": self.mark}})
+        return Update(
+            {**self.fence, state: {"$lt": DROPPED}}, {"$set": {state: CLOSED, "mark": self.mark}}
+        )
 
 
 class _Drop(_StreamChange):
@@ -124,14 +127,22 @@ async def read(space: Space, uid: str, name: str, after: int, limit: int) -> Chu
     latest, stream = await _readable(space, uid, name, after)
     last = min(after + limit, stream["length"])
     try:
-        rows = await sequences.read(space, paths.stream(space.key(uid), stream_key(name)), latest, after, last)
+        rows = await sequences.read(
+            space, paths.stream(space.key(uid), stream_key(name)), latest, after, last
+        )
     except Missing:
         await _readable(space, uid, name, last)
-        raise damaged(space.location, f"chunks of the stream {name!r} of the run {uid} are missing") from None
-    return ChunkPage([Chunk(*row) for row in rows], stream["state"] == CLOSED and last == stream["length"])
+        raise damaged(
+            space.location, f"chunks of the stream {name!r} of the run {uid} are missing"
+        ) from None
+    return ChunkPage(
+        [Chunk(*row) for row in rows], stream["state"] == CLOSED and last == stream["length"]
+    )
 
 
-async def _readable(space: Space, uid: str, name: str, after: int) -> tuple[list[Document], Document]:
+async def _readable(
+    space: Space, uid: str, name: str, after: int
+) -> tuple[list[Document], Document]:
     """The stream's entries that the document carries, and its state."""
     key = stream_key(name)
     chunks = sequences.carried("chunks", after, {"$eq": ["$$this.stream", key]})
@@ -144,7 +155,11 @@ async def _readable(space: Space, uid: str, name: str, after: int) -> tuple[list
     if stream["state"] == DROPPED:
         raise refusals.stream_dropped(uid, name)
     # A purge takes the shelf too, and that must not look like a stream that was never written.
-    if stream is _UNWRITTEN and "shelf_mark" in document and not await space.runs.find_one(where, {"_id": True}):
+    if (
+        stream is _UNWRITTEN
+        and "shelf_mark" in document
+        and not await space.runs.find_one(where, {"_id": True})
+    ):
         raise refusals.no_run(uid)
     return document["chunks"], stream
 

@@ -26,20 +26,28 @@ def create_world(
     pooler: bool | None = None,
     allow_data_loss: bool | None = None,
 ) -> World:
-    """A World at `url` (or WORKFLOW_POSTGRES_URL), or on the application's `pool`, which it never closes.
+    """A World at `url` (or WORKFLOW_POSTGRES_URL), or on the application's `pool`, which it never
+    closes.
 
-    `listen_url` (or WORKFLOW_POSTGRES_LISTEN_URL) is a direct connection for hints. `timeout` is the seconds that a
-    request may take. `pooler` says whether something like PgBouncer is in between; None finds out.
-    `allow_data_loss` (or WORKFLOW_ALLOW_DATA_LOSS) accepts a server that can lose acknowledged
-    writes.
+    `listen_url` (or WORKFLOW_POSTGRES_LISTEN_URL) is a direct connection for hints. `timeout` is
+    the seconds that a request may take. `pooler` says whether something like PgBouncer is in
+    between; None finds out. `allow_data_loss` (or WORKFLOW_ALLOW_DATA_LOSS) accepts a server that
+    can lose acknowledged writes.
     """
     if pool is None:
-        url = required_url(url, "WORKFLOW_POSTGRES_URL", "postgresql://user:password@localhost/database")
+        url = required_url(
+            url, "WORKFLOW_POSTGRES_URL", "postgresql://user:password@localhost/database"
+        )
         check_url("WORKFLOW_POSTGRES_URL", url)
     elif url is not None:
-        raise Invalid("Give the Postgres backend a url or a pool, not both. Beside a pool, hints use listen_url.")
+        raise Invalid(
+            "Give the Postgres backend a url or a pool, not both. Beside a pool, hints use "
+            "listen_url."
+        )
     elif not isinstance(pool, asyncpg.Pool):
-        raise Invalid(f"The pool must come from asyncpg.create_pool, and is a {type(pool).__name__}.")
+        raise Invalid(
+            f"The pool must come from asyncpg.create_pool, and is a {type(pool).__name__}."
+        )
     if listen_url := listen_url or setting("WORKFLOW_POSTGRES_LISTEN_URL"):
         check_url("WORKFLOW_POSTGRES_LISTEN_URL", listen_url)
     check_number("pool_size", pool_size, 1, 10_000)

@@ -1,4 +1,6 @@
-"""Running one statement as one transaction, within a time limit, whatever lies between us and the server."""
+"""Running one statement as one transaction, within a time limit, whatever lies between us and the
+server.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -33,7 +35,10 @@ class Database:
         self._pool = self._make_pool()
 
     async def open(self) -> None:
-        """Learn what the connections can do. Until then, they are used as if a pooler were in between."""
+        """Learn what the connections can do.
+
+        Until then, they are used as if a pooler were in between.
+        """
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 connection = await self._pool.acquire()
@@ -48,11 +53,13 @@ class Database:
             raise translate(error, self.location) from None
         if version < OLDEST_SERVER:
             raise Invalid(
-                f"The server is Postgres {version} ({self.location}). Upgrade it to {OLDEST_SERVER} or later."
+                f"The server is Postgres {version} ({self.location}). Upgrade it to "
+                f"{OLDEST_SERVER} or later."
             )
         if encoding != "UTF8":
             raise Invalid(
-                f"The database's encoding is {encoding} ({self.location}). Use one made with ENCODING 'UTF8'."
+                f"The database's encoding is {encoding} ({self.location}). Use one made with "
+                "ENCODING 'UTF8'."
             )
         if synchronous_commit != "off":
             self._synchronous_commit = synchronous_commit
@@ -66,8 +73,12 @@ class Database:
     async def close(self) -> None:
         await self._pool.close()
 
-    async def fetch(self, sql: str, *arguments: object, mode: Mode = "cached") -> Sequence[asyncpg.Record]:
-        """`replanned` suits a query whose best plan depends on its arguments; `script` is several statements."""
+    async def fetch(
+        self, sql: str, *arguments: object, mode: Mode = "cached"
+    ) -> Sequence[asyncpg.Record]:
+        """`replanned` suits a query whose best plan depends on its arguments; `script` is several
+        statements.
+        """
         try:
             async with asyncio.timeout(self._options.timeout):
                 connection = await self._pool.acquire()
@@ -95,7 +106,8 @@ class Database:
                 async with _transaction(connection, self._synchronous_commit):
                     return await self._send(connection, sql, arguments, mode)
             except (asyncpg.DeadlockDetectedError, asyncpg.SerializationError) as error:
-                # Both are rolled back whole. The second shows that the default isolation changed since we opened.
+                # Both are rolled back whole. The second shows that the default isolation changed
+                # since we opened.
                 self._needs_begin |= isinstance(error, asyncpg.SerializationError)
                 attempts += 1
                 if attempts == _ATTEMPTS:
@@ -109,7 +121,8 @@ class Database:
         if mode == "script":
             await connection.execute(sql)
             return []
-        # The unnamed statement leaves nothing in the session, even if the application's pool caches statements.
+        # The unnamed statement leaves nothing in the session, even if the application's pool caches
+        # statements.
         return await (await connection.prepare(sql, name="")).fetch(*arguments)
 
     def _make_pool(self) -> OwnPool | BorrowedPool:

@@ -1,4 +1,7 @@
-"""From the driver's errors to the contract's. Only the server's own words are quoted: the driver's may hold the URL."""
+"""From the driver's errors to the contract's.
+
+Only the server's own words are quoted: the driver's may hold the URL.
+"""
 
 import os
 import ssl
@@ -8,7 +11,13 @@ import asyncpg
 from world import Corrupt, Invalid, Unavailable, WorldError
 
 # PgBouncer gives all its errors one SQLSTATE.
-_POOLER_REFUSALS = ("authentication failed", "no such", "does not exist", "unsupported startup", "not allowed")
+_POOLER_REFUSALS = (
+    "authentication failed",
+    "no such",
+    "does not exist",
+    "unsupported startup",
+    "not allowed",
+)
 # A schema, table, column or function is missing.
 _MISSING = ("3F000", "42P01", "42703", "42883")
 
@@ -19,41 +28,79 @@ def translate(error: Exception, location: str) -> WorldError:
     if isinstance(error, asyncpg.PostgresError):
         return _from_server(error, location)
     if isinstance(error, TimeoutError):
-        return Unavailable(f"Postgres did not answer in time ({location}). Check the server's load and the network.")
+        return Unavailable(
+            f"Postgres did not answer in time ({location}). Check the server's load and the "
+            "network."
+        )
     if isinstance(error, asyncpg.InterfaceError) and str(error).startswith("pool is"):
-        return Invalid("The application's pool is not open. Await create_pool first, and close the World before it.")
+        return Invalid(
+            "The application's pool is not open. Await create_pool first, and close the World "
+            "before it."
+        )
     number = (error.errno or 0) if isinstance(error, OSError) else 0
-    reason = os.strerror(number) if number > 0 and not isinstance(error, ssl.SSLError) else type(error).__name__
-    return Unavailable(f"Cannot reach Postgres ({location}): {reason}. Check the address, and that the server runs.")
+    reason = (
+        os.strerror(number)
+        if number > 0 and not isinstance(error, ssl.SSLError)
+        else type(error).__name__
+    )
+    return Unavailable(
+        f"Cannot reach Postgres ({location}): {reason}. Check the address, and that the server "
+        "runs."
+    )
 
 
 def translate_connect(error: Exception, location: str) -> WorldError:
     """While connecting, what the client or the server cannot make sense of is a wrong setting."""
     if isinstance(error, ssl.SSLCertVerificationError) or "rejected SSL upgrade" in str(error):
-        return Invalid(f"Cannot set up TLS with Postgres ({location}). Check sslmode and sslrootcert in the URL.")
+        return Invalid(
+            f"Cannot set up TLS with Postgres ({location}). Check sslmode and sslrootcert in the "
+            "URL."
+        )
     if isinstance(error, ValueError | OverflowError | AttributeError | LookupError):
-        return Invalid(f"Cannot use the Postgres URL ({location}). Check its password, port and options.")
+        return Invalid(
+            f"Cannot use the Postgres URL ({location}). Check its password, port and options."
+        )
     if isinstance(error, asyncpg.PostgresError) and error.sqlstate in ("42704", "22023", "55P02"):
-        return Invalid(f"Postgres does not take an option in the URL ({location}). Remove or correct it.")
+        return Invalid(
+            f"Postgres does not take an option in the URL ({location}). Remove or correct it."
+        )
     return translate(error, location)
 
 
 def _from_server(error: asyncpg.PostgresError, location: str) -> WorldError:
     code = error.sqlstate or ""
     said = str(error).partition("\n")[0][:200].rstrip(".")
-    if code.startswith(("28", "3D")) or (code == "08P01" and any(words in said for words in _POOLER_REFUSALS)):
-        return Invalid(f"Postgres refused the login ({location}): {said}. Check the user, password and database.")
+    if code.startswith(("28", "3D")) or (
+        code == "08P01" and any(words in said for words in _POOLER_REFUSALS)
+    ):
+        return Invalid(
+            f"Postgres refused the login ({location}): {said}. Check the user, password and "
+            "database."
+        )
     if code == "42501":
         return Invalid(
-            f"Postgres refused ({location}): {said}. Grant the user CREATE on the database, or use the schema's owner."
+            f"Postgres refused ({location}): {said}. Grant the user CREATE on the database, or "
+            "use the schema's owner."
         )
     if code in ("26000", "42P05"):
-        return Invalid(f"A pooler in front of Postgres mixes up prepared statements ({location}). Pass pooler=True.")
+        return Invalid(
+            f"A pooler in front of Postgres mixes up prepared statements ({location}). Pass "
+            "pooler=True."
+        )
     if code in _MISSING:
-        return Corrupt(f"The namespace was destroyed or its schema changed ({location}): {said}. Open the World again.")
+        return Corrupt(
+            f"The namespace was destroyed or its schema changed ({location}): {said}. Open the "
+            "World again."
+        )
     if code in ("XX001", "XX002", "42P07") or code.startswith("23"):
-        return Corrupt(f"The data in Postgres is not as durable-world left it ({location}): {said}. Inspect it.")
+        return Corrupt(
+            f"The data in Postgres is not as durable-world left it ({location}): {said}. Inspect "
+            "it."
+        )
     if code.startswith(("22", "42", "54", "0A")):
         return Invalid(f"Postgres refused the request ({location}): {said}.")
-    remedy = {"53100": "Free some disk space.", "25006": "Connect to a primary that takes writes."}.get(code, "Retry.")
+    remedy = {
+        "53100": "Free some disk space.",
+        "25006": "Connect to a primary that takes writes.",
+    }.get(code, "Retry.")
     return Unavailable(f"Postgres cannot serve the request now ({location}): {said}. {remedy}")

@@ -1,4 +1,7 @@
-"""Hints between processes, by LISTEN and NOTIFY. A notification is its sender's name and then topics, with spaces."""
+"""Hints between processes, by LISTEN and NOTIFY.
+
+A notification is its sender's name and then topics, with spaces.
+"""
 
 import asyncio
 import logging
@@ -9,14 +12,16 @@ from contextlib import AsyncExitStack, suppress
 from backends.postgres.errors import translate
 from backends.postgres.options import CLOSE_SECONDS, CONNECT_SECONDS, Options
 from backends.postgres.pools import BorrowedPool, Connection, connect
-from world import Bell, Hints, Invalid
+from world import Hints, Invalid, WakeUp
 
 logger = logging.getLogger("durable_world")
 
 PING_SECONDS = 15.0
 RETRY_SECONDS = (0.05, 5.0)
 SPARE_CONNECTIONS = 4
-"""The application's pool lends a connection for listening only if it has this many more to hand out."""
+"""The application's pool lends a connection for listening only if it has this many more to hand
+out.
+"""
 
 
 class Listener:
@@ -32,12 +37,18 @@ class Listener:
 
     async def start(self, *, behind_pooler: bool) -> None:
         """Return once it listens or has failed to. Only a wrong `listen_url` is an error."""
-        # Through a pooler LISTEN succeeds, hears nothing, and stays behind in a session that others get.
+        # Through a pooler LISTEN succeeds, hears nothing, and stays behind in a session that others
+        # get.
         if behind_pooler and self._options.listen_url is None:
-            logger.info("Postgres is behind a pooler, so workers poll. Set WORKFLOW_POSTGRES_LISTEN_URL for hints.")
+            logger.info(
+                "Postgres is behind a pooler, so workers poll. Set WORKFLOW_POSTGRES_LISTEN_URL "
+                "for hints."
+            )
             return
         first: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
-        self._task = asyncio.create_task(self._keep_listening(first), name="durable-world postgres listener")
+        self._task = asyncio.create_task(
+            self._keep_listening(first), name="durable-world postgres listener"
+        )
         error = await first
         if isinstance(error, Invalid) and self._options.listen_url is not None:
             raise Invalid(f"WORKFLOW_POSTGRES_LISTEN_URL is wrong. {error}")
@@ -54,7 +65,7 @@ class Listener:
             failure = None
             try:
                 async with AsyncExitStack() as stack:
-                    lost = Bell()
+                    lost = WakeUp()
                     async with asyncio.timeout(CONNECT_SECONDS):
                         connection = await self._listen(stack, lost)
                     if connection is not None:
@@ -72,9 +83,9 @@ class Listener:
             await asyncio.sleep(delay)
             delay = min(delay * 2, longest)
 
-    async def _listen(self, stack: AsyncExitStack, lost: Bell) -> "Connection | None":
+    async def _listen(self, stack: AsyncExitStack, lost: WakeUp) -> "Connection | None":
         def on_loss(connection: object) -> None:
-            lost.ring()
+            lost.notify()
 
         if url := self._options.listen_url or self._options.url:
             connection = await connect(url, direct=False)
@@ -88,7 +99,8 @@ class Listener:
             stack.push_async_callback(pool.release, connection, reusable=True)
             if pool.room < SPARE_CONNECTIONS:
                 return None
-            # Ending the session is the one way to leave no LISTEN or callback behind, whatever the pool's reset does.
+            # Ending the session is the one way to leave no LISTEN or callback behind, whatever the
+            # pool's reset does.
             stack.push_async_callback(_end_borrowed, connection)
         connection.add_termination_listener(on_loss)
         await connection.add_listener(self._channel, self._on_notification)
@@ -102,8 +114,11 @@ class Listener:
                 self._hints.publish(topic)
 
 
-async def _watch(connection: Connection, lost: Bell) -> None:
-    """Raises when the connection is lost. A link that died in silence shows only when something is sent."""
+async def _watch(connection: Connection, lost: WakeUp) -> None:
+    """Raises when the connection is lost.
+
+    A link that died in silence shows only when something is sent.
+    """
     while True:
         await lost.wait(PING_SECONDS)
         await connection.execute("SELECT 1", timeout=CONNECT_SECONDS)

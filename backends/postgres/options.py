@@ -28,9 +28,15 @@ class Options:
 
 
 def check_url(variable: str, url: str) -> None:
-    """Refuse a URL in which a piece of the password could be taken for a host or a database, and shown as one."""
+    """Refuse a URL in which a piece of the password could be taken for a host or a database, and
+    shown as one.
+    """
     try:
-        parts = urlsplit(url) if isinstance(url, str) and url.startswith(("postgresql://", "postgres://")) else None
+        parts = (
+            urlsplit(url)
+            if isinstance(url, str) and url.startswith(("postgresql://", "postgres://"))
+            else None
+        )
     except ValueError:
         parts = None
     if parts is None or parts.netloc.count("@") > 1 or "@" in parts.path or parts.fragment:

@@ -15,12 +15,15 @@ from world import Unavailable
 
 Connection: TypeAlias = "asyncpg.Connection[asyncpg.Record]"
 
-# A firewall may forget an idle connection in silence, and the next request on it would hang until its timeout.
+# A firewall may forget an idle connection in silence, and the next request on it would hang until
+# its timeout.
 IDLE_SECONDS = 240
 
 
 async def connect(url: str, *, direct: bool, synchronous_commit: str = "on") -> Connection:
-    """Unless `direct`, the connection has no named statements, and no start-up settings that a pooler refuses."""
+    """Unless `direct`, the connection has no named statements, and no start-up settings that a
+    pooler refuses.
+    """
     settings = {
         "default_transaction_isolation": "read committed",
         "synchronous_commit": synchronous_commit,
@@ -38,7 +41,9 @@ async def connect(url: str, *, direct: bool, synchronous_commit: str = "on") -> 
 
 
 async def disconnect(connection: Connection) -> None:
-    """Closing also cancels a query that was given up on, which would otherwise keep its place in a lock's queue."""
+    """Closing also cancels a query that was given up on, which would otherwise keep its place in a
+    lock's queue.
+    """
     try:
         with suppress(Exception):
             await connection.close(timeout=CLOSE_SECONDS)
@@ -47,7 +52,9 @@ async def disconnect(connection: Connection) -> None:
 
 
 class OwnPool:
-    """Connects on demand. asyncpg's pool starts a task for each release, which a lone writer would wait for."""
+    """Connects on demand. asyncpg's pool starts a task for each release, which a lone writer would
+    wait for.
+    """
 
     def __init__(self, url: str, size: int, *, direct: bool, synchronous_commit: str) -> None:
         self._dial = partial(connect, url, direct=direct, synchronous_commit=synchronous_commit)
@@ -75,12 +82,16 @@ class OwnPool:
             self._idle.append((connection, time.monotonic()))
             self._slots.release()
         else:
-            task = asyncio.create_task(self._retire(connection), name="durable-world postgres disconnect")
+            task = asyncio.create_task(
+                self._retire(connection), name="durable-world postgres disconnect"
+            )
             self._retiring.add(task)
             task.add_done_callback(self._retiring.discard)
 
     def drop_idle(self) -> None:
-        """After one connection failed, the others are likely to: each would cost a request to find out."""
+        """After one connection failed, the others are likely to: each would cost a request to find
+        out.
+        """
         while self._idle:
             self._idle.pop()[0].terminate()
 
@@ -129,7 +140,8 @@ class BorrowedPool:
         return cast(Connection, await self._pool.acquire())
 
     async def release(self, connection: Connection, *, reusable: bool) -> None:
-        # The request's outcome is known by now, and the pool discards a connection that it cannot reset.
+        # The request's outcome is known by now, and the pool discards a connection that it cannot
+        # reset.
         with suppress(Exception):
             await self._pool.release(cast(Any, connection), timeout=CLOSE_SECONDS)
 

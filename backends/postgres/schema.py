@@ -1,6 +1,8 @@
-"""A namespace's schema: its name, its format version, and the way from any older version to this one.
+"""A namespace's schema: its name, its format version, and the way from any older version to this
+one.
 
-To change a table or a function, raise `FORMAT` and add sql/format_N.sql. Every migration replaces all the functions.
+To change a table or a function, raise `FORMAT` and add sql/format_N.sql. Every migration replaces
+all the functions.
 """
 
 import hashlib
@@ -13,11 +15,16 @@ FORMAT = 1
 
 _FUNCTIONS = ("common", "runs", "events", "streams", "queue")
 _PLANNING = (
-    "SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan SET jit = off"
+    "SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = "
+    "force_generic_plan SET jit = off"
 )
-_HAS_FORMAT = "EXISTS (SELECT FROM pg_catalog.pg_tables WHERE schemaname = '@schema@' AND tablename = 'format')"
+_HAS_FORMAT = (
+    "EXISTS (SELECT FROM pg_catalog.pg_tables WHERE schemaname = '@schema@' AND tablename = "
+    "'format')"
+)
 
-# One message to the server, so a client that is killed or paused cannot leave it half done or keep the lock.
+# One message to the server, so a client that is killed or paused cannot leave it half done or keep
+# the lock.
 _MIGRATE = """
 DO $migrate$
 DECLARE
@@ -37,11 +44,15 @@ BEGIN
     END IF;
 END $migrate$
 """
-_STEP = "IF _found < {version} THEN\n{sql}\nINSERT INTO @schema@.format VALUES ({version}); END IF;\n"
+_STEP = (
+    "IF _found < {version} THEN\n{sql}\nINSERT INTO @schema@.format VALUES ({version}); END IF;\n"
+)
 
 
 def schema_name(namespace: str) -> str:
-    """A namespace has only lower-case letters, digits and underscores, so this is safe in SQL without quotes."""
+    """A namespace has only lower-case letters, digits and underscores, so this is safe in SQL
+    without quotes.
+    """
     return f"durable_world_{namespace}"
 
 
@@ -54,9 +65,13 @@ async def migrate(database: Database, schema: str) -> None:
     """Takes no lock and runs no DDL when the schema is current."""
     found = await _stored_format(database, schema)
     if found < FORMAT:
-        steps = "".join(_STEP.format(version=n, sql=_read(f"format_{n}")) for n in range(1, FORMAT + 1))
+        steps = "".join(
+            _STEP.format(version=n, sql=_read(f"format_{n}")) for n in range(1, FORMAT + 1)
+        )
         functions = "".join(map(_read, _FUNCTIONS)).replace("@planning@", _PLANNING)
-        script = _MIGRATE.format(has_format=_HAS_FORMAT, format=FORMAT, steps=steps, functions=functions)
+        script = _MIGRATE.format(
+            has_format=_HAS_FORMAT, format=FORMAT, steps=steps, functions=functions
+        )
         await _run_alone(database, schema, script)
         found = await _stored_format(database, schema)
     if found > FORMAT:
@@ -77,7 +92,10 @@ async def _stored_format(database: Database, schema: str) -> int:
 
 async def _run_alone(database: Database, schema: str, script: str) -> None:
     key = lock_key(schema)
-    locked = f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({key}); {script}"
+    locked = (
+        f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({key}); "
+        f"{script}"
+    )
     await database.fetch(locked.replace("@schema@", schema), mode="script")
 
 

@@ -83,7 +83,8 @@ class PostgresStore(Store):
 
     async def warnings(self) -> Sequence[str]:
         rows = await self._database.fetch(
-            "SELECT name FROM unnest($1::text[]) name WHERE current_setting(name) = 'off'", list(_RISKS)
+            "SELECT name FROM unnest($1::text[]) name WHERE current_setting(name) = 'off'",
+            list(_RISKS),
         )
         return [f"Postgres has {name} off, so {_RISKS[name]}; set {name} = on." for (name,) in rows]
 
@@ -91,7 +92,9 @@ class PostgresStore(Store):
         payloads = bytearray()
         news = [self._new_run(member, new, payloads) for member, new in enumerate(group)]
         parents = [new.parent.uid for new in group if new.parent]
-        rows = await self._call("create_runs($1::text::jsonb, $2, $3)", as_json(news), parents, payloads)
+        rows = await self._call(
+            "create_runs($1::text::jsonb, $2, $3)", as_json(news), parents, payloads
+        )
         outcomes: dict[int, Created | WorldError] = {}
         for member, outcome, detail, now in rows:
             new = group[member]
@@ -103,7 +106,9 @@ class PostgresStore(Store):
                 [outcomes[member]] = await self.create([new])
             else:
                 assert new.parent is not None
-                outcomes[member] = (refusals.no_parent if outcome == "no_parent" else refusals.past_parent)(new.parent)
+                outcomes[member] = (
+                    refusals.no_parent if outcome == "no_parent" else refusals.past_parent
+                )(new.parent)
         return [outcomes[member] for member in range(len(group))]
 
     def _new_run(self, member: int, new: NewRun, payloads: bytearray) -> dict[str, object]:
@@ -121,7 +126,12 @@ class PostgresStore(Store):
         if parent := new.parent:
             fields.update(parent_uid=parent.uid, parent_seq=parent.seq)
         if message := new.message:
-            fields.update(key=message.key, digest=message.digest, start=len(payloads), size=len(message.payload))
+            fields.update(
+                key=message.key,
+                digest=message.digest,
+                start=len(payloads),
+                size=len(message.payload),
+            )
             payloads += message.payload
         if topics := create_topics(new):
             fields["hint"] = self._hint(topics)
@@ -145,28 +155,43 @@ class PostgresStore(Store):
 
     async def append(self, group: Sequence[Batch]) -> Sequence[WorldError | None]:
         batch = group[0]
-        if len(group) == 1 and _is_plain(batch) and (sql := self._append_plain.get(len(batch.payloads))):
+        if (
+            len(group) == 1
+            and _is_plain(batch)
+            and (sql := self._append_plain.get(len(batch.payloads)))
+        ):
             uid, token = batch.lease.uid, batch.lease.token
-            [(stored,)] = await self._database.fetch(sql, number_of(uid), uid, token, batch.after, *batch.payloads)
+            [(stored,)] = await self._database.fetch(
+                sql, number_of(uid), uid, token, batch.after, *batch.payloads
+            )
             if stored:
                 return [None]
         return await self._append_group(group)
 
     async def _append_group(self, group: Sequence[Batch]) -> Sequence[WorldError | None]:
-        numbers, order = zip(*sorted([(number_of(b.lease.uid), i) for i, b in enumerate(group)]), strict=True)
+        numbers, order = zip(
+            *sorted([(number_of(b.lease.uid), i) for i, b in enumerate(group)]), strict=True
+        )
         uids, heads, changes = [], [], []
         payloads: list[bytes] = []
         for index in order:
             batch = group[index]
             uids.append(batch.lease.uid)
             heads.append(
-                (batch.lease.token, batch.after, batch.acknowledge or 0, len(payloads) + 1, len(batch.payloads))
+                (
+                    batch.lease.token,
+                    batch.after,
+                    batch.acknowledge or 0,
+                    len(payloads) + 1,
+                    len(batch.payloads),
+                )
             )
             payloads += batch.payloads
             if not _is_plain(batch):
                 changes.append(self._change(len(uids), batch))
         [(refused,)] = await self._call(
-            "append($1::text::bigint[], $2, $3::text::bigint[], $4::text::integer[], $5, $6::text::jsonb)",
+            "append($1::text::bigint[], $2, $3::text::bigint[], $4::text::integer[], $5, "
+            "$6::text::jsonb)",
             as_array(numbers),
             uids,
             as_array(heads),
@@ -225,10 +250,17 @@ class PostgresStore(Store):
             )
             payloads += write.payloads
         rows = await self._call(
-            "write_streams($1::text::jsonb, $2::text::integer[], $3)", as_json(writes), *packed(payloads)
+            "write_streams($1::text::jsonb, $2::text::integer[], $3)",
+            as_json(writes),
+            *packed(payloads),
         )
-        refused = {write.lease.uid: refusal for write, (refusal,) in zip(ordered, rows, strict=True)}
-        return [_stream_refusal(refused[write.lease.uid], write.lease, write.name, write.after) for write in group]
+        refused = {
+            write.lease.uid: refusal for write, (refusal,) in zip(ordered, rows, strict=True)
+        }
+        return [
+            _stream_refusal(refused[write.lease.uid], write.lease, write.name, write.after)
+            for write in group
+        ]
 
     async def read_stream(self, uid: str, name: str, after: int, limit: int) -> ChunkPage:
         rows = await self._call("read_stream($1, $2, $3, $4)", uid, name, after, limit)
@@ -237,7 +269,10 @@ class PostgresStore(Store):
         *_, state = rows[0]
         if state == "dropped":
             raise refusals.stream_dropped(uid, name)
-        return ChunkPage([Chunk(position, token, data) for position, token, data, _ in rows[1:]], state == "ended")
+        return ChunkPage(
+            [Chunk(position, token, data) for position, token, data, _ in rows[1:]],
+            state == "ended",
+        )
 
     async def close_stream(self, lease: Lease, name: str) -> None:
         await self._end_stream("close_stream($1, $2, $3, $4)", lease, name)
@@ -246,13 +281,20 @@ class PostgresStore(Store):
         await self._end_stream("drop_stream($1, $2, $3, $4)", lease, name)
 
     async def _end_stream(self, call: str, lease: Lease, name: str) -> None:
-        [(refusal,)] = await self._call(call, lease.uid, lease.token, name, self._hint(change_topics(lease.uid)))
+        [(refusal,)] = await self._call(
+            call, lease.uid, lease.token, name, self._hint(change_topics(lease.uid))
+        )
         if error := _stream_refusal(refusal, lease, name):
             raise error
 
     async def send(self, uid: str, message: NewMessage) -> Receipt:
         rows = await self._call(
-            "send($1, $2, $3, $4, $5)", uid, message.key, message.digest, message.payload, self._hint(send_topics(uid))
+            "send($1, $2, $3, $4, $5)",
+            uid,
+            message.key,
+            message.digest,
+            message.payload,
+            self._hint(send_topics(uid)),
         )
         if not rows:
             raise refusals.no_run(uid)
@@ -265,7 +307,10 @@ class PostgresStore(Store):
         return [Message(*row) for row in rows[1:]]
 
     async def claim(self, definitions: Sequence[str], limit: int, lease_ms: int) -> Sequence[Claim]:
-        return [_claim(run) for (run,) in await self._call("claim($1, $2, $3)", definitions, limit, lease_ms)]
+        return [
+            _claim(run)
+            for (run,) in await self._call("claim($1, $2, $3)", definitions, limit, lease_ms)
+        ]
 
     async def claim_run(self, id: str, lease_ms: int) -> Claim | None:
         rows = await self._call("claim_run($1, $2)", id, lease_ms)
@@ -278,7 +323,10 @@ class PostgresStore(Store):
         keys = [f"{lease.uid}{lease.token}" for lease in leases]
         numbers = as_array([number_of(lease.uid) for lease in leases])
         rows = await self._call(
-            "renew($1::text::bigint[], $2::text::jsonb, $3)", numbers, as_json(dict.fromkeys(keys)), lease_ms
+            "renew($1::text::bigint[], $2::text::jsonb, $3)",
+            numbers,
+            as_json(dict.fromkeys(keys)),
+            lease_ms,
         )
         lengths = {row[0]: row[1] for row in rows}
         return [lengths.get(key) for key in keys]
@@ -286,7 +334,12 @@ class PostgresStore(Store):
     async def release(self, lease: Lease, release: Release) -> None:
         hint = self._hint(release_topics(release))
         [(released,)] = await self._call(
-            "release($1, $2, $3, $4, $5)", lease.uid, lease.token, release.seen, release.delay_ms, hint
+            "release($1, $2, $3, $4, $5)",
+            lease.uid,
+            lease.token,
+            release.seen,
+            release.delay_ms,
+            hint,
         )
         if not released:
             raise refusals.lease_lost(lease)
@@ -329,7 +382,9 @@ def _claim(description: str) -> Claim:
     return Claim(run, Lease(run.uid, run.token))
 
 
-def _stream_refusal(refusal: str | None, lease: Lease, name: str, after: int = 0) -> WorldError | None:
+def _stream_refusal(
+    refusal: str | None, lease: Lease, name: str, after: int = 0
+) -> WorldError | None:
     match refusal:
         case None:
             return None

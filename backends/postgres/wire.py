@@ -1,7 +1,8 @@
 """Arguments and results, as the SQL functions take and give them.
 
-Only text, text[], integers, booleans and bytea cross the wire. An application's pool may have its own codecs for json
-and uuid, and for other arrays asyncpg first queries the catalog and sets `jit` in the session, which a pooler leaks.
+Only text, text[], integers, booleans and bytea cross the wire. An application's pool may have its
+own codecs for json and uuid, and for other arrays asyncpg first queries the catalog and sets `jit`
+in the session, which a pooler leaks.
 """
 
 from collections.abc import Sequence

@@ -1,7 +1,8 @@
-"""Sending one command, at most once and within a time limit, to the server that holds the namespace.
+"""Sending one command, at most once and within a time limit, to the server that holds the
+namespace.
 
-The driver's clients send a command again when its reply is lost, so only its connections are used. A command is sent
-twice only when the server says that it did not run it.
+The driver's clients send a command again when its reply is lost, so only its connections are used.
+A command is sent twice only when the server says that it did not run it.
 """
 
 import asyncio
@@ -16,7 +17,8 @@ from backends.redis.errors import translate, translate_connect
 from backends.redis.options import CONNECT_SECONDS, Options
 from world import Unavailable
 
-# A firewall may forget an idle connection in silence, and the next request on it would hang until its timeout.
+# A firewall may forget an idle connection in silence, and the next request on it would hang until
+# its timeout.
 IDLE_SECONDS = 240
 _REDIRECTIONS = 5
 
@@ -51,7 +53,10 @@ class Client:
         return connection
 
     async def ask(self, command: Sequence[bytes], source: bytes | None = None) -> Any:
-        """The reply to a command. `source` is the script to send if the server does not know an EVALSHA's digest."""
+        """The reply to a command.
+
+        `source` is the script to send if the server does not know an EVALSHA's digest.
+        """
         try:
             return await self._ask(command, source)
         except Exception as error:
@@ -83,14 +88,20 @@ class Client:
                         command = [b"EVAL", source, *command[2:]]
                     except exceptions.MovedError as moved:
                         # An empty host stands for the one that was asked.
-                        self._node = {**self._node, "port": moved.port} | ({"host": moved.host} if moved.host else {})
+                        self._node = {**self._node, "port": moved.port} | (
+                            {"host": moved.host} if moved.host else {}
+                        )
                         await self._drop_idle()
         except (exceptions.ConnectionError, exceptions.ReadOnlyError, TimeoutError, Unavailable):
-            # After a failover, the address in the URL leads to the new primary, and open connections do not.
+            # After a failover, the address in the URL leads to the new primary, and open
+            # connections do not.
             self._node = {}
             await self._drop_idle()
             raise
-        raise Unavailable(f"The nodes of the Redis cluster disagree on who holds the data ({self.location}). Retry.")
+        raise Unavailable(
+            f"The nodes of the Redis cluster disagree on who holds the data ({self.location}). "
+            "Retry."
+        )
 
     async def _exchange(self, command: Sequence[bytes]) -> Any:
         node = self._node
@@ -132,7 +143,9 @@ async def disconnect(connection: AbstractConnection) -> None:
 
 
 async def _was_closed(connection: AbstractConnection) -> bool:
-    """An idle connection that the server has closed is readable, or raises. redis-py 8 renamed the method."""
+    """An idle connection that the server has closed is readable, or raises. redis-py 8 renamed the
+    method.
+    """
     can_read = getattr(connection, "can_read", None) or connection.can_read_destructive
     try:
         return bool(await can_read())

@@ -1,4 +1,7 @@
-"""What the server's settings mean for acknowledged writes. Hosted servers often disable CONFIG, and some INFO too."""
+"""What the server's settings mean for acknowledged writes.
+
+Hosted servers often disable CONFIG, and some INFO too.
+"""
 
 from collections.abc import Mapping
 
@@ -23,7 +26,9 @@ async def read_settings(client: Client) -> Settings:
     }
     names = (b"maxmemory-policy", b"appendonly", b"appendfsync", b"no-appendfsync-on-rewrite")
     words = [word.decode() for word in await client.ask_if_allowed(b"CONFIG", b"GET", *names) or ()]
-    return {name: value for name, value in shown.items() if value} | dict(zip(words[::2], words[1::2], strict=True))
+    return {name: value for name, value in shown.items() if value} | dict(
+        zip(words[::2], words[1::2], strict=True)
+    )
 
 
 def check(
@@ -36,12 +41,14 @@ def check(
     """Refuse a server that is too old, or that can lose writes in a way that was not accepted."""
     major = settings.get("version", "").partition(".")[0]
     if major.isdigit() and int(major) < OLDEST_SERVER:
-        raise Invalid(f"The server is Redis {major} ({location}). Upgrade it to {OLDEST_SERVER} or later.")
+        raise Invalid(
+            f"The server is Redis {major} ({location}). Upgrade it to {OLDEST_SERVER} or later."
+        )
     policy = settings.get("maxmemory-policy", "noeviction")
     if policy != "noeviction" and not (allow_eviction or allow_data_loss):
         raise Invalid(
-            f"Redis evicts keys when it is full ({location}): its maxmemory-policy is {policy}. Set it to noeviction, "
-            f"or accept that with allow_eviction=True or {ALLOW_EVICTION}=1."
+            f"Redis evicts keys when it is full ({location}): its maxmemory-policy is {policy}. "
+            f"Set it to noeviction, or accept that with allow_eviction=True or {ALLOW_EVICTION}=1."
         )
     if allow_eviction:
         require_durable(_sync_risks(settings), location, allow_data_loss=allow_data_loss)
@@ -57,10 +64,16 @@ def _eviction_risks(settings: Settings) -> list[str]:
     found = []
     policy = settings.get("maxmemory-policy")
     if policy is None:
-        found.append("Redis does not show whether it evicts keys: make sure that its maxmemory-policy is noeviction.")
+        found.append(
+            "Redis does not show whether it evicts keys: make sure that its maxmemory-policy is "
+            "noeviction."
+        )
     # The volatile policies evict only keys that expire, and ours never do.
     elif policy != "noeviction" and not policy.startswith("volatile-"):
-        found.append(f"Redis has maxmemory-policy {policy}, so it loses runs when it is full: set it to noeviction.")
+        found.append(
+            f"Redis has maxmemory-policy {policy}, so it loses runs when it is full: set it to "
+            "noeviction."
+        )
     return found
 
 
@@ -73,17 +86,17 @@ def _sync_risks(settings: Settings) -> list[str]:
         )
     elif "appendfsync" not in settings:
         found.append(
-            "Redis does not show whether it syncs each write, so a crash may lose acknowledged ones: "
-            "make sure that it has appendonly yes and appendfsync always."
+            "Redis does not show whether it syncs each write, so a crash may lose acknowledged "
+            "ones: make sure that it has appendonly yes and appendfsync always."
         )
     elif settings["appendfsync"] != "always":
         found.append(
-            f"Redis has appendfsync {settings['appendfsync']}, so a crash can lose the last acknowledged writes: "
-            "set appendfsync always."
+            f"Redis has appendfsync {settings['appendfsync']}, so a crash can lose the last "
+            "acknowledged writes: set appendfsync always."
         )
     elif settings.get("no-appendfsync-on-rewrite") == "yes":
         found.append(
-            "Redis does not sync while it rewrites its files, so a power loss then can lose acknowledged writes: "
-            "set no-appendfsync-on-rewrite no."
+            "Redis does not sync while it rewrites its files, so a power loss then can lose "
+            "acknowledged writes: set no-appendfsync-on-rewrite no."
         )
     return found

@@ -1,4 +1,7 @@
-"""Hints between processes, by publish and subscribe. A message is its sender's name and then topics, with spaces."""
+"""Hints between processes, by publish and subscribe.
+
+A message is its sender's name and then topics, with spaces.
+"""
 
 import asyncio
 import logging
@@ -32,7 +35,9 @@ class Listener:
 
     async def start(self) -> None:
         """Return once it listens or has failed to."""
-        self._task = asyncio.create_task(self._keep_listening(), name="durable-world redis listener")
+        self._task = asyncio.create_task(
+            self._keep_listening(), name="durable-world redis listener"
+        )
         await self._tried.wait()
 
     async def close(self) -> None:
@@ -58,13 +63,20 @@ class Listener:
                     await disconnect(connection)
             except Exception as error:
                 level = logging.DEBUG if self._tried.is_set() else logging.WARNING
-                logger.log(level, "Polling until Redis hints can be heard. %s", translate(error, self._client.location))
+                logger.log(
+                    level,
+                    "Polling until Redis hints can be heard. %s",
+                    translate(error, self._client.location),
+                )
             self._tried.set()
             await asyncio.sleep(delay)
             delay = min(delay * 2, longest)
 
     async def _listen(self, connection: AbstractConnection) -> None:
-        """Raises when the connection is lost. A link that died in silence shows only when something is sent."""
+        """Raises when the connection is lost.
+
+        A link that died in silence shows only when something is sent.
+        """
         while True:
             reply = await connection.read_response(timeout=PING_SECONDS)
             if reply is None:

@@ -16,7 +16,13 @@ CONNECT_SECONDS = 5.0
 
 # The driver's other options would re-send writes, decode payloads or cut requests short.
 _URL_OPTIONS = ("db", "username", "password", "client_name")
-_TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs", "ssl_check_hostname")
+_TLS_OPTIONS = (
+    "ssl_ca_certs",
+    "ssl_certfile",
+    "ssl_keyfile",
+    "ssl_cert_reqs",
+    "ssl_check_hostname",
+)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -31,7 +37,9 @@ class Options:
 
 
 def parse_address(url: str) -> Mapping[str, Any]:
-    """Refuses a URL in which a piece of the password could be taken for a host or an option, and shown as one."""
+    """Refuses a URL in which a piece of the password could be taken for a host or an option, and
+    shown as one.
+    """
     try:
         url = re.sub("^valkey", "redis", url)
         parts = urlsplit(url)
@@ -45,12 +53,15 @@ def parse_address(url: str) -> Mapping[str, Any]:
         whole = False
     if not whole:
         raise Invalid(
-            f"{URL} must look like redis://user:password@host:6379/0, or start with rediss://, valkey://, valkeys:// "
-            "or unix://. Percent-encode any of @ / ? # [ ] in the password."
+            f"{URL} must look like redis://user:password@host:6379/0, or start with rediss://, "
+            "valkey://, valkeys:// or unix://. Percent-encode any of @ / ? # [ ] in the password."
         )
-    if not parse_qs(parts.query).keys() <= {*_URL_OPTIONS, *(_TLS_OPTIONS if parts.scheme == "rediss" else ())}:
+    if not parse_qs(parts.query).keys() <= {
+        *_URL_OPTIONS,
+        *(_TLS_OPTIONS if parts.scheme == "rediss" else ()),
+    }:
         raise Invalid(
-            f"{URL} has an option that durable-world does not take. It takes {', '.join(_URL_OPTIONS)}, "
-            f"and with rediss:// also {', '.join(_TLS_OPTIONS)}."
+            f"{URL} has an option that durable-world does not take. It takes "
+            f"{', '.join(_URL_OPTIONS)}, and with rediss:// also {', '.join(_TLS_OPTIONS)}."
         )
     return address

@@ -1,4 +1,6 @@
-"""The scripts: each is lua/common.lua, one more file of lua/, and a call of one of that file's functions."""
+"""The scripts: each is lua/common.lua, one more file of lua/, and a call of one of that file's
+functions.
+"""
 
 import functools
 import hashlib
@@ -6,7 +8,8 @@ from importlib.resources import files
 
 FORMAT = 1
 
-# The server checks a script's flags before it starts, so a full server refuses it whole or lets it finish.
+# The server checks a script's flags before it starts, so a full server refuses it whole or lets it
+# finish.
 _WRITES = "#!lua"
 _READS = "#!lua flags=no-writes"
 _EVEN_IF_FULL = "#!lua flags=allow-oom"
@@ -19,12 +22,19 @@ def _read(name: str) -> str:
 
 class Script:
     def __init__(self, file: str, function: str, shebang: str) -> None:
-        lines = (shebang, f"local FORMAT = {FORMAT}", _read("common"), _read(file), f"return main({function})")
+        lines = (
+            shebang,
+            f"local FORMAT = {FORMAT}",
+            _read("common"),
+            _read(file),
+            f"return main({function})",
+        )
         self.source = "\n".join(lines).encode()
         self.digest = hashlib.sha1(self.source, usedforsecurity=False).hexdigest().encode()
 
 
-# On a full server, an operator can still open the World and make room, and workers keep or give up their runs.
+# On a full server, an operator can still open the World and make room, and workers keep or give up
+# their runs.
 OPEN = Script("namespace", "open", _EVEN_IF_FULL)
 CONDEMN = Script("namespace", "condemn", _EVEN_IF_FULL)
 SWEEP = Script("namespace", "sweep", _EVEN_IF_FULL)

@@ -149,7 +149,10 @@ class RedisStore(Store):
 
     async def read_events(self, uid: str, after: int, limit: int) -> Sequence[Event]:
         entries, _ = await self._read(scripts.READ_EVENTS, {"uid": uid}, after, limit)
-        return [Event(seq, *wire.token_and_payload(entry)) for seq, entry in enumerate(entries, after + 1)]
+        return [
+            Event(seq, *wire.token_and_payload(entry))
+            for seq, entry in enumerate(entries, after + 1)
+        ]
 
     async def write(self, group: Sequence[StreamWrite]) -> Sequence[WorldError | None]:
         requests, topics, entries = [], [], []
@@ -161,20 +164,36 @@ class RedisStore(Store):
         return self._refusals(await self._run(scripts.WRITE, requests, topics, entries))
 
     async def read_stream(self, uid: str, name: str, after: int, limit: int) -> ChunkPage:
-        entries, ended = await self._read(scripts.READ_STREAM, {"uid": uid, "name": name}, after, limit)
+        entries, ended = await self._read(
+            scripts.READ_STREAM, {"uid": uid, "name": name}, after, limit
+        )
         return ChunkPage(
-            [Chunk(at, *wire.token_and_payload(entry)) for at, entry in enumerate(entries, after + 1)], ended
+            [
+                Chunk(at, *wire.token_and_payload(entry))
+                for at, entry in enumerate(entries, after + 1)
+            ],
+            ended,
         )
 
     async def close_stream(self, lease: Lease, name: str) -> None:
-        await self._run(scripts.CLOSE_STREAM, wire.lease_request(lease) | {"name": name}, change_topics(lease.uid))
+        await self._run(
+            scripts.CLOSE_STREAM,
+            wire.lease_request(lease) | {"name": name},
+            change_topics(lease.uid),
+        )
 
     async def drop_stream(self, lease: Lease, name: str) -> None:
-        await self._run(scripts.DROP_STREAM, wire.lease_request(lease) | {"name": name}, change_topics(lease.uid))
+        await self._run(
+            scripts.DROP_STREAM,
+            wire.lease_request(lease) | {"name": name},
+            change_topics(lease.uid),
+        )
 
     async def send(self, uid: str, message: NewMessage) -> Receipt:
         request = {"uid": uid, "key": message.key, "digest": message.digest}
-        position, stored = await self._run(scripts.SEND, request, send_topics(uid), [message.payload])
+        position, stored = await self._run(
+            scripts.SEND, request, send_topics(uid), [message.payload]
+        )
         return Receipt(position, wire.key_and_digest(stored)[1])
 
     async def read_inbox(self, uid: str, after: int, limit: int) -> Sequence[Message]:
@@ -189,7 +208,9 @@ class RedisStore(Store):
         claims = []
         for outcome in orjson.loads(await self._run(scripts.CLAIM, request))[1:]:
             if isinstance(outcome, str):
-                logger.error("A due run was taken out of the queue. %s", wire.refusal(outcome, self.location))
+                logger.error(
+                    "A due run was taken out of the queue. %s", wire.refusal(outcome, self.location)
+                )
             else:
                 claims.append(_claim_of(wire.run_from(outcome)))
         return claims
@@ -199,7 +220,9 @@ class RedisStore(Store):
         return None if run is None else _claim_of(run)
 
     async def renew(self, leases: Sequence[Lease], lease_ms: int) -> Sequence[int | None]:
-        reply = await self._run(scripts.RENEW, {"leases": list(map(wire.lease_request, leases)), "lease_ms": lease_ms})
+        reply = await self._run(
+            scripts.RENEW, {"leases": list(map(wire.lease_request, leases)), "lease_ms": lease_ms}
+        )
         return [None if length is False else length for length in orjson.loads(reply)]
 
     async def release(self, lease: Lease, release: Release) -> None:
@@ -207,11 +230,23 @@ class RedisStore(Store):
         await self._run(scripts.RELEASE, request, release_topics(release))
 
     async def _run(
-        self, script: Script, request: object, topics: Sequence[str] = (), payloads: Sequence[bytes] = ()
+        self,
+        script: Script,
+        request: object,
+        topics: Sequence[str] = (),
+        payloads: Sequence[bytes] = (),
     ) -> Any:
         """The script's reply. Raises its refusal."""
         hint = self._listener.message(topics)
-        command = [b"EVALSHA", script.digest, b"1", self._names_key, orjson.dumps(request), hint, *payloads]
+        command = [
+            b"EVALSHA",
+            script.digest,
+            b"1",
+            self._names_key,
+            orjson.dumps(request),
+            hint,
+            *payloads,
+        ]
         reply = await self._client.ask(command, script.source)
         if isinstance(reply, bytes) and reply.startswith(b"!"):
             raise wire.refusal(reply.decode(), self.location)
@@ -221,8 +256,13 @@ class RedisStore(Store):
         fields = orjson.loads(await self._run(script, request))
         return wire.run_from(fields) if fields else None
 
-    async def _read(self, script: Script, request: wire.Request, after: int, limit: int) -> tuple[list[Any], bool]:
-        """The next `limit` items, and whether they end a closed stream. Large ones take several calls."""
+    async def _read(
+        self, script: Script, request: wire.Request, after: int, limit: int
+    ) -> tuple[list[Any], bool]:
+        """The next `limit` items, and whether they end a closed stream.
+
+        Large ones take several calls.
+        """
         items: list[Any] = []
         while True:
             rest = {"after": after + len(items), "limit": limit - len(items)}
@@ -234,7 +274,10 @@ class RedisStore(Store):
                 return items, False
 
     def _refusals(self, reply: bytes) -> list[WorldError | None]:
-        return [wire.refusal(outcome, self.location) if outcome else None for outcome in orjson.loads(reply)]
+        return [
+            wire.refusal(outcome, self.location) if outcome else None
+            for outcome in orjson.loads(reply)
+        ]
 
 
 def _claim_of(run: Run) -> Claim:

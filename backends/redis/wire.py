@@ -41,7 +41,12 @@ def create_request(new: NewRun, uid: str) -> Request:
 
 def append_request(batch: Batch) -> Request:
     lease = batch.lease
-    request: Request = {"uid": lease.uid, "token": lease.token, "after": batch.after, "count": len(batch.payloads)}
+    request: Request = {
+        "uid": lease.uid,
+        "token": lease.token,
+        "after": batch.after,
+        "count": len(batch.payloads),
+    }
     if batch.acknowledge is not None:
         request["acknowledge"] = batch.acknowledge
     if batch.status is not None:
@@ -98,7 +103,10 @@ def run_from(fields: Sequence[Any]) -> Run:
         created_at=int(created),
         updated_at=int(updated),
         last_seq=int(seq),
-        streams={name: int(state.rstrip(".")) for name, state in zip(streams[::2], streams[1::2], strict=True)},
+        streams={
+            name: int(state.rstrip("."))
+            for name, state in zip(streams[::2], streams[1::2], strict=True)
+        },
         inbox_length=int(inbox),
         acknowledged=int(acknowledged),
         token=int(token),
@@ -132,19 +140,26 @@ def refusal(text: str, location: str) -> WorldError:
         case ["newer_format", found]:
             return refusals.newer_format(location, int(found), FORMAT)
         case ["forbidden", command]:
-            return Invalid(f"The Redis user may not run {command} on durable-world's keys ({location}). Grant it.")
+            return Invalid(
+                f"The Redis user may not run {command} on durable-world's keys ({location}). "
+                "Grant it."
+            )
         case ["lost", uid, key]:
             return Corrupt(
-                f"The run {uid} is damaged: all or part of the key {key!r} was deleted or evicted ({location}). "
-                "Restore it from a backup, or delete the run."
+                f"The run {uid} is damaged: all or part of the key {key!r} was deleted or evicted "
+                f"({location}). Restore it from a backup, or delete the run."
             )
         case ["no_namespace", key]:
             return Corrupt(
-                f"The namespace was destroyed, or its key {key!r} was deleted or evicted ({location}). "
-                "Restore it from a backup, or remove the namespace's other keys and open the World again."
+                f"The namespace was destroyed, or its key {key!r} was deleted or evicted "
+                f"({location}). Restore it from a backup, or remove the namespace's other keys "
+                "and open the World again."
             )
         case _:
-            return Corrupt(f"Another program overwrote a key of durable-world ({location}). Restore it from a backup.")
+            return Corrupt(
+                f"Another program overwrote a key of durable-world ({location}). Restore it from "
+                "a backup."
+            )
 
 
 def _joined(labels: Mapping[str, str]) -> str:

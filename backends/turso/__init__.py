@@ -27,12 +27,12 @@ def create_world(
     timeout: float = 30.0,
     allow_data_loss: bool | None = None,
 ) -> World:
-    """A World at `url` (or WORKFLOW_TURSO_DATABASE_URL), or on the application's libsql `client`, never closed here.
+    """A World at `url` (or WORKFLOW_TURSO_DATABASE_URL), or on the application's libsql `client`,
+    never closed here.
 
-    `auth_token` (or WORKFLOW_TURSO_AUTH_TOKEN) is for servers. `timeout` is the seconds that a request may take, with
-    its wait for the write lock.
-    `allow_data_loss` (or WORKFLOW_ALLOW_DATA_LOSS) accepts a server that can lose acknowledged
-    writes.
+    `auth_token` (or WORKFLOW_TURSO_AUTH_TOKEN) is for servers. `timeout` is the seconds that a
+    request may take, with its wait for the write lock. `allow_data_loss` (or
+    WORKFLOW_ALLOW_DATA_LOSS) accepts a server that can lose acknowledged writes.
     """
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise Invalid(f"The timeout must be a positive number of seconds, not {timeout!r}.")

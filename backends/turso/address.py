@@ -12,7 +12,8 @@ URL_VARIABLE = "WORKFLOW_TURSO_DATABASE_URL"
 _SERVER_SCHEMES = ("libsql", "https", "http", "wss", "ws")
 # One letter before a colon is a Windows drive.
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]+:")
-# A server's address that lost its scheme, or a token in the wrong variable, must not become the name of a new file.
+# A server's address that lost its scheme, or a token in the wrong variable, must not become the
+# name of a new file.
 _NO_PATH = re.compile(r"://|authToken=|^[^/]+\.turso\.io/?$|^[\d.]+:\d+/?$|^eyJ[\w-]+\.[\w-]+\.")
 
 
@@ -24,8 +25,13 @@ class ServerAddress:
     close_streams: bool
 
 
-def parse_address(url: str, given_token: str | None, default_token: str | None) -> Path | ServerAddress:
-    """A token in the URL comes after `given_token` and before `default_token`. A file needs none, and ignores any."""
+def parse_address(
+    url: str, given_token: str | None, default_token: str | None
+) -> Path | ServerAddress:
+    """A token in the URL comes after `given_token` and before `default_token`.
+
+    A file needs none, and ignores any.
+    """
     if not isinstance(url, str) or not url.isprintable():
         raise _malformed()
     if not _SCHEME.match(url):
@@ -39,12 +45,18 @@ def parse_address(url: str, given_token: str | None, default_token: str | None) 
         raise _malformed() from None
     if parts.scheme == "file":
         if parts.netloc not in ("", "localhost") or parts.query or parts.fragment:
-            raise Invalid(f"A file in {URL_VARIABLE} looks like file:a.db or file:///data/a.db, with no host or query.")
+            raise Invalid(
+                f"A file in {URL_VARIABLE} looks like file:a.db or file:///data/a.db, with no "
+                "host or query."
+            )
         return _path(unquote(parts.path, errors="surrogateescape"))
     if parts.scheme not in _SERVER_SCHEMES or not parts.hostname or port == 0 or parts.fragment:
         raise _malformed()
     if "@" in url or re.search(r"[&=\s]", parts.netloc + parts.path):
-        raise Invalid(f"{URL_VARIABLE} takes only a host, a port and a path. Put a token in WORKFLOW_TURSO_AUTH_TOKEN.")
+        raise Invalid(
+            f"{URL_VARIABLE} takes only a host, a port and a path. Put a token in "
+            "WORKFLOW_TURSO_AUTH_TOKEN."
+        )
     options = _options(parts)
     token = _checked(given_token or options.get("authToken") or default_token)
     base = f"{_scheme(parts.scheme, options.get('tls'))}://{parts.netloc}{parts.path.rstrip('/')}"
@@ -53,7 +65,10 @@ def parse_address(url: str, given_token: str | None, default_token: str | None) 
 
 def _path(name: str) -> Path:
     if name in ("", ":memory:") or "\0" in name:
-        raise Invalid(f"{URL_VARIABLE} must name a file. For a World in memory, set WORKFLOW_TARGET_WORLD=memory.")
+        raise Invalid(
+            f"{URL_VARIABLE} must name a file. For a World in memory, set "
+            "WORKFLOW_TARGET_WORLD=memory."
+        )
     return Path(name).absolute()
 
 
@@ -61,7 +76,10 @@ def _options(parts: SplitResult) -> dict[str, str]:
     options = dict(parse_qsl(parts.query, keep_blank_values=True))
     for name, value in options.items():
         if name != "authToken" and (name not in ("tls", "close") or value not in ("0", "1")):
-            raise Invalid(f"The query in {URL_VARIABLE} takes only authToken, and tls and close, which are 0 or 1.")
+            raise Invalid(
+                f"The query in {URL_VARIABLE} takes only authToken, and tls and close, which are "
+                "0 or 1."
+            )
     return options
 
 
@@ -75,7 +93,9 @@ def _scheme(scheme: str, tls: str | None) -> str:
 
 def _checked(token: str | None) -> str | None:
     if token is not None and not (isinstance(token, str) and re.fullmatch("[!-~]+", token)):
-        raise Invalid("The Turso auth token must be ASCII text with no space or line break. Copy it again.")
+        raise Invalid(
+            "The Turso auth token must be ASCII text with no space or line break. Copy it again."
+        )
     return token
 
 

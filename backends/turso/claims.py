@@ -14,11 +14,14 @@ _IS_DUE = f"d.due_at IS NOT NULL AND d.due_at <= (SELECT {NOW})"
 
 _WITH_DUE_RUNS = GroupQuery(
     "wanted",
-    f"SELECT wanted FROM given WHERE EXISTS (SELECT 1 FROM @runs d WHERE d.definition = given.wanted AND {_IS_DUE})",
+    "SELECT wanted FROM given WHERE EXISTS (SELECT 1 FROM @runs d WHERE d.definition = "
+    f"given.wanted AND {_IS_DUE})",
     (str,),
 )
 _CLAIM_RUN = Query(
-    f"{_TAKE} :lease_ms WHERE id = :id AND deleted = 0 AND (held = 0 OR due_at <= {NOW}) RETURNING {RUN}", RUN_COLUMNS
+    f"{_TAKE} :lease_ms WHERE id = :id AND deleted = 0 AND (held = 0 OR due_at <= {NOW}) "
+    f"RETURNING {RUN}",
+    RUN_COLUMNS,
 )
 _HAS_ID = Query("SELECT 1 FROM @runs WHERE id = :id AND deleted = 0", (int,))
 _RENEW = GroupQuery(
@@ -38,7 +41,9 @@ _RELEASE = Query(
 )
 
 
-async def claim(database: Database, definitions: Sequence[str], limit: int, lease_ms: int) -> Sequence[Claim]:
+async def claim(
+    database: Database, definitions: Sequence[str], limit: int, lease_ms: int
+) -> Sequence[Claim]:
     """Looks before it writes, so that an idle worker's poll never takes the write lock."""
     [due] = await database.read(_WITH_DUE_RUNS([(definition,) for definition in definitions]))
     if not due:
@@ -62,7 +67,9 @@ async def claim_run(database: Database, id: str, lease_ms: int) -> Claim | None:
 
 
 async def renew(database: Database, leases: Sequence[Lease], lease_ms: int) -> Sequence[int | None]:
-    [rows] = await database.write(_RENEW([(*split(lease.uid), _storable(lease.token), lease_ms) for lease in leases]))
+    [rows] = await database.write(
+        _RENEW([(*split(lease.uid), _storable(lease.token), lease_ms) for lease in leases])
+    )
     lengths = {Lease(uid_of(number, salt), token): length for number, salt, token, length in rows}
     return [lengths.get(lease) for lease in leases]
 
@@ -70,7 +77,13 @@ async def renew(database: Database, leases: Sequence[Lease], lease_ms: int) -> S
 async def release(database: Database, lease: Lease, release: Release) -> None:
     number, salt = split(lease.uid)
     [released] = await database.write(
-        _RELEASE(number=number, salt=salt, token=lease.token, seen=release.seen, delay_ms=release.delay_ms)
+        _RELEASE(
+            number=number,
+            salt=salt,
+            token=lease.token,
+            seen=release.seen,
+            delay_ms=release.delay_ms,
+        )
     )
     if not released:
         raise refusals.lease_lost(lease)

@@ -1,4 +1,6 @@
-"""One namespace's tables behind a transport, with a time limit on each request and a wait for the write lock."""
+"""One namespace's tables behind a transport, with a time limit on each request and a wait for the
+write lock.
+"""
 
 import asyncio
 import random
@@ -17,13 +19,19 @@ CONNECT_SECONDS = 5.0
 
 
 class Database:
-    """`read` and `write` are one transaction each. They take lists of statements, and return the rows of each list."""
+    """`read` and `write` are one transaction each.
+
+    They take lists of statements, and return the rows of each list.
+    """
 
     def __init__(self, transport: Transport, namespace: str, timeout: float) -> None:
         self.errors = transport.errors
         self.reply_bytes = transport.reply_bytes
         self.prefix = f"durable_world_{namespace}_"
-        """Safe in SQL without quotes. What follows it has no underscore, so two namespaces never make one name."""
+        """Safe in SQL without quotes.
+
+        What follows it has no underscore, so two namespaces never make one name.
+        """
         self._transport = transport
         self._timeout = timeout
         self._closed = False
@@ -45,9 +53,14 @@ class Database:
 
     async def _run(self, parts: Sequence[Sequence[Statement]], *, write: bool) -> list[list[Row]]:
         statements = [
-            Statement(_named(sql, self.prefix), arguments, columns) for sql, arguments, columns in chain(*parts)
+            Statement(_named(sql, self.prefix), arguments, columns)
+            for sql, arguments, columns in chain(*parts)
         ]
-        results = iter(await self._patiently(partial(self._transport.run, statements, write=write), self._timeout))
+        results = iter(
+            await self._patiently(
+                partial(self._transport.run, statements, write=write), self._timeout
+            )
+        )
         return [[*chain.from_iterable(islice(results, len(part)))] for part in parts]
 
     async def _patiently(self, request: Callable[[], Awaitable[T]], seconds: float) -> T:
@@ -64,7 +77,10 @@ class Database:
                     await asyncio.sleep(random.uniform(0, pause))
                     pause = min(pause * 2, 0.1)
         except TimeoutError:
-            late = f"The database did not answer in time ({self.errors.location}). Check its address and its load."
+            late = (
+                f"The database did not answer in time ({self.errors.location}). Check its address "
+                "and its load."
+            )
             raise Unavailable(str(failure or late)) from None
         raise Unavailable("The World was closed before the request was answered.")
 

@@ -16,7 +16,8 @@ _TOMBSTONE = Query(
     """
 )
 _EMPTY_INBOX = Query(
-    "DELETE FROM @messages WHERE run = (SELECT number FROM @runs WHERE number = :number AND deleted = 1)"
+    "DELETE FROM @messages WHERE run = (SELECT number FROM @runs WHERE number = :number AND "
+    "deleted = 1)"
 )
 _PURGE = Query(
     """
@@ -37,9 +38,11 @@ _PURGE_CONTENTS = [
 
 
 async def delete(database: Database, uid: str) -> None:
-    """With no recursive query, the transaction must be told the line of deleted ancestors that it may purge.
+    """With no recursive query, the transaction must be told the line of deleted ancestors that it
+    may purge.
 
-    It does nothing if the line stops short of a deleted one. The line is then read, and the transaction tried again.
+    It does nothing if the line stops short of a deleted one. The line is then read, and the
+    transaction tried again.
     """
     number, salt = split(uid)
     line = [number]

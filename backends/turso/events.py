@@ -40,14 +40,20 @@ _ACKNOWLEDGE = GroupQuery(
     """,
 )
 _DELETE_LABELS = GroupQuery(
-    _HEAD, f"DELETE FROM @labels WHERE run IN (SELECT given.run FROM given CROSS JOIN @runs WHERE {_ACCEPTED})"
+    _HEAD,
+    "DELETE FROM @labels WHERE run IN (SELECT given.run FROM given CROSS JOIN @runs WHERE "
+    f"{_ACCEPTED})",
 )
 _INSERT_LABELS = GroupQuery(
     f"{_HEAD} name value",
-    f"INSERT INTO @labels (run, name, value) SELECT run, name, value FROM given CROSS JOIN @runs WHERE {_ACCEPTED}",
+    "INSERT INTO @labels (run, name, value) SELECT run, name, value FROM given CROSS JOIN @runs "
+    f"WHERE {_ACCEPTED}",
 )
-# Setting an indexed column rewrites its index even if the value is the same, so plain batches have their own update.
-_UPDATE_PLAIN = GroupQuery(f"{_HEAD} added", f"UPDATE @runs SET {_ADVANCE} FROM given WHERE {_ACCEPTED}")
+# Setting an indexed column rewrites its index even if the value is the same, so plain batches have
+# their own update.
+_UPDATE_PLAIN = GroupQuery(
+    f"{_HEAD} added", f"UPDATE @runs SET {_ADVANCE} FROM given WHERE {_ACCEPTED}"
+)
 _UPDATE = GroupQuery(
     f"{_HEAD} added new_status new_definition seen delay_ms",
     f"""
@@ -88,28 +94,46 @@ _SLICES = payloads.slicer("events", "t.run = given.run AND t.seq = given.positio
 async def append(database: Database, group: Sequence[Batch]) -> Sequence[WorldError | None]:
     if len(group) == 1 and await _append_lone(database, group[0]):
         return [None]
-    members = [((*split(b.lease.uid), b.lease.token, b.after, b.acknowledge or 0), b) for b in group]
+    members = [
+        ((*split(b.lease.uid), b.lease.token, b.after, b.acknowledge or 0), b) for b in group
+    ]
     refused, *_ = await database.write(
         _REFUSED([(*head, member) for member, (head, _) in enumerate(members)]),
-        _INSERT([(*head, *event) for head, b in members for event in enumerate(b.payloads, b.after + 1)]),
+        _INSERT(
+            [(*head, *event) for head, b in members for event in enumerate(b.payloads, b.after + 1)]
+        ),
         _ACKNOWLEDGE([head for head, b in members if b.acknowledge]),
         _DELETE_LABELS([head for head, b in members if b.labels is not None]),
-        _INSERT_LABELS([(*head, *label) for head, b in members if b.labels for label in b.labels.items()]),
+        _INSERT_LABELS(
+            [(*head, *label) for head, b in members if b.labels for label in b.labels.items()]
+        ),
         _UPDATE_PLAIN([(*head, len(b.payloads)) for head, b in members if _is_plain(b)]),
         _UPDATE([(*head, *_changes(b)) for head, b in members if not _is_plain(b)]),
     )
     last_seqs = {row[0]: row[1] for row in refused}
-    return [_refusal(batch, last_seqs[member]) if member in last_seqs else None for member, batch in enumerate(group)]
+    return [
+        _refusal(batch, last_seqs[member]) if member in last_seqs else None
+        for member, batch in enumerate(group)
+    ]
 
 
 async def _append_lone(database: Database, batch: Batch) -> bool:
-    """A lone writer's step: a few events and nothing else. It joins nothing, and does not say why it refuses."""
+    """A lone writer's step: a few events and nothing else.
+
+    It joins nothing, and does not say why it refuses.
+    """
     if not _is_plain(batch) or len(batch.payloads) > _LONE_EVENTS:
         return False
     (number, salt), token, after = split(batch.lease.uid), batch.lease.token, batch.after
-    events = [value for seq, data in enumerate(batch.payloads, after + 1) for value in (number, seq, token, data)]
+    events = [
+        value
+        for seq, data in enumerate(batch.payloads, after + 1)
+        for value in (number, seq, token, data)
+    ]
     *_, changes = await database.write(
-        _LONE_UPDATE(number=number, salt=salt, token=token, after=after, last=after + len(batch.payloads)),
+        _LONE_UPDATE(
+            number=number, salt=salt, token=token, after=after, last=after + len(batch.payloads)
+        ),
         [Statement(_lone_insert(len(batch.payloads)), events)],
         _CHANGES(),
     )
@@ -119,11 +143,16 @@ async def _append_lone(database: Database, batch: Batch) -> bool:
 @lru_cache
 def _lone_insert(count: int) -> str:
     rows = ", ".join(["(?, ?, ?, ?)"] * count)
-    return f"INSERT INTO @events (run, seq, token, payload) SELECT * FROM (VALUES {rows}) WHERE (SELECT changes()) = 1"
+    return (
+        f"INSERT INTO @events (run, seq, token, payload) SELECT * FROM (VALUES {rows}) WHERE "
+        "(SELECT changes()) = 1"
+    )
 
 
 def _is_plain(batch: Batch) -> bool:
-    return batch.labels is None and not (batch.acknowledge or batch.status or batch.definition or batch.release)
+    return batch.labels is None and not (
+        batch.acknowledge or batch.status or batch.definition or batch.release
+    )
 
 
 def _changes(batch: Batch) -> tuple[Value, ...]:

@@ -26,7 +26,9 @@ _PRAGMAS = (
 
 
 class FileTransport(Transport):
-    """Reads have a connection of their own, so they wait neither for a sync nor for another process's lock."""
+    """Reads have a connection of their own, so they wait neither for a sync nor for another
+    process's lock.
+    """
 
     def __init__(self, path: Path) -> None:
         self.errors = Errors(str(path))
@@ -35,7 +37,9 @@ class FileTransport(Transport):
 
     async def open(self) -> None:
         if sqlite3.sqlite_version_info < OLDEST_SQLITE:
-            raise Invalid(f"This Python has SQLite {sqlite3.sqlite_version}. Use one that has 3.35 or later.")
+            raise Invalid(
+                f"This Python has SQLite {sqlite3.sqlite_version}. Use one that has 3.35 or later."
+            )
         if not self._connections:
             self._connections = [_Connection(self._path, self.errors) for _ in ("reads", "writes")]
         for connection in self._connections:
@@ -43,7 +47,9 @@ class FileTransport(Transport):
 
     async def close(self) -> None:
         connections, self._connections = self._connections, []
-        await asyncio.gather(*(connection.thread.submit(connection.close, last=True) for connection in connections))
+        await asyncio.gather(
+            *(connection.thread.submit(connection.close, last=True) for connection in connections)
+        )
 
     async def run(self, statements: Sequence[Statement], *, write: bool) -> Sequence[Sequence[Row]]:
         if not self._connections:
@@ -86,13 +92,15 @@ class _Connection:
         try:
             if write or len(statements) > 1:
                 sqlite.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-            results = [sqlite.execute(sql, arguments).fetchall() for sql, arguments, _ in statements]
+            results = [
+                sqlite.execute(sql, arguments).fetchall() for sql, arguments, _ in statements
+            ]
             sqlite.commit()
         except sqlite3.Error as error:
             raise self._translate(error) from None
         finally:
-            # Closing rolls back, and unlike ROLLBACK it cannot fail and keep the lock. It also frees the copy that a
-            # cached statement keeps of its last arguments.
+            # Closing rolls back, and unlike ROLLBACK it cannot fail and keep the lock. It also
+            # frees the copy that a cached statement keeps of its last arguments.
             if sqlite.in_transaction or (write and _weight(statements) > _HEAVY_BYTES):
                 self.close()
         return results
@@ -102,9 +110,19 @@ class _Connection:
         if code.startswith(("SQLITE_CANTOPEN", "SQLITE_READONLY")):
             # A path that has worked may only be short of file descriptors.
             kind = Unavailable if code.startswith("SQLITE_CANTOPEN") and self._worked else Invalid
-            return kind(f"Cannot write to {self._path}. Check that its directory exists, and that both are writable.")
+            return kind(
+                f"Cannot write to {self._path}. Check that its directory exists, and that both "
+                "are writable."
+            )
         return self._errors.from_database(code, str(error))
 
 
 def _weight(statements: Sequence[Statement]) -> int:
-    return sum([len(value) for statement in statements for value in statement.arguments if type(value) is bytes])
+    return sum(
+        [
+            len(value)
+            for statement in statements
+            for value in statement.arguments
+            if type(value) is bytes
+        ]
+    )

@@ -1,4 +1,7 @@
-"""The bodies of Hrana's `POST /v2/pipeline`, with no I/O. Whatever a reply holds, it gives rows or a `WorldError`."""
+"""The bodies of Hrana's `POST /v2/pipeline`, with no I/O.
+
+Whatever a reply holds, it gives rows or a `WorldError`.
+"""
 
 import base64
 import re
@@ -21,16 +24,22 @@ class _Malformed(Exception):
 
 
 def encode_request(statements: Sequence[Statement], *, write: bool, close: bool) -> bytes:
-    """A new stream that runs one transaction: each step only if the one before succeeded, and else a rollback."""
+    """A new stream that runs one transaction: each step only if the one before succeeded, and else
+    a rollback.
+    """
     steps: list[dict[str, object]] = []
     for sql, arguments, _ in _steps(statements, write):
-        step: dict[str, object] = {"stmt": {"sql": sql, "args": [*map(_encode, arguments)], "want_rows": True}}
+        step: dict[str, object] = {
+            "stmt": {"sql": sql, "args": [*map(_encode, arguments)], "want_rows": True}
+        }
         if steps:
             step["condition"] = {"type": "ok", "step": len(steps) - 1}
         steps.append(step)
     if len(steps) > 1:
         failed = {"type": "not", "cond": {"type": "ok", "step": len(steps) - 1}}
-        steps.append({"stmt": {"sql": "ROLLBACK", "args": [], "want_rows": False}, "condition": failed})
+        steps.append(
+            {"stmt": {"sql": "ROLLBACK", "args": [], "want_rows": False}, "condition": failed}
+        )
     requests: list[object] = [{"type": "batch", "batch": {"steps": steps}}]
     if close:
         requests.append({"type": "close"})
@@ -40,7 +49,9 @@ def encode_request(statements: Sequence[Statement], *, write: bool, close: bool)
 def parse_reply(
     status: int, body: bytes, statements: Sequence[Statement], *, write: bool, errors: Errors
 ) -> list[list[Row]]:
-    """The rows of each statement, of its declared types, and only if the reply shows that the commit succeeded."""
+    """The rows of each statement, of its declared types, and only if the reply shows that the
+    commit succeeded.
+    """
     if status != 200:
         raise errors.from_status(status, _complaint(body))
     steps = _steps(statements, write)

@@ -1,4 +1,7 @@
-"""A server, through Hrana over HTTP. A transaction is one request on a stream of its own, so no baton is kept."""
+"""A server, through Hrana over HTTP.
+
+A transaction is one request on a stream of its own, so no baton is kept.
+"""
 
 import io
 from collections.abc import Sequence

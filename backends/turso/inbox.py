@@ -26,7 +26,8 @@ _WAKE = Query(
     """
 )
 _RECEIPT = Query(
-    f"SELECT position, digest FROM @runs CROSS JOIN @messages WHERE {IS_LIVE} AND run = :number AND key = :key",
+    f"SELECT position, digest FROM @runs CROSS JOIN @messages WHERE {IS_LIVE} AND run = :number "
+    "AND key = :key",
     (int, str),
 )
 _EXISTS = Query(f"SELECT 1 FROM @runs WHERE {IS_LIVE}", (int,))
@@ -43,7 +44,13 @@ _SLICES = payloads.slicer("messages", "t.run = given.run AND t.position = given.
 async def send(database: Database, uid: str, message: NewMessage) -> Receipt:
     number, salt = split(uid)
     *_, receipts = await database.write(
-        _INSERT(number=number, salt=salt, key=message.key, digest=message.digest, payload=message.payload),
+        _INSERT(
+            number=number,
+            salt=salt,
+            key=message.key,
+            digest=message.digest,
+            payload=message.payload,
+        ),
         _WAKE(number=number, salt=salt, key=message.key),
         _RECEIPT(number=number, salt=salt, key=message.key),
     )

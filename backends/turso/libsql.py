@@ -1,4 +1,6 @@
-"""Any database that libsql-client reaches: over a WebSocket, or through the application's own client."""
+"""Any database that libsql-client reaches: over a WebSocket, or through the application's own
+client.
+"""
 
 import asyncio
 from collections.abc import Sequence
@@ -26,7 +28,8 @@ class _ClientTransport(Transport):
         self._requests: set[asyncio.Task[Sequence[Sequence[Row]] | WorldError]] = set()
 
     async def run(self, statements: Sequence[Statement], *, write: bool) -> Sequence[Sequence[Row]]:
-        # Cancelling one of the client's requests breaks its WebSocket for all the others, so each runs to its end.
+        # Cancelling one of the client's requests breaks its WebSocket for all the others, so each
+        # runs to its end.
         request = asyncio.create_task(self._batch(statements), name="durable-world libsql request")
         self._requests.add(request)
         request.add_done_callback(self._requests.discard)
@@ -38,11 +41,19 @@ class _ClientTransport(Transport):
         return outcome
 
     async def _batch(self, statements: Sequence[Statement]) -> Sequence[Sequence[Row]] | WorldError:
-        """The client's BEGIN is deferred. A write that loses the race for the lock is rolled back, and is `Busy`."""
+        """The client's BEGIN is deferred.
+
+        A write that loses the race for the lock is rolled back, and is `Busy`.
+        """
         try:
-            results = await self._client.batch([(sql, list(arguments)) for sql, arguments, _ in statements])
+            results = await self._client.batch(
+                [(sql, list(arguments)) for sql, arguments, _ in statements]
+            )
             tables = [[row.astuple() for row in result.rows] for result in results]
-            fit = all(all(map(statement.fits, rows)) for statement, rows in zip(statements, tables, strict=True))
+            fit = all(
+                all(map(statement.fits, rows))
+                for statement, rows in zip(statements, tables, strict=True)
+            )
         except Exception as error:
             return self._translate(error)
         return tables if fit else self.errors.malformed()
@@ -70,7 +81,10 @@ class _ClientTransport(Transport):
 class BorrowedClient(_ClientTransport):
     def __init__(self, client: Any) -> None:
         if not isinstance(client, libsql_client.Client):
-            raise Invalid(f"The client must come from libsql_client.create_client, and is a {type(client).__name__}.")
+            raise Invalid(
+                "The client must come from libsql_client.create_client, and is a "
+                f"{type(client).__name__}."
+            )
         super().__init__(Errors("the application's libsql client"))
         self._client = client
         if isinstance(client, libsql_client.sqlite3_utils.Sqlite3Client):
@@ -90,10 +104,12 @@ class WebSocketClient(_ClientTransport):
 
     async def open(self) -> None:
         self._client = libsql_client.create_client(
-            self._address.url, auth_token=self._address.token, tls=self._address.url.startswith("wss:")
+            self._address.url,
+            auth_token=self._address.token,
+            tls=self._address.url.startswith("wss:"),
         )
-        # The client would follow a redirect and then send the token, and has no setting against that. It has not
-        # connected yet, as nothing was awaited.
+        # The client would follow a redirect and then send the token, and has no setting against
+        # that. It has not connected yet, as nothing was awaited.
         guard = aiohttp.TraceConfig()
         guard.on_request_redirect.append(self._refuse_redirect)
         guard.freeze()
@@ -111,6 +127,8 @@ class WebSocketClient(_ClientTransport):
             return Unavailable("The World was closed before the request was answered.")
         return super()._translate(error)
 
-    async def _refuse_redirect(self, _: object, __: object, redirect: aiohttp.TraceRequestRedirectParams) -> None:
+    async def _refuse_redirect(
+        self, _: object, __: object, redirect: aiohttp.TraceRequestRedirectParams
+    ) -> None:
         redirect.response.close()
         raise self.errors.from_status(redirect.response.status)

@@ -11,13 +11,25 @@ from backends.turso.transport import Row
 
 
 async def read(
-    database: Database, uid: str, after: int, limit: int, *, exists: Query, page: Query, slices: GroupQuery
+    database: Database,
+    uid: str,
+    after: int,
+    limit: int,
+    *,
+    exists: Query,
+    page: Query,
+    slices: GroupQuery,
 ) -> Sequence[Row]:
     number, salt = split(uid)
     while True:
         found, begun = await database.read(
             exists(number=number, salt=salt),
-            page(run=number, after=after, last=after + limit, inline=payloads.inline_bytes(database, limit)),
+            page(
+                run=number,
+                after=after,
+                last=after + limit,
+                inline=payloads.inline_bytes(database, limit),
+            ),
         )
         if not found:
             raise refusals.no_run(uid)

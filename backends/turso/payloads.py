@@ -1,7 +1,8 @@
 """Reading a page of payloads through a transport that limits the size of a reply.
 
-The page's own request brings the payloads that are small enough for all to fit. The others follow in slices. A payload
-never changes, so the slices agree, but it can go: then the page is read again, and shows why.
+The page's own request brings the payloads that are small enough for all to fit. The others follow
+in slices. A payload never changes, so the slices agree, but it can go: then the page is read again,
+and shows why.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,9 @@ PAYLOAD_COLUMNS: Columns = (int | None, bytes | None)
 
 
 def slicer(table: str, condition: str) -> GroupQuery:
-    """`condition` finds the payload's row `t` by `given.run`, `given.position` and, for a chunk, `given.name`."""
+    """`condition` finds the payload's row `t` by `given.run`, `given.position` and, for a chunk,
+    `given.name`.
+    """
     return GroupQuery(
         "run name position start size",
         f"""
@@ -35,7 +38,9 @@ def inline_bytes(database: Database, limit: int) -> int:
 async def completed(
     database: Database, page: Sequence[Row], slices: GroupQuery, run: int, name: Value = None
 ) -> list[Row] | None:
-    """The rows with the whole payload in place of `PAYLOAD`'s columns, or None if one has gone since."""
+    """The rows with the whole payload in place of `PAYLOAD`'s columns, or None if one has gone
+    since.
+    """
     sizes = {row[0]: row[-2] for row in page if row[-1] is None and row[-2] is not None}
     if not all(0 < size <= MAX_PAYLOAD for size in sizes.values()):
         raise database.errors.malformed()
@@ -53,7 +58,9 @@ async def completed(
 
 
 def _requests(sizes: dict[int, int], budget: int) -> Iterator[list[tuple[int, int, int]]]:
-    """Lists of (position, first byte from 1, size) that each fill the budget, with at most one slice of a payload."""
+    """Lists of (position, first byte from 1, size) that each fill the budget, with at most one
+    slice of a payload.
+    """
     request: list[tuple[int, int, int]] = []
     room = budget
     for position, size in sizes.items():

@@ -23,11 +23,17 @@ RUN_COLUMNS: Columns = (
 IS_RUN = "number = :number AND salt = :salt"
 IS_LIVE = f"{IS_RUN} AND deleted = 0"
 IS_HELD = f"{IS_RUN} AND held = 1 AND token = :token"
-HELD_BY_GIVEN = "@runs.number = given.run AND @runs.salt = given.run_salt AND held = 1 AND @runs.token = given.lease"
+HELD_BY_GIVEN = (
+    "@runs.number = given.run AND @runs.salt = given.run_salt AND held = 1 AND @runs.token = "
+    "given.lease"
+)
 
 
 def split(uid: str) -> tuple[int, str]:
-    """The run's number and salt. The salt is random, so a uid means nothing in another namespace or database."""
+    """The run's number and salt.
+
+    The salt is random, so a uid means nothing in another namespace or database.
+    """
     return int(uid[2 * SALT_BYTES :], 16), uid[: 2 * SALT_BYTES]
 
 
@@ -36,7 +42,18 @@ def uid_of(number: int, salt: str) -> str:
 
 
 def run_from(row: Row) -> Run:
-    number, salt, id, definition, status, parent, parent_salt, parent_seq, created_at, updated_at = row[:10]
+    (
+        number,
+        salt,
+        id,
+        definition,
+        status,
+        parent,
+        parent_salt,
+        parent_seq,
+        created_at,
+        updated_at,
+    ) = row[:10]
     last_seq, inbox_length, acknowledged, token, held, due_at, deleted, labels, streams = row[10:]
     try:
         return Run(
@@ -58,7 +75,9 @@ def run_from(row: Row) -> Run:
             deleted=bool(deleted),
         )
     except ValueError:
-        raise Corrupt(f"The record of the run {id!r} is damaged. Inspect its labels and streams.") from None
+        raise Corrupt(
+            f"The record of the run {id!r} is damaged. Inspect its labels and streams."
+        ) from None
 
 
 def _pairs(joined: str | None) -> dict[str, str]:

@@ -32,7 +32,8 @@ _INSERT = GroupQuery(
 )
 _INSERT_LABELS = GroupQuery(
     "id salt name value",
-    f"INSERT INTO @labels (run, name, value) SELECT number, name, value FROM given CROSS JOIN @runs WHERE {_IS_NEW}",
+    "INSERT INTO @labels (run, name, value) SELECT number, name, value FROM given CROSS JOIN "
+    f"@runs WHERE {_IS_NEW}",
 )
 _INSERT_MESSAGES = GroupQuery(
     "id salt key digest payload",
@@ -41,9 +42,13 @@ _INSERT_MESSAGES = GroupQuery(
     SELECT number, 1, key, digest, payload FROM given CROSS JOIN @runs WHERE {_IS_NEW}
     """,
 )
-_WITH_IDS = GroupQuery("id", f"SELECT {RUN} FROM given CROSS JOIN @runs WHERE {_HAS_ID}", RUN_COLUMNS)
+_WITH_IDS = GroupQuery(
+    "id", f"SELECT {RUN} FROM given CROSS JOIN @runs WHERE {_HAS_ID}", RUN_COLUMNS
+)
 _LIVE_PARENTS = GroupQuery(
-    "parent parent_salt", f"SELECT p.number, p.salt FROM given CROSS JOIN @runs p WHERE {_IS_PARENT}", (int, str)
+    "parent parent_salt",
+    f"SELECT p.number, p.salt FROM given CROSS JOIN @runs p WHERE {_IS_PARENT}",
+    (int, str),
 )
 _BY_ID = Query(f"SELECT {RUN} FROM @runs WHERE id = :id AND deleted = 0", RUN_COLUMNS)
 _BY_UID = Query(f"SELECT {RUN} FROM @runs WHERE {IS_RUN}", RUN_COLUMNS)
@@ -53,8 +58,16 @@ async def create(database: Database, group: Sequence[NewRun]) -> Sequence[Create
     salted = [(new, secrets.token_hex(SALT_BYTES)) for new in group]
     *_, rows, parents = await database.write(
         _INSERT([_row(member, new, salt) for member, (new, salt) in enumerate(salted)]),
-        _INSERT_LABELS([(new.id, salt, *label) for new, salt in salted for label in new.labels.items()]),
-        _INSERT_MESSAGES([(new.id, salt, m.key, m.digest, m.payload) for new, salt in salted if (m := new.message)]),
+        _INSERT_LABELS(
+            [(new.id, salt, *label) for new, salt in salted for label in new.labels.items()]
+        ),
+        _INSERT_MESSAGES(
+            [
+                (new.id, salt, m.key, m.digest, m.payload)
+                for new, salt in salted
+                if (m := new.message)
+            ]
+        ),
         _WITH_IDS([(new.id,) for new in group]),
         _LIVE_PARENTS([split(new.parent.uid) for new in group if new.parent]),
     )
@@ -63,11 +76,17 @@ async def create(database: Database, group: Sequence[NewRun]) -> Sequence[Create
     for new, salt in salted:
         if run := runs.get(new.id):
             made = run.uid.startswith(salt)
-            outcomes.append(Created(run, new=made, lease=Lease(run.uid, run.token) if made and run.held else None))
+            outcomes.append(
+                Created(
+                    run, new=made, lease=Lease(run.uid, run.token) if made and run.held else None
+                )
+            )
         elif new.parent is None:
             raise database.errors.malformed()
         else:
-            refusal = refusals.past_parent if split(new.parent.uid) in parents else refusals.no_parent
+            refusal = (
+                refusals.past_parent if split(new.parent.uid) in parents else refusals.no_parent
+            )
             outcomes.append(refusal(new.parent))
     return outcomes
 
@@ -75,7 +94,17 @@ async def create(database: Database, group: Sequence[NewRun]) -> Sequence[Create
 def _row(member: int, new: NewRun, salt: str) -> tuple[Value, ...]:
     parent = (*split(new.parent.uid), new.parent.seq) if new.parent else (None, None, None)
     messages = int(new.message is not None)
-    return member, new.id, salt, new.definition, new.status, *parent, new.created_at, messages, new.lease_ms
+    return (
+        member,
+        new.id,
+        salt,
+        new.definition,
+        new.status,
+        *parent,
+        new.created_at,
+        messages,
+        new.lease_ms,
+    )
 
 
 async def get(database: Database, id: str) -> Run | None:
@@ -98,7 +127,9 @@ async def list_runs(database: Database, query: RunQuery) -> RunPage:
 
 
 def _listing(query: RunQuery) -> Statement:
-    """Walks the first label's index if there is one, else the parent's, else the runs, each in order of creation."""
+    """Walks the first label's index if there is one, else the parent's, else the runs, each in
+    order of creation.
+    """
     tables, order = "@runs", "@runs.number"
     filters: list[tuple[str, Sequence[Value]]] = [("deleted = 0", ())]
     if labels := list(query.labels.items()):
@@ -106,9 +137,13 @@ def _listing(query: RunQuery) -> Statement:
         filters.append(("lead.name = ? AND lead.value = ? AND @runs.number = lead.run", labels[0]))
     for label in labels[1:]:
         # Not EXISTS, which a planner may turn into a join, of which it takes only so many.
-        filters.append(("(SELECT o.value FROM @labels o WHERE o.run = @runs.number AND o.name = ?) = ?", label))
+        filters.append(
+            ("(SELECT o.value FROM @labels o WHERE o.run = @runs.number AND o.name = ?) = ?", label)
+        )
     if query.parent_uid is not None:
-        filters.append(("parent IS NOT NULL AND parent = ? AND parent_salt = ?", split(query.parent_uid)))
+        filters.append(
+            ("parent IS NOT NULL AND parent = ? AND parent_salt = ?", split(query.parent_uid))
+        )
     for column, names in (("definition", query.definitions), ("status", query.statuses)):
         if names is not None:
             filters.append((f"{column} IN ({marks(len(names))})", names))

@@ -9,9 +9,11 @@ from backends.turso.sql import Query
 from backends.turso.transport import Statement
 from world import Corrupt
 
-# Times are milliseconds since the epoch. A payload comes last in its row, so reading the rest does not load it.
+# Times are milliseconds since the epoch. A payload comes last in its row, so reading the rest does
+# not load it.
 _FORMAT_1 = (
-    # A uid is the salt and then the number, so it needs no index. AUTOINCREMENT never gives a number twice.
+    # A uid is the salt and then the number, so it needs no index. AUTOINCREMENT never gives a
+    # number twice.
     """CREATE TABLE @runs (
         number INTEGER PRIMARY KEY AUTOINCREMENT,
         salt TEXT NOT NULL,
@@ -34,7 +36,8 @@ _FORMAT_1 = (
     "CREATE UNIQUE INDEX @byid ON @runs (id) WHERE deleted = 0",
     "CREATE INDEX @bydue ON @runs (definition, due_at) WHERE due_at IS NOT NULL",
     "CREATE INDEX @byparent ON @runs (parent) WHERE parent IS NOT NULL",
-    "CREATE TABLE @labels (run INTEGER NOT NULL, name TEXT NOT NULL, value TEXT NOT NULL, PRIMARY KEY (run, name))",
+    "CREATE TABLE @labels (run INTEGER NOT NULL, name TEXT NOT NULL, value TEXT NOT NULL, "
+    "PRIMARY KEY (run, name))",
     "CREATE INDEX @bylabel ON @labels (name, value, run)",
     """CREATE TABLE @events (
         run INTEGER NOT NULL, seq INTEGER NOT NULL, token INTEGER NOT NULL, payload BLOB NOT NULL,
@@ -72,15 +75,20 @@ async def migrate(database: Database) -> None:
     found = await _stored_format(database)
     while found < FORMAT:
         try:
-            await database.write(_CREATE_FORMAT(), _RECORD(version=found + 1), [*map(Statement, _MIGRATIONS[found])])
+            await database.write(
+                _CREATE_FORMAT(), _RECORD(version=found + 1), [*map(Statement, _MIGRATIONS[found])]
+            )
             found += 1
         except Corrupt:
-            # Of the processes that take one step at once, all but the first fail to record it, and change nothing.
+            # Of the processes that take one step at once, all but the first fail to record it, and
+            # change nothing.
             if (latest := await _stored_format(database)) == found:
                 raise
             found = latest
     if found > FORMAT:
-        raise refusals.newer_format(f"{database.errors.location}, tables {database.prefix}*,", found, FORMAT)
+        raise refusals.newer_format(
+            f"{database.errors.location}, tables {database.prefix}*,", found, FORMAT
+        )
 
 
 async def destroy(database: Database) -> None:

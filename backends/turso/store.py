@@ -28,10 +28,22 @@ from world import (
 )
 
 _RISKS: dict[tuple[str, object], str] = {
-    ("synchronous", 0): "synchronous off, so a power loss can lose acknowledged writes and corrupt it; set it to FULL",
-    ("synchronous", 1): "synchronous NORMAL, so a power loss can lose the last acknowledged writes; set it to FULL",
-    ("journal_mode", "off"): "journal_mode off, so a crash or a failed write can corrupt it; set it to WAL",
-    ("journal_mode", "memory"): "its journal in memory, so a crash can lose or corrupt it; use a file in WAL mode",
+    (
+        "synchronous",
+        0,
+    ): "synchronous off, so a power loss can lose acknowledged writes and corrupt it; set it to FULL",
+    (
+        "synchronous",
+        1,
+    ): "synchronous NORMAL, so a power loss can lose the last acknowledged writes; set it to FULL",
+    (
+        "journal_mode",
+        "off",
+    ): "journal_mode off, so a crash or a failed write can corrupt it; set it to WAL",
+    (
+        "journal_mode",
+        "memory",
+    ): "its journal in memory, so a crash can lose or corrupt it; use a file in WAL mode",
 }
 
 
@@ -65,10 +77,16 @@ class TursoStore(Store):
         found = []
         for pragma in dict.fromkeys(name for name, _ in _RISKS):
             try:
-                [rows] = await self._database.read([Statement(f"PRAGMA {pragma}", (), (int | str,))])
+                [rows] = await self._database.read(
+                    [Statement(f"PRAGMA {pragma}", (), (int | str,))]
+                )
             except Invalid:
                 continue  # A hosted database may keep its settings to itself.
-            found += [f"The database has {_RISKS[pragma, value]}." for (value,) in rows if (pragma, value) in _RISKS]
+            found += [
+                f"The database has {_RISKS[pragma, value]}."
+                for (value,) in rows
+                if (pragma, value) in _RISKS
+            ]
         return found
 
     async def create(self, group: Sequence[NewRun]) -> Sequence[Created | WorldError]:

@@ -22,7 +22,9 @@ _REFUSAL = f"""
 _WITH_STREAM = "FROM given LEFT JOIN @streams s ON s.run = given.run AND s.name = given.name"
 
 _REFUSED = GroupQuery(
-    f"{_HEAD} member", f"SELECT member, {_REFUSAL} {_WITH_STREAM} WHERE {_REFUSAL} IS NOT NULL", (int, str)
+    f"{_HEAD} member",
+    f"SELECT member, {_REFUSAL} {_WITH_STREAM} WHERE {_REFUSAL} IS NOT NULL",
+    (int, str),
 )
 _INSERT = GroupQuery(
     f"{_HEAD} position payload",
@@ -55,7 +57,9 @@ _READ = Query(
     """,
     (int, int, *payloads.PAYLOAD_COLUMNS),
 )
-_SLICES = payloads.slicer("chunks", "t.run = given.run AND t.name = given.name AND t.position = given.position")
+_SLICES = payloads.slicer(
+    "chunks", "t.run = given.run AND t.name = given.name AND t.position = given.position"
+)
 
 _FENCE = Query(f"SELECT {_IS_DROPPED} FROM @runs WHERE {IS_HELD}", (int,))
 _CLOSE = Query(
@@ -66,9 +70,18 @@ _CLOSE = Query(
     """
 )
 _DROP = [
-    Query(f"INSERT INTO @dropped (run, name) SELECT number, :name FROM @runs WHERE {IS_HELD} ON CONFLICT DO NOTHING"),
-    Query(f"DELETE FROM @streams WHERE run = (SELECT number FROM @runs WHERE {IS_HELD}) AND name = :name"),
-    Query(f"DELETE FROM @chunks WHERE run = (SELECT number FROM @runs WHERE {IS_HELD}) AND name = :name"),
+    Query(
+        f"INSERT INTO @dropped (run, name) SELECT number, :name FROM @runs WHERE {IS_HELD} ON "
+        "CONFLICT DO NOTHING"
+    ),
+    Query(
+        f"DELETE FROM @streams WHERE run = (SELECT number FROM @runs WHERE {IS_HELD}) AND name = "
+        ":name"
+    ),
+    Query(
+        f"DELETE FROM @chunks WHERE run = (SELECT number FROM @runs WHERE {IS_HELD}) AND name = "
+        ":name"
+    ),
 ]
 
 
@@ -76,11 +89,16 @@ async def write(database: Database, group: Sequence[StreamWrite]) -> Sequence[Wo
     members = [((*split(w.lease.uid), w.lease.token, w.name, w.after), w) for w in group]
     refused, *_ = await database.write(
         _REFUSED([(*head, member) for member, (head, _) in enumerate(members)]),
-        _INSERT([(*head, *chunk) for head, w in members for chunk in enumerate(w.payloads, w.after + 1)]),
+        _INSERT(
+            [(*head, *chunk) for head, w in members for chunk in enumerate(w.payloads, w.after + 1)]
+        ),
         _ADVANCE([(*head, len(w.payloads)) for head, w in members]),
     )
     reasons = {row[0]: row[1] for row in refused}
-    return [_refusal(w, reasons[member]) if member in reasons else None for member, w in enumerate(group)]
+    return [
+        _refusal(w, reasons[member]) if member in reasons else None
+        for member, w in enumerate(group)
+    ]
 
 
 def _refusal(write: StreamWrite, reason: str) -> WorldError:
@@ -108,7 +126,10 @@ async def read(database: Database, uid: str, name: str, after: int, limit: int) 
         if dropped:
             raise refusals.stream_dropped(uid, name)
         if (rows := await payloads.completed(database, page, _SLICES, number, name)) is not None:
-            return ChunkPage([Chunk(*row) for row in rows], final_length is not None and final_length <= after + limit)
+            return ChunkPage(
+                [Chunk(*row) for row in rows],
+                final_length is not None and final_length <= after + limit,
+            )
 
 
 async def close(database: Database, lease: Lease, name: str) -> None:
@@ -124,7 +145,10 @@ async def _end(database: Database, lease: Lease, name: str, *queries: Query) -> 
     """Whether the stream is dropped afterwards."""
     number, salt = split(lease.uid)
     *_, fence = await database.write(
-        *(query(number=number, salt=salt, token=lease.token, name=name) for query in (*queries, _FENCE))
+        *(
+            query(number=number, salt=salt, token=lease.token, name=name)
+            for query in (*queries, _FENCE)
+        )
     )
     if not fence:
         raise refusals.lease_lost(lease)

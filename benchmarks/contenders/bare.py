@@ -1,4 +1,6 @@
-"""No library: each step is one synced write of its result, through the database's usual async driver."""
+"""No library: each step is one synced write of its result, through the database's usual async
+driver.
+"""
 
 import sqlite3
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -40,7 +42,9 @@ async def _postgres(url: str) -> AsyncIterator[Write]:
 async def _sqlite(path: str) -> AsyncIterator[Write]:
     """It blocks the event loop, which no library may do, and so saves the hop to a thread."""
     with closing(sqlite3.connect(path, isolation_level=None)) as database:
-        database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE bare (payload)")
+        database.executescript(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE bare (payload)"
+        )
 
         async def write(payload: bytes) -> None:
             database.execute("INSERT INTO bare VALUES (?)", (payload,))

@@ -1,8 +1,10 @@
-"""Absurd, in the fastest set-up that we found. It runs on Postgres only, with the schema that absurdctl bundles.
+"""Absurd, in the fastest set-up that we found.
 
-A client has one connection, so several sync clients take the runs in turn, each on a thread and a queue of its own.
-A client spawns a task, works it with work_batch and reads the stored result. So nothing polls, as start_worker and
-await_task_result would.
+It runs on Postgres only, with the schema that absurdctl bundles.
+
+A client has one connection, so several sync clients take the runs in turn, each on a thread and a
+queue of its own. A client spawns a task, works it with work_batch and reads the stored result. So
+nothing polls, as start_worker and await_task_result would.
 """
 
 import asyncio

@@ -1,8 +1,9 @@
 """DBOS, in the fastest set-up that we found with every commit synced.
 
-Workflows are sync and called directly, so there is no queue and no polling. A few threads take the runs in turn, which
-beat both a thread for each run and async workflows. The pool does not ping before each use, which saves a round trip.
-SQLite is moved from its rollback journal, which DBOS leaves on, to WAL with synchronous=FULL.
+Workflows are sync and called directly, so there is no queue and no polling. A few threads take the
+runs in turn, which beat both a thread for each run and async workflows. The pool does not ping
+before each use, which saves a round trip. SQLite is moved from its rollback journal, which DBOS
+leaves on, to WAL with synchronous=FULL.
 """
 
 import asyncio

@@ -1,8 +1,10 @@
-"""LangGraph, in the fastest set-up that we found with durability="sync", which stores a step before the next starts.
+"""LangGraph, in the fastest set-up that we found with durability="sync", which stores a step before
+the next starts.
 
-The graph is one node that loops with a Command, and its state does not grow. On Postgres, runs are spread over several
-AsyncPostgresSavers with a connection each, because a saver does one operation at a time, even over a pool. On SQLite
-(WAL, synchronous=FULL), SqliteSaver on a few threads beat AsyncSqliteSaver.
+The graph is one node that loops with a Command, and its state does not grow. On Postgres, runs are
+spread over several AsyncPostgresSavers with a connection each, because a saver does one operation
+at a time, even over a pool. On SQLite (WAL, synchronous=FULL), SqliteSaver on a few threads beat
+AsyncSqliteSaver.
 """
 
 import asyncio
@@ -51,7 +53,10 @@ async def contender(backend: str, url: str, width: int) -> AsyncIterator[Run]:
 @asynccontextmanager
 async def _on_postgres(url: str, width: int) -> AsyncIterator[Run]:
     async with AsyncExitStack() as stack:
-        savers = [await stack.enter_async_context(AsyncPostgresSaver.from_conn_string(url)) for _ in range(width)]
+        savers = [
+            await stack.enter_async_context(AsyncPostgresSaver.from_conn_string(url))
+            for _ in range(width)
+        ]
         await savers[0].setup()
         graphs = itertools.cycle([_graph(async_work, saver) for saver in savers])
 
@@ -69,13 +74,17 @@ async def _on_sqlite(path: str, width: int) -> AsyncIterator[Run]:
         graph = _graph(work, saver)
 
         async def run(count: int) -> int:
-            return (await asyncio.wrap_future(threads.submit(graph.invoke, **_arguments(count))))["total"]
+            return (await asyncio.wrap_future(threads.submit(graph.invoke, **_arguments(count))))[
+                "total"
+            ]
 
         yield run
 
 
 def _graph(node: Callable[[State], Any], saver: BaseCheckpointSaver) -> CompiledStateGraph:
-    return StateGraph(State).add_node("work", node).add_edge(START, "work").compile(checkpointer=saver)
+    return (
+        StateGraph(State).add_node("work", node).add_edge(START, "work").compile(checkpointer=saver)
+    )
 
 
 def _arguments(count: int) -> dict[str, Any]:

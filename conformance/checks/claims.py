@@ -8,7 +8,9 @@ from world import MAX_BATCH, Batch, Lease, NotFound, Release
 
 @check
 async def claim_leases_a_due_run(ctx: Context) -> None:
-    """A claim holds the run for the time asked, under a higher token, and shows the run as the lease began."""
+    """A claim holds the run for the time asked, under a higher token, and shows the run as the
+    lease began.
+    """
     old = await ctx.leased(events=2, labels={"team": "ops"}, message=message("first"))
     await ctx.streams.append(old, "out", 0, [b"1"])
     await ctx.queue.release(old, Release(0))
@@ -18,7 +20,9 @@ async def claim_leases_a_due_run(ctx: Context) -> None:
     expect.equal("the leases", [claim.lease for claim in claims], [Lease(run.uid, run.token)])
     expect.that("the token", run.token > old.token, f"above {old.token}", run.token)
     expect.same_run("the run in the claim", claims[0].run, run)
-    expect.fields("the run", run, held=True, status="pending", last_seq=2, streams={"out": 1}, acknowledged=0)
+    expect.fields(
+        "the run", run, held=True, status="pending", last_seq=2, streams={"out": 1}, acknowledged=0
+    )
 
 
 @check
@@ -34,7 +38,9 @@ async def claim_takes_only_due_runs(ctx: Context) -> None:
 
 @check
 async def claim_takes_only_named_definitions(ctx: Context) -> None:
-    """A claim takes due runs of the named definitions, each once, however many others have been due for longer."""
+    """A claim takes due runs of the named definitions, each once, however many others have been due
+    for longer.
+    """
     for _ in range(12):
         await ctx.due(definition="other")
     for definition in ("a", "b", "ab"):
@@ -46,16 +52,24 @@ async def claim_takes_only_named_definitions(ctx: Context) -> None:
 
 @check
 async def claim_fills_its_limit(ctx: Context) -> None:
-    """A claim takes `limit` runs in all if so many are due, and leases none that it does not return."""
+    """A claim takes `limit` runs in all if so many are due, and leases none that it does not
+    return.
+    """
     uids = [(await ctx.due(definition="ab"[index % 2])).uid for index in range(7)]
     rounds = [await ctx.queue.claim(["a", "b"], 3, HOUR) for _ in range(4)]
     expect.equal("the sizes of four claims of 3", [len(claims) for claims in rounds], [3, 3, 1, 0])
-    expect.equal("the claimed runs", sorted(claim.run.uid for claims in rounds for claim in claims), sorted(uids))
+    expect.equal(
+        "the claimed runs",
+        sorted(claim.run.uid for claims in rounds for claim in claims),
+        sorted(uids),
+    )
 
 
 @check
 async def longest_due_first(ctx: Context) -> None:
-    """Claims take roughly the longest due first, whatever the order of creation or of the definitions."""
+    """Claims take roughly the longest due first, whatever the order of creation or of the
+    definitions.
+    """
     runs = [await ctx.create(definition=definition) for definition in "aaaabbbbbbcccc"]
     early = [run.uid for run in runs if run.definition == "b"]
     for uid in early:
@@ -64,7 +78,11 @@ async def longest_due_first(ctx: Context) -> None:
     for run in runs:
         await ctx.queue.send(run.uid, message("m"))
     claimed = {claim.run.uid for claim in await ctx.queue.claim(["a", "b", "c"], 3, HOUR)}
-    expect.equal("how many of 3 claimed runs are among the 6 longest due", len(claimed.intersection(early)), 3)
+    expect.equal(
+        "how many of 3 claimed runs are among the 6 longest due",
+        len(claimed.intersection(early)),
+        3,
+    )
 
 
 @check
@@ -79,12 +97,19 @@ async def expired_lease_is_due(ctx: Context) -> None:
     tokens = {claim.lease.uid: claim.lease.token for claim in await ctx.claim()}
     expect.equal("the claimed runs", sorted(tokens), sorted(lease.uid for lease in leases))
     for lease in leases:
-        expect.that("the new token", tokens[lease.uid] > lease.token, f"above {lease.token}", tokens[lease.uid])
+        expect.that(
+            "the new token",
+            tokens[lease.uid] > lease.token,
+            f"above {lease.token}",
+            tokens[lease.uid],
+        )
 
 
 @check
 async def tokens_only_rise(ctx: Context) -> None:
-    """Each lease has a higher token than any before it, across releases, expiry and both kinds of claim."""
+    """Each lease has a higher token than any before it, across releases, expiry and both kinds of
+    claim.
+    """
     lease = await ctx.leased()
     tokens = [lease.token]
     for _ in range(3):
@@ -100,7 +125,9 @@ async def tokens_only_rise(ctx: Context) -> None:
 
 @check
 async def claim_run_takes_any_unheld_run(ctx: Context) -> None:
-    """A claim by id leases a run that is due, is due later, has no wake-up, or has an expired lease."""
+    """A claim by id leases a run that is due, is due later, has no wake-up, or has an expired
+    lease.
+    """
     await ctx.due("due")
     await ctx.create("idle")
     await ctx.park(await ctx.leased("sleeping"), 2 * HOUR)
@@ -108,16 +135,31 @@ async def claim_run_takes_any_unheld_run(ctx: Context) -> None:
     for id in ("due", "idle", "sleeping", "expired"):
         before = await ctx.runs.get(id)
         async with ctx.due_in(before.uid, HOUR, f"claiming the {id} run"):
-            claim = expect.present(f"the claim of the {id} run", await ctx.queue.claim_run(id, HOUR))
+            claim = expect.present(
+                f"the claim of the {id} run", await ctx.queue.claim_run(id, HOUR)
+            )
         expect.same_run("the run in the claim", claim.run, await ctx.runs.get(id))
-        expect.fields("the run in the claim", claim.run, held=True, uid=claim.lease.uid, token=claim.lease.token)
-        expect.that("the token", claim.lease.token > before.token, f"above {before.token}", claim.lease.token)
+        expect.fields(
+            "the run in the claim",
+            claim.run,
+            held=True,
+            uid=claim.lease.uid,
+            token=claim.lease.token,
+        )
+        expect.that(
+            "the token",
+            claim.lease.token > before.token,
+            f"above {before.token}",
+            claim.lease.token,
+        )
     expect.equal("the due runs", await ctx.claim_uids(), [])
 
 
 @check
 async def claim_run_leaves_a_held_run(ctx: Context) -> None:
-    """A claim by id returns None for a run that an unexpired lease holds, and raises NotFound for a missing one."""
+    """A claim by id returns None for a run that an unexpired lease holds, and raises NotFound for a
+    missing one.
+    """
     lease = await ctx.leased("a")
     await ctx.queue.send(lease.uid, message("m"))
     async with ctx.unchanged(lease.uid, "a claim of a held run"):
@@ -149,8 +191,14 @@ async def renew_revives_an_expired_lease(ctx: Context) -> None:
 
 @check
 async def renew_answers_for_each_lease(ctx: Context) -> None:
-    """Renew returns, in order, each run's inbox length, or None for a lost lease, even if a run is named twice."""
-    empty, old, released = await ctx.leased(), await ctx.leased(message=message("first")), await ctx.leased()
+    """Renew returns, in order, each run's inbox length, or None for a lost lease, even if a run is
+    named twice.
+    """
+    empty, old, released = (
+        await ctx.leased(),
+        await ctx.leased(message=message("first")),
+        await ctx.leased(),
+    )
     new = await ctx.take_over(old)
     await ctx.queue.send(new.uid, message("second"))
     await ctx.events.append(Batch(new, 0, [b"1"], acknowledge=1))

@@ -33,7 +33,9 @@ async def expect_purged(ctx: Context, uid: str, what: str) -> None:
 
 @check
 async def deleted_run_is_gone(ctx: Context) -> None:
-    """A deleted run with no forks is NotFound to every operation on every connection, and is in no listing."""
+    """A deleted run with no forks is NotFound to every operation on every connection, and is in no
+    listing.
+    """
     other = await ctx.connect()
     lease = await ctx.leased("a", events=2, message=message("first"), labels={"team": "ops"})
     await ctx.streams.append(lease, "out", 0, [b"1"])
@@ -69,7 +71,9 @@ async def delete_leaves_the_queue(ctx: Context) -> None:
 
 @check
 async def delete_frees_the_id(ctx: Context) -> None:
-    """A run that reuses an id has a new uid and place in listings, and nothing of the old run, whose lease is dead."""
+    """A run that reuses an id has a new uid and place in listings, and nothing of the old run,
+    whose lease is dead.
+    """
     old = await ctx.leased("a", events=2, message=message("first"), labels={"old": "yes"})
     await ctx.streams.close(old, "out")
     await ctx.streams.drop(old, "dropped")
@@ -77,11 +81,15 @@ async def delete_frees_the_id(ctx: Context) -> None:
     await ctx.runs.delete(old.uid)
     new = await ctx.leased("a")
     expect.that("the new uid", new.uid != old.uid, "another than the old run's", new.uid)
-    expect.fields("the new run", await ctx.runs.get("a"), last_seq=0, inbox_length=0, streams={}, labels={})
+    expect.fields(
+        "the new run", await ctx.runs.get("a"), last_seq=0, inbox_length=0, streams={}, labels={}
+    )
     expect.equal("the listing", await ctx.listed(), ["b", "a"])
     await ctx.queue.send(new.uid, message("other"))
     expect.equal(
-        "the receipt of an old key", await ctx.queue.send(new.uid, message("first")), Receipt(2, "digest of first")
+        "the receipt of an old key",
+        await ctx.queue.send(new.uid, message("first")),
+        Receipt(2, "digest of first"),
     )
     for name in ("out", "dropped"):
         await ctx.streams.append(new, name, 0, [b"new"])
@@ -94,7 +102,9 @@ async def delete_frees_the_id(ctx: Context) -> None:
 @check
 async def delete_touches_nothing_else(ctx: Context) -> None:
     """Delete removes the run with that uid only, and is quiet when there is none."""
-    kept, doomed = [await ctx.leased(id, events=1, message=message("first")) for id in ("kept", "doomed")]
+    kept, doomed = [
+        await ctx.leased(id, events=1, message=message("first")) for id in ("kept", "doomed")
+    ]
     for lease in (kept, doomed):
         await ctx.streams.append(lease, "out", 0, [b"1"])
     async with ctx.unchanged(kept.uid, "deleting other runs"):

@@ -7,33 +7,47 @@ from world import Batch, Conflict, Event, Invalid, Lease, LeaseLost, NotFound, R
 
 
 def _everything(lease: Lease, after: int, acknowledge: int) -> Batch:
-    return Batch(lease, after, [b"x", b"y"], acknowledge, "done", {"new": "label"}, "renamed", Release(1, 0))
+    return Batch(
+        lease, after, [b"x", b"y"], acknowledge, "done", {"new": "label"}, "renamed", Release(1, 0)
+    )
 
 
 @check
 async def seqs_have_no_gaps(ctx: Context) -> None:
-    """Seqs start at 1 and go on without a gap across batches and leases. Each event has its writer's token."""
+    """Seqs start at 1 and go on without a gap across batches and leases.
+
+    Each event has its writer's token.
+    """
     first = await ctx.leased()
     await ctx.events.append(Batch(first, 0, [b"a"]))
     await ctx.events.append(Batch(first, 1, [b"b", b"c"], hint=False))
     second = await ctx.take_over(first)
     await ctx.events.append(Batch(second, 3, [b"d"]))
     stored = [Event(1, first.token, b"a"), Event(2, first.token, b"b"), Event(3, first.token, b"c")]
-    expect.equal("the log", list(await ctx.events.read(first.uid)), [*stored, Event(4, second.token, b"d")])
+    expect.equal(
+        "the log", list(await ctx.events.read(first.uid)), [*stored, Event(4, second.token, b"d")]
+    )
     expect.fields("the run", await ctx.get(first.uid), last_seq=4)
 
 
 @check
 async def read_any_window(ctx: Context) -> None:
-    """A read gives the next `limit` events past `after`, or all that are left, wherever the batches began."""
+    """A read gives the next `limit` events past `after`, or all that are left, wherever the batches
+    began.
+    """
     lease = await ctx.leased()
     log = [b"%d" % seq for seq in range(1, 13)]
     for start, end in ((0, 3), (3, 4), (4, 12)):
         await ctx.events.append(Batch(lease, start, log[start:end]))
     for after in range(14):
         for limit in (1, 3, 20):
-            got = [(event.seq, event.payload) for event in await ctx.events.read(lease.uid, after, limit)]
-            expect.equal(f"{limit} events after {after}", got, list(enumerate(log, 1))[after : after + limit])
+            got = [
+                (event.seq, event.payload)
+                for event in await ctx.events.read(lease.uid, after, limit)
+            ]
+            expect.equal(
+                f"{limit} events after {after}", got, list(enumerate(log, 1))[after : after + limit]
+            )
 
 
 @check
@@ -57,27 +71,39 @@ async def logs_are_separate(ctx: Context) -> None:
 
 @check
 async def append_sets_all_at_once(ctx: Context) -> None:
-    """One append stores events, acknowledges, sets status, labels and definition name, and releases."""
+    """One append stores events, acknowledges, sets status, labels and definition name, and
+    releases.
+    """
     lease = await ctx.leased(message=message("first"), labels={"old": "label"})
     await ctx.events.append(_everything(lease, 0, 1))
     run = await ctx.get(lease.uid)
-    expect.fields("the run", run, last_seq=2, acknowledged=1, status="done", labels={"new": "label"})
+    expect.fields(
+        "the run", run, last_seq=2, acknowledged=1, status="done", labels={"new": "label"}
+    )
     expect.fields("the run", run, definition="renamed", held=False, token=lease.token)
     expect.equal("the inbox", await ctx.inbox(lease.uid), [None])
     expect.equal("claims by the old definition name", await ctx.claim(), [])
     claims = await ctx.queue.claim(["renamed"], 1, HOUR)
-    expect.equal("claims by the new definition name", [claim.run.uid for claim in claims], [lease.uid])
+    expect.equal(
+        "claims by the new definition name", [claim.run.uid for claim in claims], [lease.uid]
+    )
 
 
 @check
 async def none_changes_nothing(ctx: Context) -> None:
-    """A field of a batch that is None changes nothing, and an append neither extends nor ends the lease."""
-    lease = await ctx.leased(message=message("first"), labels={"team": "ops"}, status="running", definition="d")
+    """A field of a batch that is None changes nothing, and an append neither extends nor ends the
+    lease.
+    """
+    lease = await ctx.leased(
+        message=message("first"), labels={"team": "ops"}, status="running", definition="d"
+    )
     due_at = (await ctx.get(lease.uid)).due_at
     await ctx.tick()
     await ctx.events.append(Batch(lease, 0, [b"1"]))
     run = await ctx.get(lease.uid)
-    expect.fields("the run", run, status="running", labels={"team": "ops"}, definition="d", acknowledged=0)
+    expect.fields(
+        "the run", run, status="running", labels={"team": "ops"}, definition="d", acknowledged=0
+    )
     expect.fields("the run", run, held=True, token=lease.token, due_at=due_at)
     expect.equal("the inbox", await ctx.inbox(lease.uid), [b"first"])
 
@@ -93,7 +119,9 @@ async def labels_are_replaced(ctx: Context) -> None:
 
 @check
 async def wrong_seq_conflicts(ctx: Context) -> None:
-    """An append whose `after` is not the last seq raises Conflict, changes nothing, and leaves the lease standing."""
+    """An append whose `after` is not the last seq raises Conflict, changes nothing, and leaves the
+    lease standing.
+    """
     lease = await ctx.leased(message=message("first"), events=2)
     async with ctx.unchanged(lease.uid, "appends at wrong seqs"):
         for after in (0, 1, 3, 100):
@@ -114,7 +142,9 @@ async def acknowledging_past_the_inbox_is_invalid(ctx: Context) -> None:
 
 @check
 async def refusals_come_in_order(ctx: Context) -> None:
-    """An append that is wrong in several ways raises LeaseLost before Conflict, and Conflict before Invalid."""
+    """An append that is wrong in several ways raises LeaseLost before Conflict, and Conflict before
+    Invalid.
+    """
     old = await ctx.leased()
     new = await ctx.take_over(old)
     for after in (0, 5):

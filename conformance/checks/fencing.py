@@ -7,9 +7,14 @@ from world import Batch, Lease, LeaseLost, Release
 
 
 async def expect_lost(ctx: Context, lease: Lease, after: int = 0) -> None:
-    """Expect the refusal of each write, though each is right but for its lease. The log's last seq is `after`."""
+    """Expect the refusal of each write, though each is right but for its lease.
+
+    The log's last seq is `after`.
+    """
     with expect.raises(LeaseLost, "an append of events"):
-        await ctx.events.append(Batch(lease, after, [b"stale"], status="stale", labels={"stale": "yes"}))
+        await ctx.events.append(
+            Batch(lease, after, [b"stale"], status="stale", labels={"stale": "yes"})
+        )
     with expect.raises(LeaseLost, "an append to a stream"):
         await ctx.streams.append(lease, "unwritten", 0, [b"stale"])
     with expect.raises(LeaseLost, "closing a stream"):
@@ -29,7 +34,9 @@ async def _writer(ctx: Context) -> Lease:
 
 @check
 async def taken_over_lease_is_refused(ctx: Context) -> None:
-    """Once another connection has claimed the run, the old lease writes nothing, even after the new one ends."""
+    """Once another connection has claimed the run, the old lease writes nothing, even after the new
+    one ends.
+    """
     old, other = await _writer(ctx), await ctx.connect()
     new = await other.take_over(old)
     async with ctx.unchanged(old.uid, "writes under the old lease"):
@@ -41,7 +48,10 @@ async def taken_over_lease_is_refused(ctx: Context) -> None:
 
 @check
 async def released_lease_is_refused(ctx: Context) -> None:
-    """A release kills the token, though nobody has claimed since. So a repeated release raises LeaseLost."""
+    """A release kills the token, though nobody has claimed since.
+
+    So a repeated release raises LeaseLost.
+    """
     lease = await _writer(ctx)
     await ctx.park(lease, HOUR)
     async with ctx.unchanged(lease.uid, "writes under a released lease"):
@@ -59,9 +69,16 @@ async def releasing_append_kills_the_token(ctx: Context) -> None:
 
 @check
 async def lease_never_given_is_refused(ctx: Context) -> None:
-    """Only the run's latest lease writes: not a higher token, not token 0, and not a lease on a missing run."""
+    """Only the run's latest lease writes: not a higher token, not token 0, and not a lease on a
+    missing run.
+    """
     held, idle = await _writer(ctx), await ctx.create("idle")
-    for lease in (Lease(held.uid, held.token + 1), Lease(held.uid, 0), Lease(idle.uid, 0), Lease(idle.uid, 1)):
+    for lease in (
+        Lease(held.uid, held.token + 1),
+        Lease(held.uid, 0),
+        Lease(idle.uid, 0),
+        Lease(idle.uid, 1),
+    ):
         async with ctx.unchanged(lease.uid, f"writes under the made-up token {lease.token}"):
             await expect_lost(ctx, lease)
     for uid in (UNKNOWN_UID, "idle"):

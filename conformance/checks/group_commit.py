@@ -9,8 +9,12 @@ from world import Batch, Conflict, Invalid, Lease, LeaseLost, NotFound, Parent, 
 
 @check
 async def appends_keep_their_own_fields(ctx: Context) -> None:
-    """Of many appends at once, each run gets its own events, acknowledgement, status, labels and release."""
-    leases = await together(*(ctx.leased(message=message("first"), labels={"n": "old"}) for _ in range(32)))
+    """Of many appends at once, each run gets its own events, acknowledgement, status, labels and
+    release.
+    """
+    leases = await together(
+        *(ctx.leased(message=message("first"), labels={"n": "old"}) for _ in range(32))
+    )
     batches = [
         Batch(
             lease,
@@ -27,9 +31,19 @@ async def appends_keep_their_own_fields(ctx: Context) -> None:
     for n, batch in enumerate(batches):
         uid = batch.lease.uid
         run = await ctx.get(uid)
-        expect.fields(f"run {n}", run, status=batch.status or "pending", labels=batch.labels or {"n": "old"})
-        expect.fields(f"run {n}", run, acknowledged=n & 1, last_seq=len(batch.payloads), held=batch.release is None)
-        expect.equal(f"whether run {n} has no due time", run.due_at is None, batch.release == Release(1))
+        expect.fields(
+            f"run {n}", run, status=batch.status or "pending", labels=batch.labels or {"n": "old"}
+        )
+        expect.fields(
+            f"run {n}",
+            run,
+            acknowledged=n & 1,
+            last_seq=len(batch.payloads),
+            held=batch.release is None,
+        )
+        expect.equal(
+            f"whether run {n} has no due time", run.due_at is None, batch.release == Release(1)
+        )
         expect.equal(f"the log of run {n}", await ctx.log(uid), batch.payloads)
         expect.equal(f"the inbox of run {n}", await ctx.inbox(uid), [None if n & 1 else b"first"])
 
@@ -48,7 +62,9 @@ async def refused_append_spares_its_neighbours(ctx: Context) -> None:
         (Batch(Lease(UNKNOWN_UID, 1), 0, [b"x"]), LeaseLost),
         (Batch(leases[6], 0, [b"x"]), None),
     ]
-    got = await together(*(outcome(ctx.events.append(batch), LeaseLost, Conflict, Invalid) for batch, _ in cases))
+    got = await together(
+        *(outcome(ctx.events.append(batch), LeaseLost, Conflict, Invalid) for batch, _ in cases)
+    )
     expect.equal("the outcomes", got, [refusal for _, refusal in cases])
     logs = [await ctx.log(lease.uid) for lease in leases]
     expect.equal("the logs", logs, [[] if refusal else [b"x"] for _, refusal in cases])
@@ -74,7 +90,9 @@ async def refused_chunks_spare_their_neighbours(ctx: Context) -> None:
     got = await together(*(outcome(append, LeaseLost, Conflict, NotFound) for append in appends))
     expect.equal("the outcomes", got, [refusal for *_, refusal in cases])
     lengths = [dict((await ctx.get(lease.uid)).streams) for lease in (first, stale, second, third)]
-    expect.equal("the streams of each run", lengths, [{"a": 1, "c": 1}, {}, {"closed": 0, "a": 1}, {}])
+    expect.equal(
+        "the streams of each run", lengths, [{"a": 1, "c": 1}, {}, {"closed": 0, "a": 1}, {}]
+    )
 
 
 @check
@@ -89,10 +107,15 @@ async def refused_create_spares_its_neighbours(ctx: Context) -> None:
         new_run("due", message=message("due")),
         new_run("fork", parent=Parent(taken.uid, 0), message=message("fork")),
     ]
-    replies = await together(*(outcome(ctx.runs.create(new), NotFound, Invalid) for new in requests))
+    replies = await together(
+        *(outcome(ctx.runs.create(new), NotFound, Invalid) for new in requests)
+    )
     expect.equal(
         "the outcomes, as (id, new, leased)",
-        [reply if isinstance(reply, type) else (reply.run.id, reply.new, bool(reply.lease)) for reply in replies],
+        [
+            reply if isinstance(reply, type) else (reply.run.id, reply.new, bool(reply.lease))
+            for reply in replies
+        ],
         [
             ("leased", True, True),
             NotFound,
@@ -103,7 +126,9 @@ async def refused_create_spares_its_neighbours(ctx: Context) -> None:
         ],
     )
     inboxes = {id: await ctx.inbox((await ctx.runs.get(id)).uid) for id in await ctx.listed()}
-    expect.equal("the inboxes", inboxes, {"taken": [], "leased": [], "due": [b"due"], "fork": [b"fork"]})
+    expect.equal(
+        "the inboxes", inboxes, {"taken": [], "leased": [], "due": [b"due"], "fork": [b"fork"]}
+    )
 
 
 @check
@@ -111,24 +136,39 @@ async def one_run_twice_in_flight(ctx: Context) -> None:
     """Of several appends at one seq of one run, on one connection, exactly one is stored."""
     lease = await ctx.leased()
     payloads = [b"a", b"b", b"c"]
-    got = await together(*(outcome(ctx.events.append(Batch(lease, 0, [data])), Conflict) for data in payloads))
+    got = await together(
+        *(outcome(ctx.events.append(Batch(lease, 0, [data])), Conflict) for data in payloads)
+    )
     expect.equal("the number of appends that succeeded", got.count(None), 1)
     expect.equal("the log", await ctx.log(lease.uid), [payloads[got.index(None)]])
 
 
 @check
 async def cancelled_append_spares_its_neighbours(ctx: Context) -> None:
-    """Cancelling the caller of one append never fails another, and the cancelled one lands whole or not at all."""
+    """Cancelling the caller of one append never fails another, and the cancelled one lands whole or
+    not at all.
+    """
     for turns in (1, 2, 3, 5, 10):
         victim, *leases = await together(*(ctx.leased() for _ in range(4)))
-        async with background(ctx.events.append(Batch(victim, 0, [b"1", b"2"], status="done"))) as cancelled:
+        async with background(
+            ctx.events.append(Batch(victim, 0, [b"1", b"2"], status="done"))
+        ) as cancelled:
 
             async def cancel(turns: int = turns) -> None:
                 await spin(turns - 1)
                 cancelled.cancel()
 
-            await together(*(ctx.events.append(Batch(lease, 0, [b"x"])) for lease in leases), cancel())
-        expect.equal("the neighbours' logs", [await ctx.log(lease.uid) for lease in leases], [[b"x"]] * 3)
+            await together(
+                *(ctx.events.append(Batch(lease, 0, [b"x"])) for lease in leases), cancel()
+            )
+        expect.equal(
+            "the neighbours' logs", [await ctx.log(lease.uid) for lease in leases], [[b"x"]] * 3
+        )
         run = await ctx.get(victim.uid)
         state = (run.last_seq, run.status)
-        expect.that("the cancelled append", state in ((0, "pending"), (2, "done")), "all of it or none", state)
+        expect.that(
+            "the cancelled append",
+            state in ((0, "pending"), (2, "done")),
+            "all of it or none",
+            state,
+        )

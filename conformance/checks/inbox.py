@@ -8,7 +8,10 @@ from world import Batch, Message, NewMessage, NotFound, Receipt
 
 @check
 async def positions_have_no_gaps(ctx: Context) -> None:
-    """Each run's positions start at 1 and follow the order of sending. A key belongs to one inbox."""
+    """Each run's positions start at 1 and follow the order of sending.
+
+    A key belongs to one inbox.
+    """
     for run in (await ctx.create(), await ctx.create()):
         stored = []
         for position, key in enumerate("zam", 1):
@@ -21,7 +24,9 @@ async def positions_have_no_gaps(ctx: Context) -> None:
 
 @check
 async def read_any_window(ctx: Context) -> None:
-    """A read gives the next `limit` messages past `after`, or all that are left, acknowledged or not."""
+    """A read gives the next `limit` messages past `after`, or all that are left, acknowledged or
+    not.
+    """
     lease = await ctx.leased()
     positions = list(range(1, 12))
     for position in positions:
@@ -35,7 +40,9 @@ async def read_any_window(ctx: Context) -> None:
 
 @check
 async def repeated_key_returns_the_first_receipt(ctx: Context) -> None:
-    """A key that the inbox has had changes nothing, uses no position, and returns the first position and digest."""
+    """A key that the inbox has had changes nothing, uses no position, and returns the first
+    position and digest.
+    """
     run = await ctx.create()
     await ctx.queue.send(run.uid, NewMessage("a", "first", b"first"))
     await ctx.queue.send(run.uid, message("b"))
@@ -47,7 +54,9 @@ async def repeated_key_returns_the_first_receipt(ctx: Context) -> None:
 
 @check
 async def acknowledging_drops_only_the_payload(ctx: Context) -> None:
-    """An acknowledged message loses its payload, and keeps its position, key and digest, so it still dedupes."""
+    """An acknowledged message loses its payload, and keeps its position, key and digest, so it
+    still dedupes.
+    """
     lease = await ctx.leased(message=NewMessage("a", "A", b"a"))
     for key in "bc":
         await ctx.queue.send(lease.uid, NewMessage(key, key.upper(), key.encode()))
@@ -68,7 +77,12 @@ async def acknowledging_never_goes_back(ctx: Context) -> None:
     for after, (position, acknowledged) in enumerate(((0, 0), (2, 2), (1, 2), (0, 2), (3, 3))):
         await ctx.events.append(Batch(lease, after, [b"x"], acknowledge=position))
         what = f"after acknowledging {position}"
-        expect.fields(f"the run {what}", await ctx.get(lease.uid), acknowledged=acknowledged, last_seq=after + 1)
+        expect.fields(
+            f"the run {what}",
+            await ctx.get(lease.uid),
+            acknowledged=acknowledged,
+            last_seq=after + 1,
+        )
         payloads = [*[None] * acknowledged, *[b"a", b"b", b"c"][acknowledged:]]
         expect.equal(f"the inbox {what}", await ctx.inbox(lease.uid), payloads)
 

@@ -17,7 +17,9 @@ _SECRET_IN_URL = re.compile(r"://[^/@\s]*:[^*/@\s][^/@\s]*@|[?&](password|authTo
 
 @check
 async def data_outlives_the_connection(ctx: Context) -> None:
-    """Once every connection is closed, a new one finds every record, event, chunk, message and key as it was."""
+    """Once every connection is closed, a new one finds every record, event, chunk, message and key
+    as it was.
+    """
     namespace = ctx.spare_namespace()
     async with namespace.open() as before:
         lease = await before.leased("z", message=message("first"), labels={"team": "ops"})
@@ -33,7 +35,9 @@ async def data_outlives_the_connection(ctx: Context) -> None:
         expect.equal("the inbox", await after.inbox(run.uid), [None, b"second"])
         expect.equal("the stream", await after.chunks(run.uid, "out"), [b"a"])
         first = message("first")
-        expect.equal("a repeated key", await after.queue.send(run.uid, first), Receipt(1, first.digest))
+        expect.equal(
+            "a repeated key", await after.queue.send(run.uid, first), Receipt(1, first.digest)
+        )
         with expect.raises(Conflict, "an append to the closed stream"):
             await after.streams.append(lease, "out", 1, [b"b"])
         with expect.raises(NotFound, "an append to the dropped stream"):
@@ -54,7 +58,12 @@ async def queue_outlives_the_connection(ctx: Context) -> None:
     async with namespace.open() as after:
         tokens = {claim.lease.uid: claim.lease.token for claim in await after.claim()}
         expect.equal("the due runs", sorted(tokens), sorted([due.uid, expired.uid]))
-        expect.that("the token", tokens[expired.uid] > expired.token, f"above {expired.token}", tokens[expired.uid])
+        expect.that(
+            "the token",
+            tokens[expired.uid] > expired.token,
+            f"above {expired.token}",
+            tokens[expired.uid],
+        )
         expect.equal("a claim of the held run", await after.queue.claim_run("held", HOUR), None)
         await after.events.append(Batch(held, 0, [b"1"]))
 
@@ -91,7 +100,9 @@ async def world_can_be_opened_again(ctx: Context) -> None:
 
 @check
 async def entering_nests(ctx: Context) -> None:
-    """`async with` gives the World itself, and leaving an inner one or closing another connection leaves it open."""
+    """`async with` gives the World itself, and leaving an inner one or closing another connection
+    leaves it open.
+    """
     async with ctx.world as inner:
         expect.that("what `async with` gives", inner is ctx.world, "the World itself", inner)
         await ctx.create("a")
@@ -103,7 +114,9 @@ async def entering_nests(ctx: Context) -> None:
 
 @check
 async def many_open_a_new_namespace_at_once(ctx: Context) -> None:
-    """Connections that create the schema at the same time all succeed, and none wipes what another wrote."""
+    """Connections that create the schema at the same time all succeed, and none wipes what another
+    wrote.
+    """
     namespace = ctx.spare_namespace()
 
     async def open_and_create(id: str) -> None:
@@ -139,27 +152,42 @@ async def close_leaves_no_task(ctx: Context) -> None:
 
 @check
 async def close_answers_writes_in_flight(ctx: Context) -> None:
-    """An append that is in flight when the World closes ends, stored or with an error of the contract."""
+    """An append that is in flight when the World closes ends, stored or with an error of the
+    contract.
+    """
     namespace = ctx.spare_namespace()
     for turns in (1, 2, 5):
         async with AsyncExitStack() as outer:
             async with namespace.open() as before:
                 lease = await before.leased()
                 batch = Batch(lease, 0, [b"1", b"2"])
-                append = await outer.enter_async_context(background(outcome(before.events.append(batch), WorldError)))
+                append = await outer.enter_async_context(
+                    background(outcome(before.events.append(batch), WorldError))
+                )
                 await spin(turns)
             acknowledged = await append is None
         async with namespace.open() as after:
             if not acknowledged:
                 await after.events.append(batch)
-            expect.equal(f"the log (acknowledged={acknowledged})", await after.log(lease.uid), [b"1", b"2"])
+            expect.equal(
+                f"the log (acknowledged={acknowledged})", await after.log(lease.uid), [b"1", b"2"]
+            )
 
 
 @check
 async def describes_itself_without_secrets(ctx: Context) -> None:
-    """The location and each warning are text for people, and neither they nor the repr hold a URL's password."""
+    """The location and each warning are text for people, and neither they nor the repr hold a URL's
+    password.
+    """
     warnings = await ctx.world.warnings()
     expect.that("the warnings", not isinstance(warnings, str), "a sequence of sentences", warnings)
     for text in (ctx.world.location, repr(ctx.world), *warnings):
-        expect.that("a description", isinstance(text, str) and bool(text.strip()), "some text", text)
-        expect.that("a description", not _SECRET_IN_URL.search(text), "no password", "one, which is not shown here")
+        expect.that(
+            "a description", isinstance(text, str) and bool(text.strip()), "some text", text
+        )
+        expect.that(
+            "a description",
+            not _SECRET_IN_URL.search(text),
+            "no password",
+            "one, which is not shown here",
+        )

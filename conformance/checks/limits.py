@@ -49,18 +49,54 @@ NAMES = (
         "ss",
     ),  # a collation or file system merges these
     *(".", "..", "../a", "a/b", "a\\b", "a%2Fb", "CON"),  # paths
-    *("%", "_", "*", "?", "[a]", "a.b", "a:b", "a,b", "a=b", "{a}", "$a"),  # patterns, separators and operators
+    *(
+        "%",
+        "_",
+        "*",
+        "?",
+        "[a]",
+        "a.b",
+        "a:b",
+        "a,b",
+        "a=b",
+        "{a}",
+        "$a",
+    ),  # patterns, separators and operators
     *("'", '"', "\\", "\\u0000", "$1", "NULL", "null", "__proto__"),  # quoting
     *("0", "00", "1e3", "1000"),  # numbers
     *("\u2028", "\ufeff", "\uffff", "\U0001f600", "\U0010ffff"),
     *("x" * MAX_NAME, "x" * (MAX_NAME - 1) + "y", _longest_name(0)),
 )
-BAD_NAMES: tuple[Any, ...] = ("", "x" * (MAX_NAME + 1), "a\x00b", "a\n", "\x7f", "\x85", "\ud800", 7, b"a")
-PAYLOADS = [b"", b"\x00", b"a\x00b\x00", bytes(range(256)), b"\xff\xfe", b"\r\n", b"\\x00", b"null", b"'\"", b" ", b""]
+BAD_NAMES: tuple[Any, ...] = (
+    "",
+    "x" * (MAX_NAME + 1),
+    "a\x00b",
+    "a\n",
+    "\x7f",
+    "\x85",
+    "\ud800",
+    7,
+    b"a",
+)
+PAYLOADS = [
+    b"",
+    b"\x00",
+    b"a\x00b\x00",
+    bytes(range(256)),
+    b"\xff\xfe",
+    b"\r\n",
+    b"\\x00",
+    b"null",
+    b"'\"",
+    b" ",
+    b"",
+]
 
 
 def _fingerprints(payloads: Iterable[bytes | None]) -> list[tuple[int, str] | None]:
-    return [None if data is None else (len(data), hashlib.sha256(data).hexdigest()) for data in payloads]
+    return [
+        None if data is None else (len(data), hashlib.sha256(data).hexdigest()) for data in payloads
+    ]
 
 
 def _largest_payload() -> bytes:
@@ -84,12 +120,16 @@ async def awkward_definitions_and_statuses(ctx: Context) -> None:
     leases = await together(*(ctx.leased(name) for name in NAMES))
     await together(
         *(
-            ctx.events.append(Batch(lease, 0, [b"1"], status=name, definition=name, release=Release(0, 0)))
+            ctx.events.append(
+                Batch(lease, 0, [b"1"], status=name, definition=name, release=Release(0, 0))
+            )
             for name, lease in zip(NAMES, leases, strict=True)
         )
     )
     for name in NAMES:
-        expect.equal(f"runs with the definition {name!r}", await ctx.listed(definitions=[name]), [name])
+        expect.equal(
+            f"runs with the definition {name!r}", await ctx.listed(definitions=[name]), [name]
+        )
         expect.equal(f"runs with the status {name!r}", await ctx.listed(statuses=[name]), [name])
         claims = await ctx.queue.claim([name], 5, HOUR)
         got = [(claim.run.id, claim.run.definition, claim.run.status) for claim in claims]
@@ -98,14 +138,20 @@ async def awkward_definitions_and_statuses(ctx: Context) -> None:
 
 @check
 async def awkward_labels(ctx: Context) -> None:
-    """Any valid label name and value is stored and filtered by literally, and the two never run together."""
+    """Any valid label name and value is stored and filtered by literally, and the two never run
+    together.
+    """
     cases = [{name: "v", "k": name} for name in NAMES]
     cases += [labels for mark in "=:.,/" for labels in ({f"p{mark}q": "r"}, {"p": f"q{mark}r"})]
     await together(*(ctx.create(str(index), labels=labels) for index, labels in enumerate(cases)))
     for index, labels in enumerate(cases):
         expect.fields("the run", await ctx.runs.get(str(index)), labels=labels)
         for name, value in labels.items():
-            expect.equal(f"runs with {name!r}={value!r}", await ctx.listed(labels={name: value}), [str(index)])
+            expect.equal(
+                f"runs with {name!r}={value!r}",
+                await ctx.listed(labels={name: value}),
+                [str(index)],
+            )
 
 
 @check
@@ -138,18 +184,32 @@ async def awkward_stream_names(ctx: Context) -> None:
 
 @check
 async def largest_record(ctx: Context) -> None:
-    """A run can have the most labels, with every name at its longest, from its creation or from an append."""
-    first, second = ({_longest_name(n + start): _longest_name(n) for n in range(MAX_LABELS)} for start in (100, 200))
+    """A run can have the most labels, with every name at its longest, from its creation or from an
+    append.
+    """
+    first, second = (
+        {_longest_name(n + start): _longest_name(n) for n in range(MAX_LABELS)}
+        for start in (100, 200)
+    )
     name = _longest_name(0)
-    lease = await ctx.leased(name, definition=name, status=name, labels=first, message=NewMessage(name, name, b""))
+    lease = await ctx.leased(
+        name, definition=name, status=name, labels=first, message=NewMessage(name, name, b"")
+    )
     expect.fields("the run", await ctx.runs.get(name), definition=name, status=name, labels=first)
     await ctx.events.append(Batch(lease, 0, [b"1"], labels=second))
-    expect.equal("a listing by all", await ctx.listed(definitions=[name], statuses=[name], labels=second), [name])
+    expect.equal(
+        "a listing by all",
+        await ctx.listed(definitions=[name], statuses=[name], labels=second),
+        [name],
+    )
 
 
 @check
 async def awkward_payloads(ctx: Context) -> None:
-    """Payloads are opaque, and come back as the same `bytes`. An empty message is not an acknowledged one."""
+    """Payloads are opaque, and come back as the same `bytes`.
+
+    An empty message is not an acknowledged one.
+    """
     lease = await ctx.leased(message=NewMessage("first", "d", b""))
     await ctx.events.append(Batch(lease, 0, PAYLOADS))
     await ctx.streams.append(lease, "out", 0, PAYLOADS)
@@ -167,12 +227,16 @@ async def awkward_payloads(ctx: Context) -> None:
 
 @check
 async def largest_event_and_batch(ctx: Context) -> None:
-    """An event of the largest size is accepted, in a batch of the largest size, and one read returns it all."""
+    """An event of the largest size is accepted, in a batch of the largest size, and one read
+    returns it all.
+    """
     lease, largest = await ctx.leased(), _largest_payload()
     payloads = [largest, largest[MAX_PAYLOAD * 2 - MAX_BATCH_BYTES :]]
     await ctx.events.append(Batch(lease, 0, payloads))
     await ctx.events.append(Batch(lease, 2, [b"next"]))
-    expect.equal("the log", _fingerprints(await ctx.log(lease.uid)), _fingerprints([*payloads, b"next"]))
+    expect.equal(
+        "the log", _fingerprints(await ctx.log(lease.uid)), _fingerprints([*payloads, b"next"])
+    )
 
 
 @check
@@ -180,7 +244,9 @@ async def largest_chunk(ctx: Context) -> None:
     """A chunk of the largest size is accepted."""
     lease, payloads = await ctx.leased(), [b"before", _largest_payload(), b"after"]
     await ctx.streams.append(lease, "out", 0, payloads)
-    expect.equal("the stream", _fingerprints(await ctx.chunks(lease.uid, "out")), _fingerprints(payloads))
+    expect.equal(
+        "the stream", _fingerprints(await ctx.chunks(lease.uid, "out")), _fingerprints(payloads)
+    )
 
 
 @check
@@ -204,7 +270,9 @@ async def longest_batch(ctx: Context) -> None:
     expect.equal("a read of the log", await ctx.log(lease.uid), payloads[:MAX_BATCH])
     expect.equal("a read of the stream", await ctx.chunks(lease.uid, "out"), payloads[:MAX_BATCH])
     expect.equal(
-        "the rest of the log", [event.seq for event in await ctx.events.read(lease.uid, MAX_BATCH)], [MAX_BATCH + 1]
+        "the rest of the log",
+        [event.seq for event in await ctx.events.read(lease.uid, MAX_BATCH)],
+        [MAX_BATCH + 1],
     )
 
 
@@ -212,8 +280,12 @@ async def longest_batch(ctx: Context) -> None:
 async def longest_page_and_claim(ctx: Context) -> None:
     """A page and a claim can each hold as many runs as a batch has payloads."""
     runs = await together(*(ctx.due() for _ in range(MAX_BATCH + 1)))
-    expect.equal("the listed ids", sorted(await ctx.listed(limit=MAX_BATCH)), sorted(run.id for run in runs))
-    expect.equal("the sizes of two claims", [len(await ctx.claim()), len(await ctx.claim())], [MAX_BATCH, 1])
+    expect.equal(
+        "the listed ids", sorted(await ctx.listed(limit=MAX_BATCH)), sorted(run.id for run in runs)
+    )
+    expect.equal(
+        "the sizes of two claims", [len(await ctx.claim()), len(await ctx.claim())], [MAX_BATCH, 1]
+    )
 
 
 @check
@@ -225,7 +297,11 @@ async def largest_numbers(ctx: Context) -> None:
     expect.equal("runs created before it", await ctx.listed(created_before=MAX_NUMBER), [])
     expect.equal("runs updated before then", await ctx.listed(updated_before=MAX_NUMBER), ["a"])
     page = await ctx.streams.read(uid, "out", MAX_NUMBER)
-    reads = [*await ctx.events.read(uid, MAX_NUMBER), *await ctx.queue.inbox(uid, MAX_NUMBER), *page.chunks]
+    reads = [
+        *await ctx.events.read(uid, MAX_NUMBER),
+        *await ctx.queue.inbox(uid, MAX_NUMBER),
+        *page.chunks,
+    ]
     expect.equal("reads from the largest position", reads, [])
     with expect.raises(Conflict, "an append after the largest seq"):
         await ctx.events.append(Batch(lease, MAX_NUMBER, [b"x"]))
@@ -248,7 +324,9 @@ async def largest_numbers(ctx: Context) -> None:
         await ctx.queue.claim([DEFINITION], 1, MAX_NUMBER)
 
 
-async def _expect_invalid(calls: dict[str, Callable[[Any], Awaitable[object]]], values: Iterable[object]) -> None:
+async def _expect_invalid(
+    calls: dict[str, Callable[[Any], Awaitable[object]]], values: Iterable[object]
+) -> None:
     for value in values:
         for what, call in calls.items():
             with expect.raises(Invalid, f"{what} = {value!r:.40}"):
@@ -257,7 +335,9 @@ async def _expect_invalid(calls: dict[str, Callable[[Any], Awaitable[object]]], 
 
 @check
 async def bad_names_are_invalid(ctx: Context) -> None:
-    """A name that is empty, too long, not a string, or holds a control character or a lone surrogate is Invalid."""
+    """A name that is empty, too long, not a string, or holds a control character or a lone
+    surrogate is Invalid.
+    """
     lease = await ctx.leased()
     calls: dict[str, Callable[[Any], Awaitable[object]]] = {
         "get with id": ctx.runs.get,
@@ -274,7 +354,10 @@ async def bad_names_are_invalid(ctx: Context) -> None:
 
 @check
 async def bad_uids_are_refused(ctx: Context) -> None:
-    """A uid that is not even a valid name is Invalid or names no run. It never raises a driver's error."""
+    """A uid that is not even a valid name is Invalid or names no run.
+
+    It never raises a driver's error.
+    """
     for uid in (name for name in BAD_NAMES if isinstance(name, str)):
         calls: dict[str, Awaitable[object]] = {
             "get_by_uid": ctx.get(uid),
@@ -313,7 +396,10 @@ async def bad_numbers_are_invalid(ctx: Context) -> None:
         "claim_run with lease_ms": lambda lease_ms: ctx.queue.claim_run(due.id, lease_ms),
         "renew with lease_ms": lambda lease_ms: ctx.queue.renew([lease], lease_ms),
     }
-    async with ctx.unchanged(uid, "requests with bad numbers"), ctx.unchanged(due.uid, "claims with bad numbers"):
+    async with (
+        ctx.unchanged(uid, "requests with bad numbers"),
+        ctx.unchanged(due.uid, "claims with bad numbers"),
+    ):
         await _expect_invalid(positions, (-1, MAX_NUMBER + 1, 0.5, "0"))
         await _expect_invalid(limits, (-1, 0, MAX_BATCH + 1, 1.5))
         await _expect_invalid(lengths, (-1, 0, MAX_NUMBER + 1, 1.5))
@@ -321,7 +407,9 @@ async def bad_numbers_are_invalid(ctx: Context) -> None:
 
 @check
 async def bad_chunks_are_invalid(ctx: Context) -> None:
-    """An append of no chunks, too many, too many bytes, or what is not bytes, is Invalid and stores none of them."""
+    """An append of no chunks, too many, too many bytes, or what is not bytes, is Invalid and stores
+    none of them.
+    """
     lease = await ctx.leased()
     cases: dict[str, list[Any]] = {
         "no chunks": [],

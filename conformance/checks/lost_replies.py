@@ -13,20 +13,28 @@ from world import Batch, Conflict, LeaseLost, Release
 
 @check
 async def repeated_batch_changes_nothing(ctx: Context) -> None:
-    """A batch that is stored already succeeds on any connection and changes nothing, even after later batches."""
+    """A batch that is stored already succeeds on any connection and changes nothing, even after
+    later batches.
+    """
     lease = await ctx.leased(events=1)
-    batch = Batch(lease, 1, [b"a", b"b"], status="early", labels={"age": "early"}, definition="early")
+    batch = Batch(
+        lease, 1, [b"a", b"b"], status="early", labels={"age": "early"}, definition="early"
+    )
     await ctx.events.append(batch)
     async with ctx.unchanged(lease.uid, "repeating the last batch"):
         await ctx.events.append(batch)
-    await ctx.events.append(Batch(lease, 3, [b"c"], status="late", labels={"age": "late"}, definition="late"))
+    await ctx.events.append(
+        Batch(lease, 3, [b"c"], status="late", labels={"age": "late"}, definition="late")
+    )
     async with ctx.unchanged(lease.uid, "repeating an earlier batch on another connection"):
         await (await ctx.connect()).events.append(batch)
 
 
 @check
 async def repeated_releasing_batch_changes_nothing(ctx: Context) -> None:
-    """A batch that released the lease can be repeated: it loses no later wake-up and ends no later lease."""
+    """A batch that released the lease can be repeated: it loses no later wake-up and ends no later
+    lease.
+    """
     old = await ctx.leased()
     batch = Batch(old, 0, [b"a"], release=Release(0, HOUR))
     await ctx.events.append(batch)
@@ -44,7 +52,13 @@ async def repeated_releasing_batch_changes_nothing(ctx: Context) -> None:
 async def other_payloads_are_no_repeat(ctx: Context) -> None:
     """A batch is a repeat only if every one of its payloads is stored, at its seq."""
     lease = await ctx.leased(events=2)
-    different = ((0, [b"x", b"2"]), (0, [b"1", b"x"]), (0, [b"1", b"2", b"3"]), (1, [b"2", b"3"]), (1, [b"1"]))
+    different = (
+        (0, [b"x", b"2"]),
+        (0, [b"1", b"x"]),
+        (0, [b"1", b"2", b"3"]),
+        (1, [b"2", b"3"]),
+        (1, [b"1"]),
+    )
     async with ctx.unchanged(lease.uid, "batches that only resemble the stored one"):
         for after, payloads in different:
             with expect.raises(Conflict, f"appending {payloads} after {after}"):
@@ -57,7 +71,9 @@ async def other_payloads_are_no_repeat(ctx: Context) -> None:
 
 @check
 async def other_token_is_no_repeat(ctx: Context) -> None:
-    """The same payloads under another token are no repeat, so that two workers never both think they wrote them."""
+    """The same payloads under another token are no repeat, so that two workers never both think
+    they wrote them.
+    """
     old = await ctx.leased(events=1)
     await ctx.streams.append(old, "out", 0, [b"1"])
     new = await ctx.take_over(old)
@@ -72,7 +88,9 @@ async def other_token_is_no_repeat(ctx: Context) -> None:
 
 @check
 async def repeated_chunks_change_nothing(ctx: Context) -> None:
-    """Chunks that are stored already under this token succeed, even once the stream is closed or the lease lost."""
+    """Chunks that are stored already under this token succeed, even once the stream is closed or
+    the lease lost.
+    """
     lease = await ctx.leased()
     repeat = partial(ctx.streams.append, lease, "out", 0, [b"1", b"2"])
     await repeat()
@@ -93,27 +111,41 @@ async def other_chunks_are_no_repeat(ctx: Context) -> None:
     lease = await ctx.leased()
     await ctx.streams.append(lease, "out", 0, [b"1", b"2"])
     async with ctx.unchanged(lease.uid, "chunks that only resemble the stored ones"):
-        for after, payloads in ((0, [b"x", b"2"]), (0, [b"1", b"x"]), (0, [b"1", b"2", b"3"]), (1, [b"1"])):
+        for after, payloads in (
+            (0, [b"x", b"2"]),
+            (0, [b"1", b"x"]),
+            (0, [b"1", b"2", b"3"]),
+            (1, [b"1"]),
+        ):
             with expect.raises(Conflict, f"appending {payloads} after {after}"):
                 await ctx.streams.append(lease, "out", after, payloads)
 
 
 @check
 async def repeat_may_overtake_the_original(ctx: Context) -> None:
-    """A write and its repeat may be in flight at once, on one connection or two. All succeed, and one is stored."""
+    """A write and its repeat may be in flight at once, on one connection or two.
+
+    All succeed, and one is stored.
+    """
     lease = await ctx.leased()
     writers = (ctx, ctx, await ctx.connect())
     payloads = [b"%d" % after for after in range(8)]
     for after, payload in enumerate(payloads):
-        await together(*(writer.events.append(Batch(lease, after, [payload])) for writer in writers))
-        await together(*(writer.streams.append(lease, "out", after, [payload]) for writer in writers))
+        await together(
+            *(writer.events.append(Batch(lease, after, [payload])) for writer in writers)
+        )
+        await together(
+            *(writer.streams.append(lease, "out", after, [payload]) for writer in writers)
+        )
     expect.equal("the log", await ctx.log(lease.uid), payloads)
     expect.equal("the stream", await ctx.chunks(lease.uid, "out"), payloads)
 
 
 @check
 async def cancelled_write_can_be_sent_again(ctx: Context) -> None:
-    """Wherever a caller is cancelled, the World stays usable, and sending the write again stores it once."""
+    """Wherever a caller is cancelled, the World stays usable, and sending the write again stores it
+    once.
+    """
     lease = await ctx.leased()
     keys = [str(turns) for turns in (1, 2, 3, 4, 6, 9, 15, 30, 60, 120)]
     for after, key in enumerate(keys):

@@ -18,7 +18,9 @@ SHRINK_SECONDS = 10
 
 @check
 async def random_scripts_match_the_memory_world(ctx: Context) -> None:
-    """Any sequence of operations gets the replies, and leaves the state, that it does on the memory World."""
+    """Any sequence of operations gets the replies, and leaves the state, that it does on the memory
+    World.
+    """
     loop, seed = asyncio.get_running_loop(), int(os.environ.get(SEED_VARIABLE) or 0)
     failures: list[Exception] = []
     stop_at = float("inf")
@@ -48,7 +50,9 @@ def _search(play: Callable[[list[Move]], None], seed: int, failures: list[Except
 
     small = strategies.integers(0, 5)
     operations = strategies.sampled_from([*OPERATIONS, "append", "append", "send", "claim"])
-    moves = strategies.builds(Move, operations, strategies.sampled_from([0, 0, 0, 1, 2]), small, small)
+    moves = strategies.builds(
+        Move, operations, strategies.sampled_from([0, 0, 0, 1, 2]), small, small
+    )
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
@@ -67,7 +71,8 @@ def _search(play: Callable[[list[Move]], None], seed: int, failures: list[Except
     try:
         search()
     except Exception:
-        # The last failure is the smallest. Hypothesis's own report may only say that shrinking ran out of time.
+        # The last failure is the smallest. Hypothesis's own report may only say that shrinking ran
+        # out of time.
         if not failures:
             raise
 
@@ -78,9 +83,15 @@ async def _compare(ctx: Context, script: list[Move], seed: int) -> None:
         try:
             for move in script:
                 played.append(f"{move.operation}{move[1:]}")
-                expect.equal("the reply to the last move", await tested.play(move), await reference.play(move))
+                expect.equal(
+                    "the reply to the last move",
+                    await tested.play(move),
+                    await reference.play(move),
+                )
             for got, expected in zip(await tested.state(), await reference.state(), strict=True):
                 expect.equal("the listing, or a run's record, log, inbox and stream", got, expected)
         except Violation as violation:
-            moves = f"The moves (see conformance.script; {SEED_VARIABLE}={seed}): {' '.join(played)}"
+            moves = (
+                f"The moves (see conformance.script; {SEED_VARIABLE}={seed}): {' '.join(played)}"
+            )
             raise Violation(f"{violation}\n{moves}") from None

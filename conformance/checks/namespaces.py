@@ -31,12 +31,21 @@ async def namespaces_share_nothing(ctx: Context) -> None:
 
 @check
 async def similar_names_stay_apart(ctx: Context) -> None:
-    """Any valid name is a namespace of its own, and destroying it spares those whose names extend or resemble it."""
+    """Any valid name is a namespace of its own, and destroying it spares those whose names extend
+    or resemble it.
+    """
     stem = f"0_{namespace_name()}"
     doomed = ctx.spare_namespace(stem)
-    names = [f"{stem}_runs", stem.replace("_", "x", 1), stem.ljust(39, "x") + "a", stem.ljust(39, "x") + "b"]
+    names = [
+        f"{stem}_runs",
+        stem.replace("_", "x", 1),
+        stem.ljust(39, "x") + "a",
+        stem.ljust(39, "x") + "b",
+    ]
     neighbours = {name: await ctx.neighbour(name) for name in names}
-    leases = {name: await neighbour.leased(name, events=1) for name, neighbour in neighbours.items()}
+    leases = {
+        name: await neighbour.leased(name, events=1) for name, neighbour in neighbours.items()
+    }
     async with doomed.open() as connection:
         await connection.create()
         await connection.world.destroy()
@@ -48,7 +57,9 @@ async def similar_names_stay_apart(ctx: Context) -> None:
 
 @check
 async def destroy_removes_everything(ctx: Context) -> None:
-    """A namespace that was destroyed opens empty, with nothing of its runs, not even those kept for forks."""
+    """A namespace that was destroyed opens empty, with nothing of its runs, not even those kept for
+    forks.
+    """
     namespace = ctx.spare_namespace()
     async with namespace.open() as before:
         parent = await before.leased(events=1)
@@ -62,12 +73,20 @@ async def destroy_removes_everything(ctx: Context) -> None:
         for uid in (parent.uid, fork.uid):
             await expect_purged(after, uid, "a run of a destroyed namespace")
         uid = (await after.create("fork")).uid
-        expect.that("the uid of a new run", uid not in (parent.uid, fork.uid), "one that was never used", uid)
+        expect.that(
+            "the uid of a new run",
+            uid not in (parent.uid, fork.uid),
+            "one that was never used",
+            uid,
+        )
 
 
 @check
 async def bad_namespace_is_invalid(ctx: Context) -> None:
-    """A namespace is 1 to 40 lower-case letters, digits or underscores. Building a World on another is Invalid."""
+    """A namespace is 1 to 40 lower-case letters, digits or underscores.
+
+    Building a World on another is Invalid.
+    """
     for name in ("", "x" * 41, "Upper", "a-b", "a.b", "a b", "a\n", "\u00e9"):
         with expect.raises(Invalid, f"the namespace {name!r}"):
             open_world(ctx.namespace.target, **{**ctx.namespace.settings, "namespace": name})

@@ -13,11 +13,15 @@ from world import Batch, Lease, LeaseLost, Release
 
 @check
 async def processes_share_the_queue(ctx: Context) -> None:
-    """Across processes, each due run is claimed once, and a send that races a release always leaves the run due."""
+    """Across processes, each due run is claimed once, and a send that races a release always leaves
+    the run due.
+    """
     async with peers(ctx.namespace, 2) as (first, second):
         await together(first.call(_create, "warm 1"), second.call(_create, "warm 2"))
         runs = await together(*(ctx.due() for _ in range(60)))
-        claimed = [uid for uids in await together(first.call(_drain), second.call(_drain)) for uid in uids]
+        claimed = [
+            uid for uids in await together(first.call(_drain), second.call(_drain)) for uid in uids
+        ]
         expect.equal("the claimed runs", sorted(claimed), sorted(run.uid for run in runs))
         leases = await together(*(ctx.leased() for _ in range(24)))
         for lap, lease in enumerate(leases):
@@ -27,11 +31,15 @@ async def processes_share_the_queue(ctx: Context) -> None:
 
 @check
 async def processes_fence_each_other(ctx: Context) -> None:
-    """Processes that keep taking a run from each other leave exactly the acknowledged events, under rising tokens."""
+    """Processes that keep taking a run from each other leave exactly the acknowledged events, under
+    rising tokens.
+    """
     run = await ctx.create()
     async with peers(ctx.namespace, 2) as rivals:
         await together(*(rival.call(_create, f"warm {n}") for n, rival in enumerate(rivals)))
-        written = await together(*(rival.call(_contend, run.id, b"%d" % n) for n, rival in enumerate(rivals)))
+        written = await together(
+            *(rival.call(_contend, run.id, b"%d" % n) for n, rival in enumerate(rivals))
+        )
     log = [(event.seq, event.token, event.payload) for event in await ctx.events.read(run.uid)]
     expect.equal("the log", log, sorted(event for events in written for event in events))
     tokens = [token for _, token, _ in log]
@@ -40,7 +48,9 @@ async def processes_fence_each_other(ctx: Context) -> None:
 
 @check
 async def processes_open_a_new_namespace_at_once(ctx: Context) -> None:
-    """Processes that create the schema at the same time succeed, even if one of them is killed meanwhile."""
+    """Processes that create the schema at the same time succeed, even if one of them is killed
+    meanwhile.
+    """
     namespace = ctx.spare_namespace()
     async with peers(namespace, 3) as (first, second, victim):
 
@@ -55,7 +65,9 @@ async def processes_open_a_new_namespace_at_once(ctx: Context) -> None:
 
 @check
 async def acknowledged_writes_survive_sigkill(ctx: Context) -> None:
-    """After SIGKILL of a writer, all that it was acknowledged is stored, no batch is partial, and another goes on."""
+    """After SIGKILL of a writer, all that it was acknowledged is stored, no batch is partial, and
+    another goes on.
+    """
     for pause in (0, 0.002):
         lease, done = await ctx.leased(), 3
         async with peers(ctx.namespace, 1) as [writer]:
@@ -68,7 +80,9 @@ async def acknowledged_writes_survive_sigkill(ctx: Context) -> None:
         log, chunks = await ctx.log(lease.uid), await ctx.chunks(lease.uid, "out")
         for what, stored in (("the log", log), ("the stream", chunks)):
             laps = done + (len(stored) > 3 * done)
-            expect.equal(what, stored, [payload for lap in range(laps) for payload in _payloads(lap)])
+            expect.equal(
+                what, stored, [payload for lap in range(laps) for payload in _payloads(lap)]
+            )
         expect.between("the number of messages", len(await ctx.inbox(lease.uid)), done, done + 1)
         await ctx.events.append(Batch(successor, len(log), [b"next"]))
         await ctx.streams.append(successor, "out", len(chunks), [b"next"])

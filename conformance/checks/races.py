@@ -29,7 +29,9 @@ async def one_create_wins(ctx: Context) -> None:
         )
         winners = [n for n, reply in enumerate(replies) if reply.new]
         expect.equal("the number of new runs", len(winners), 1)
-        expect.equal("who has a lease", [n for n, reply in enumerate(replies) if reply.lease], winners)
+        expect.equal(
+            "who has a lease", [n for n, reply in enumerate(replies) if reply.lease], winners
+        )
         uid = (await ctx.runs.get(str(lap))).uid
         expect.equal("the uids in the replies", {reply.run.uid for reply in replies}, {uid})
         expect.equal("the inbox", await ctx.inbox(uid), [b"%d" % winners[0]])
@@ -41,7 +43,9 @@ async def crossed_groups_do_not_deadlock(ctx: Context) -> None:
     other = await ctx.connect()
     for lap in range(4):
         requests = [new_run(f"{lap} {n}", lease_ms=HOUR) for n in range(12)]
-        replies = await together(*map(ctx.runs.create, requests), *map(other.runs.create, requests[::-1]))
+        replies = await together(
+            *map(ctx.runs.create, requests), *map(other.runs.create, requests[::-1])
+        )
         leases = [reply.lease for reply in replies if reply.lease]
         expect.equal("the number of leases", len(leases), 12)
         batches = [Batch(lease, 0, [b"1"]) for lease in leases]
@@ -79,15 +83,21 @@ async def one_claim_wins(ctx: Context) -> None:
     for lap in range(LAPS):
         run = await ctx.due()
         by_id, claims = await race(
-            lap, together(first.queue.claim_run(run.id, HOUR), second.queue.claim_run(run.id, HOUR)), third.claim()
+            lap,
+            together(first.queue.claim_run(run.id, HOUR), second.queue.claim_run(run.id, HOUR)),
+            third.claim(),
         )
         tokens = [claim.lease.token for claim in (*by_id, *claims) if claim]
-        expect.equal("the tokens of the claims that succeeded", tokens, [(await ctx.get(run.uid)).token])
+        expect.equal(
+            "the tokens of the claims that succeeded", tokens, [(await ctx.get(run.uid)).token]
+        )
 
 
 @check
 async def one_append_wins(ctx: Context) -> None:
-    """Of appends that race for a seq or a position, one is stored whole and the others raise Conflict."""
+    """Of appends that race for a seq or a position, one is stored whole and the others raise
+    Conflict.
+    """
     writers, lease = await _connections(ctx), await ctx.leased()
     log: list[bytes] = []
     chunks: list[bytes] = []
@@ -96,7 +106,13 @@ async def one_append_wins(ctx: Context) -> None:
         pairs = list(zip(writers, batches, strict=True))
         for stored, appends in (
             (log, (writer.events.append(Batch(lease, len(log), batch)) for writer, batch in pairs)),
-            (chunks, (writer.streams.append(lease, "out", len(chunks), batch) for writer, batch in pairs)),
+            (
+                chunks,
+                (
+                    writer.streams.append(lease, "out", len(chunks), batch)
+                    for writer, batch in pairs
+                ),
+            ),
         ):
             got = await together(*(outcome(append, Conflict) for append in appends))
             expect.equal("the number of appends that succeeded", got.count(None), 1)
@@ -107,7 +123,9 @@ async def one_append_wins(ctx: Context) -> None:
 
 @check
 async def takeover_fences_writes_in_flight(ctx: Context) -> None:
-    """A write that races a takeover is either refused, or stored before it and shown in the new claim."""
+    """A write that races a takeover is either refused, or stored before it and shown in the new
+    claim.
+    """
     other = await ctx.connect()
     for lap in range(LAPS):
         lease = await ctx.leased(str(lap))
@@ -130,13 +148,21 @@ async def renewal_or_takeover(ctx: Context) -> None:
         lease = await ctx.leased()
         await ctx.expire(lease)
         lengths, claims = await race(lap, ctx.queue.renew([lease], HOUR), other.claim())
-        holders = [claim.lease.token for claim in claims] + ([] if lengths[0] is None else [lease.token])
-        expect.equal("the tokens that were told they hold the run", holders, [(await ctx.get(lease.uid)).token])
+        holders = [claim.lease.token for claim in claims] + (
+            [] if lengths[0] is None else [lease.token]
+        )
+        expect.equal(
+            "the tokens that were told they hold the run",
+            holders,
+            [(await ctx.get(lease.uid)).token],
+        )
 
 
 @check
 async def no_wake_up_is_lost(ctx: Context) -> None:
-    """A message that races a release, or a releasing append, leaves the run due whichever lands first."""
+    """A message that races a release, or a releasing append, leaves the run due whichever lands
+    first.
+    """
     other = await ctx.connect()
     for lap in range(2 * LAPS):
         lease = await ctx.leased()
@@ -151,7 +177,9 @@ async def no_wake_up_is_lost(ctx: Context) -> None:
 
 @check
 async def sends_commit_in_order(ctx: Context) -> None:
-    """Racing messages get gap-free positions, and a reader never sees one before all that precede it."""
+    """Racing messages get gap-free positions, and a reader never sees one before all that precede
+    it.
+    """
     senders, run = await _connections(ctx), await ctx.create()
     positions: dict[str, int] = {}
 
@@ -163,13 +191,19 @@ async def sends_commit_in_order(ctx: Context) -> None:
         while True:
             length = (await ctx.get(run.uid)).inbox_length
             seen = [entry.position for entry in await ctx.queue.inbox(run.uid)]
-            expect.equal("the positions that a reader sees", seen, list(range(1, max(length, len(seen)) + 1)))
+            expect.equal(
+                "the positions that a reader sees", seen, list(range(1, max(length, len(seen)) + 1))
+            )
             await spin(1)
 
     async with background(watch()):
         await together(*map(send, range(6)))
     expect.equal("the positions in the receipts", sorted(positions.values()), list(range(1, 49)))
-    expect.equal("the inbox", {entry.key: entry.position for entry in await ctx.queue.inbox(run.uid)}, positions)
+    expect.equal(
+        "the inbox",
+        {entry.key: entry.position for entry in await ctx.queue.inbox(run.uid)},
+        positions,
+    )
 
 
 @check
@@ -178,11 +212,21 @@ async def one_message_a_key(ctx: Context) -> None:
     senders, run = await _connections(ctx) * 2, await ctx.create()
     for lap in range(LAPS):
         receipts = await together(
-            *(sender.queue.send(run.uid, NewMessage(str(lap), str(n), b"%d" % n)) for n, sender in enumerate(senders))
+            *(
+                sender.queue.send(run.uid, NewMessage(str(lap), str(n), b"%d" % n))
+                for n, sender in enumerate(senders)
+            )
         )
-        stored = [(entry.position, entry.digest, entry.payload) for entry in await ctx.queue.inbox(run.uid, lap)]
+        stored = [
+            (entry.position, entry.digest, entry.payload)
+            for entry in await ctx.queue.inbox(run.uid, lap)
+        ]
         for receipt in receipts:
-            expect.equal("the new messages", stored, [(receipt.position, receipt.digest, receipt.digest.encode())])
+            expect.equal(
+                "the new messages",
+                stored,
+                [(receipt.position, receipt.digest, receipt.digest.encode())],
+            )
 
 
 @check
@@ -199,13 +243,17 @@ async def concurrent_writes_lose_no_update(ctx: Context) -> None:
         ]
         await together(*writes)
         run, count = await ctx.get(lease.uid), lap + 1
-        expect.fields("the run", run, last_seq=count, streams={"a": count, "b": count}, inbox_length=count)
+        expect.fields(
+            "the run", run, last_seq=count, streams={"a": count, "b": count}, inbox_length=count
+        )
         expect.equal("the inbox", await ctx.inbox(lease.uid), [*[None] * lap, b"%d" % lap])
 
 
 @check
 async def readers_see_whole_batches(ctx: Context) -> None:
-    """A reader on another connection sees all of a batch or none, and a record never runs ahead of the log."""
+    """A reader on another connection sees all of a batch or none, and a record never runs ahead of
+    the log.
+    """
     reader, lease = await ctx.connect(), await ctx.leased(status="0")
 
     async def watch() -> None:
@@ -213,14 +261,24 @@ async def readers_see_whole_batches(ctx: Context) -> None:
             run = await reader.get(lease.uid)
             expect.fields("the run", run, status=str(run.last_seq))
             seqs = [event.seq for event in await reader.events.read(lease.uid)]
-            whole = seqs == list(range(1, len(seqs) + 1)) and len(seqs) % 5 == 0 and len(seqs) >= run.last_seq
-            expect.that("the seqs", whole, f"whole batches of 5, from 1 to {run.last_seq} or more", seqs)
+            whole = (
+                seqs == list(range(1, len(seqs) + 1))
+                and len(seqs) % 5 == 0
+                and len(seqs) >= run.last_seq
+            )
+            expect.that(
+                "the seqs", whole, f"whole batches of 5, from 1 to {run.last_seq} or more", seqs
+            )
             await spin(1)
 
     async with background(watch()):
         for after in range(0, 5 * 2 * LAPS, 5):
             await ctx.events.append(Batch(lease, after, [b"x"] * 5, status=str(after + 5)))
-            expect.fields("the run, once the append has returned", await reader.get(lease.uid), last_seq=after + 5)
+            expect.fields(
+                "the run, once the append has returned",
+                await reader.get(lease.uid),
+                last_seq=after + 5,
+            )
 
 
 @check
@@ -235,7 +293,9 @@ async def ended_means_nothing_follows(ctx: Context) -> None:
     async def read(name: str) -> None:
         while not (page := await reader.streams.read(lease.uid, name)).ended:
             await spin(1)
-        expect.equal("the chunks of the page that ended", [chunk.payload for chunk in page.chunks], [b"last"])
+        expect.equal(
+            "the chunks of the page that ended", [chunk.payload for chunk in page.chunks], [b"last"]
+        )
 
     for lap in range(LAPS):
         async with background(read(str(lap))) as reading:
@@ -245,7 +305,10 @@ async def ended_means_nothing_follows(ctx: Context) -> None:
 
 @check
 async def close_fences_chunks_in_flight(ctx: Context) -> None:
-    """An append that races a close or a drop lands before it or is refused. It never revives the stream."""
+    """An append that races a close or a drop lands before it or is refused.
+
+    It never revives the stream.
+    """
     other, lease = await ctx.connect(), await ctx.leased()
     for lap in range(LAPS):
         name = f"closed {lap}"
@@ -253,24 +316,34 @@ async def close_fences_chunks_in_flight(ctx: Context) -> None:
         refusal, _ = await race(lap, append, other.streams.close(lease, name))
         page = await ctx.streams.read(lease.uid, name)
         expect.equal(
-            "(length, ended) of the closed stream", (len(page.chunks), page.ended), (0 if refusal else 1, True)
+            "(length, ended) of the closed stream",
+            (len(page.chunks), page.ended),
+            (0 if refusal else 1, True),
         )
         name = f"dropped {lap}"
-        await race(lap, outcome(ctx.streams.append(lease, name, 0, [b"x"]), NotFound), other.streams.drop(lease, name))
+        await race(
+            lap,
+            outcome(ctx.streams.append(lease, name, 0, [b"x"]), NotFound),
+            other.streams.drop(lease, name),
+        )
         with expect.raises(NotFound, "reading the dropped stream"):
             await ctx.streams.read(lease.uid, name)
 
 
 @check
 async def fork_or_delete(ctx: Context) -> None:
-    """A fork that races its parent's deletion either keeps the parent readable, or raises NotFound and is not made."""
+    """A fork that races its parent's deletion either keeps the parent readable, or raises NotFound
+    and is not made.
+    """
     other = await ctx.connect()
     for lap in range(2 * LAPS):
         parent = await ctx.leased(events=2)
         fork = outcome(ctx.runs.create(new_run("fork", parent=Parent(parent.uid, 2))), NotFound)
         created, _ = await race(lap, fork, other.runs.delete(parent.uid))
         if created is not NotFound:
-            expect.equal("the parent's log", await outcome(ctx.log(parent.uid), NotFound), [b"1", b"2"])
+            expect.equal(
+                "the parent's log", await outcome(ctx.log(parent.uid), NotFound), [b"1", b"2"]
+            )
             await ctx.runs.delete(created.run.uid)
         expect.equal("the runs that are left", await ctx.listed(), [])
         await expect_purged(ctx, parent.uid, "a parent with no fork left")
@@ -278,7 +351,9 @@ async def fork_or_delete(ctx: Context) -> None:
 
 @check
 async def racing_deletes_purge_the_family(ctx: Context) -> None:
-    """When a run and all its descendants are deleted at once, each is purged, whichever delete comes last."""
+    """When a run and all its descendants are deleted at once, each is purged, whichever delete
+    comes last.
+    """
     connections = await _connections(ctx)
     for lap in range(LAPS):
         uids = [(await ctx.create()).uid]
@@ -293,7 +368,10 @@ async def racing_deletes_purge_the_family(ctx: Context) -> None:
 
 @check
 async def delete_is_final(ctx: Context) -> None:
-    """Writes and claims that race a delete land before it or are refused. None brings the run back."""
+    """Writes and claims that race a delete land before it or are refused.
+
+    None brings the run back.
+    """
     other = await ctx.connect()
     for lap in range(LAPS):
         lease = await ctx.leased("a")
@@ -305,12 +383,16 @@ async def delete_is_final(ctx: Context) -> None:
         ]
         await race(lap, together(*writes), other.runs.delete(lease.uid))
         await expect_purged(ctx, lease.uid, "the deleted run")
-        expect.equal("the listing and the due runs", (await ctx.listed(), await ctx.claim_uids()), ([], []))
+        expect.equal(
+            "the listing and the due runs", (await ctx.listed(), await ctx.claim_uids()), ([], [])
+        )
 
 
 @check
 async def create_or_delete(ctx: Context) -> None:
-    """A create that races the deletion of its id's run returns the old run, or makes a new one that stays."""
+    """A create that races the deletion of its id's run returns the old run, or makes a new one that
+    stays.
+    """
     other = await ctx.connect()
     for lap in range(2 * LAPS):
         old = await ctx.create(str(lap))
@@ -322,7 +404,9 @@ async def create_or_delete(ctx: Context) -> None:
 
 @check
 async def paging_under_churn(ctx: Context) -> None:
-    """While other connections create and delete runs, paging yields each lasting run once, in order."""
+    """While other connections create and delete runs, paging yields each lasting run once, in
+    order.
+    """
     other = await ctx.connect()
     lasting, passing = [], []
     for index in range(15):
@@ -338,5 +422,7 @@ async def paging_under_churn(ctx: Context) -> None:
         while not churning.done():
             for step in (1, -1):
                 ids = await ctx.listed(limit=2, newest_first=step < 0)
-                expect.equal("the lasting runs", [id for id in ids if id in lasting], lasting[::step])
+                expect.equal(
+                    "the lasting runs", [id for id in ids if id in lasting], lasting[::step]
+                )
             await spin(1)

@@ -10,13 +10,25 @@ from world import Batch, Lease, Message, NewRun, NotFound, Receipt, Release
 
 @check
 async def create_stores_the_record(ctx: Context) -> None:
-    """A new run has what it was created with, no events, streams, messages, lease or wake-up, and reads back so."""
+    """A new run has what it was created with, no events, streams, messages, lease or wake-up, and
+    reads back so.
+    """
     created = await ctx.runs.create(NewRun("a", "report", "waiting", {"team": "ops"}))
     run = created.run
     expect.fields("the reply", created, new=True, lease=None)
-    expect.fields("the run", run, id="a", definition="report", status="waiting", labels={"team": "ops"}, parent=None)
+    expect.fields(
+        "the run",
+        run,
+        id="a",
+        definition="report",
+        status="waiting",
+        labels={"team": "ops"},
+        parent=None,
+    )
     expect.fields("the run", run, last_seq=0, streams={}, inbox_length=0, acknowledged=0)
-    expect.fields("the run", run, token=0, held=False, due_at=None, deleted=False, updated_at=run.created_at)
+    expect.fields(
+        "the run", run, token=0, held=False, due_at=None, deleted=False, updated_at=run.created_at
+    )
     expect.same_run("the run, by id", await ctx.runs.get("a"), run)
     expect.same_run("the run, by uid", await ctx.get(run.uid), run)
     expect.equal("its log and inbox", (await ctx.log(run.uid), await ctx.inbox(run.uid)), ([], []))
@@ -28,7 +40,12 @@ async def uids_are_distinct_hex(ctx: Context) -> None:
     """A uid is 32 lower-case hex digits, and no two runs share one."""
     uids = [(await ctx.create()).uid for _ in range(10)]
     for uid in uids:
-        expect.that("a uid", isinstance(uid, str) and bool(re.fullmatch("[0-9a-f]{32}", uid)), "32 hex digits", uid)
+        expect.that(
+            "a uid",
+            isinstance(uid, str) and bool(re.fullmatch("[0-9a-f]{32}", uid)),
+            "32 hex digits",
+            uid,
+        )
     expect.equal("the number of distinct uids", len(set(uids)), 10)
 
 
@@ -39,14 +56,22 @@ async def create_stores_the_first_message(ctx: Context) -> None:
     run = await ctx.create(message=first)
     expect.fields("the run", run, inbox_length=1, acknowledged=0, held=False)
     expect.between("due_at", run.due_at, run.created_at - 1, await ctx.now() + 1)
-    expect.equal("the inbox", list(await ctx.queue.inbox(run.uid)), [Message(1, "first", first.digest, b"first")])
-    expect.equal("the receipt for its key", await ctx.queue.send(run.uid, first), Receipt(1, first.digest))
+    expect.equal(
+        "the inbox",
+        list(await ctx.queue.inbox(run.uid)),
+        [Message(1, "first", first.digest, b"first")],
+    )
+    expect.equal(
+        "the receipt for its key", await ctx.queue.send(run.uid, first), Receipt(1, first.digest)
+    )
     expect.equal("the due runs", await ctx.claim_uids(), [run.uid])
 
 
 @check
 async def create_can_lease(ctx: Context) -> None:
-    """A run that is created leased is held for that long, even with a first message, and its lease writes."""
+    """A run that is created leased is held for that long, even with a first message, and its lease
+    writes.
+    """
     for first in (None, message("first")):
         created = await ctx.runs.create(new_run(message=first, lease_ms=HOUR))
         run, lease = created.run, expect.present("the lease", created.lease)
@@ -61,7 +86,9 @@ async def create_can_lease(ctx: Context) -> None:
 
 @check
 async def create_is_idempotent_on_id(ctx: Context) -> None:
-    """Creating an id that is taken returns that run untouched, with no lease, whatever the request says."""
+    """Creating an id that is taken returns that run untouched, with no lease, whatever the request
+    says.
+    """
     run = await ctx.create("a", labels={"team": "ops"})
     other = NewRun("a", "other", "other", {"x": "y"}, message("first"), lease_ms=HOUR, created_at=5)
     async with ctx.unchanged(run.uid, "a second create"):
@@ -78,7 +105,14 @@ async def create_returns_the_run_as_it_is_now(ctx: Context) -> None:
     await ctx.streams.append(lease, "out", 0, [b"1"])
     again = await ctx.runs.create(new_run("a", lease_ms=HOUR))
     expect.fields("the reply", again, new=False, lease=None)
-    expect.fields("the run in the reply", again.run, uid=lease.uid, last_seq=2, streams={"out": 1}, token=lease.token)
+    expect.fields(
+        "the run in the reply",
+        again.run,
+        uid=lease.uid,
+        last_seq=2,
+        streams={"out": 1},
+        token=lease.token,
+    )
 
 
 @check
@@ -121,10 +155,14 @@ async def events_and_messages_move_updated_at(ctx: Context) -> None:
     created_at = (await ctx.get(lease.uid)).created_at
     start = await ctx.tick()
     await ctx.events.append(Batch(lease, 0, [b"1"]))
-    expect.between("updated_at after an event", (await ctx.get(lease.uid)).updated_at, start, await ctx.now())
+    expect.between(
+        "updated_at after an event", (await ctx.get(lease.uid)).updated_at, start, await ctx.now()
+    )
     start = await ctx.tick(1)
     await ctx.queue.send(lease.uid, message("m"))
-    expect.between("updated_at after a message", (await ctx.get(lease.uid)).updated_at, start, await ctx.now())
+    expect.between(
+        "updated_at after a message", (await ctx.get(lease.uid)).updated_at, start, await ctx.now()
+    )
     expect.fields("the run", await ctx.get(lease.uid), created_at=created_at)
 
 
@@ -144,7 +182,9 @@ async def nothing_else_moves_updated_at(ctx: Context) -> None:
 
 @check
 async def records_are_snapshots(ctx: Context) -> None:
-    """A record is the run at one instant, and a World keeps no hold on the caller's dicts and lists."""
+    """A record is the run at one instant, and a World keeps no hold on the caller's dicts and
+    lists.
+    """
     labels, payloads = {"team": "ops"}, [b"1"]
     lease = await ctx.leased(labels=labels)
     labels["team"] = "dev"

@@ -12,12 +12,16 @@ POLL = 0.01
 """Short, as no check may count on hints."""
 
 
-async def _page(ctx: Context, uid: str, name: str, after: int = 0, limit: int = MAX_BATCH) -> tuple[list[bytes], bool]:
+async def _page(
+    ctx: Context, uid: str, name: str, after: int = 0, limit: int = MAX_BATCH
+) -> tuple[list[bytes], bool]:
     page = await ctx.streams.read(uid, name, after, limit)
     return [chunk.payload for chunk in page.chunks], page.ended
 
 
-async def _follow(ctx: Context, uid: str, seen: list[bytes], after: int = 0, poll: float = POLL) -> None:
+async def _follow(
+    ctx: Context, uid: str, seen: list[bytes], after: int = 0, poll: float = POLL
+) -> None:
     async with aclosing(ctx.streams.follow(uid, "out", after, poll)) as chunks:
         async for chunk in chunks:
             expect.equal("the position of the next chunk", chunk.position, after + len(seen) + 1)
@@ -26,13 +30,20 @@ async def _follow(ctx: Context, uid: str, seen: list[bytes], after: int = 0, pol
 
 @check
 async def positions_have_no_gaps(ctx: Context) -> None:
-    """Positions start at 1 and go on without a gap across appends and leases. Each chunk has its writer's token."""
+    """Positions start at 1 and go on without a gap across appends and leases.
+
+    Each chunk has its writer's token.
+    """
     first = await ctx.leased()
     await ctx.streams.append(first, "out", 0, [b"a", b"b"])
     second = await ctx.take_over(first)
     await ctx.streams.append(second, "out", 2, [b"c"])
     page = await ctx.streams.read(first.uid, "out")
-    stored = [Chunk(1, first.token, b"a"), Chunk(2, first.token, b"b"), Chunk(3, second.token, b"c")]
+    stored = [
+        Chunk(1, first.token, b"a"),
+        Chunk(2, first.token, b"b"),
+        Chunk(3, second.token, b"c"),
+    ]
     expect.equal("the stream", (list(page.chunks), page.ended), (stored, False))
 
 
@@ -69,7 +80,9 @@ async def run_shows_lengths(ctx: Context) -> None:
 
 @check
 async def read_any_window(ctx: Context) -> None:
-    """A read gives the next `limit` chunks, and says `ended` just when the stream is closed and nothing follows."""
+    """A read gives the next `limit` chunks, and says `ended` just when the stream is closed and
+    nothing follows.
+    """
     lease = await ctx.leased()
     chunks = [b"%d" % position for position in range(1, 12)]
     for start, end in ((0, 3), (3, 4), (4, 11)):
@@ -87,7 +100,9 @@ async def read_any_window(ctx: Context) -> None:
 
 @check
 async def unwritten_is_empty_and_open(ctx: Context) -> None:
-    """A stream that was not written yet is empty and open, but one of a missing run raises NotFound."""
+    """A stream that was not written yet is empty and open, but one of a missing run raises
+    NotFound.
+    """
     run = await ctx.create("a")
     for after in (0, 5):
         expect.equal("the page", await _page(ctx, run.uid, "out", after), ([], False))
@@ -98,7 +113,9 @@ async def unwritten_is_empty_and_open(ctx: Context) -> None:
 
 @check
 async def wrong_position_conflicts(ctx: Context) -> None:
-    """An append whose `after` is not the stream's length raises Conflict, and neither changes nor creates it."""
+    """An append whose `after` is not the stream's length raises Conflict, and neither changes nor
+    creates it.
+    """
     lease = await ctx.leased()
     await ctx.streams.append(lease, "out", 0, [b"1", b"2"])
     async with ctx.unchanged(lease.uid, "appends at wrong positions"):
@@ -109,7 +126,10 @@ async def wrong_position_conflicts(ctx: Context) -> None:
 
 @check
 async def close_is_final(ctx: Context) -> None:
-    """A closed stream, even an empty one, keeps its chunks and refuses more under any lease. Closing again is quiet."""
+    """A closed stream, even an empty one, keeps its chunks and refuses more under any lease.
+
+    Closing again is quiet.
+    """
     lease = await ctx.leased()
     await ctx.streams.append(lease, "out", 0, [b"1"])
     for name, chunks in (("out", [b"1"]), ("empty", [])):
@@ -123,7 +143,10 @@ async def close_is_final(ctx: Context) -> None:
 
 @check
 async def drop_retires_the_name(ctx: Context) -> None:
-    """A dropped stream, written or not, is NotFound to read, append and close for good. Dropping again is quiet."""
+    """A dropped stream, written or not, is NotFound to read, append and close for good.
+
+    Dropping again is quiet.
+    """
     lease = await ctx.leased()
     await ctx.streams.append(lease, "open", 0, [b"1"])
     await ctx.streams.append(lease, "closed", 0, [b"1"])
@@ -160,7 +183,9 @@ async def lease_lost_comes_first(ctx: Context) -> None:
 
 @check
 async def follow_yields_chunks_as_they_come(ctx: Context) -> None:
-    """A follower on any connection gets each chunk once, in order, before the stream is closed, and ends with it."""
+    """A follower on any connection gets each chunk once, in order, before the stream is closed, and
+    ends with it.
+    """
     lease = await ctx.leased()
     seen: list[bytes] = []
 
@@ -169,9 +194,13 @@ async def follow_yields_chunks_as_they_come(ctx: Context) -> None:
 
     async with background(_follow(await ctx.connect(), lease.uid, seen)) as follower:
         await ctx.streams.append(lease, "out", 0, [b"1"])
-        await expect.eventually("that the follower gets the first chunk", count, lambda length: length >= 1)
+        await expect.eventually(
+            "that the follower gets the first chunk", count, lambda length: length >= 1
+        )
         await ctx.streams.append(lease, "out", 1, [b"2", b"3"])
-        await expect.eventually("that the follower gets three chunks", count, lambda length: length >= 3)
+        await expect.eventually(
+            "that the follower gets three chunks", count, lambda length: length >= 3
+        )
         await ctx.streams.append(lease, "out", 3, [b"4"])
         await ctx.streams.close(lease, "out")
         await follower
@@ -180,7 +209,9 @@ async def follow_yields_chunks_as_they_come(ctx: Context) -> None:
 
 @check
 async def follow_resumes_from_any_position(ctx: Context) -> None:
-    """Following a closed stream yields all that is past `after`, over as many reads as it takes, without a poll."""
+    """Following a closed stream yields all that is past `after`, over as many reads as it takes,
+    without a poll.
+    """
     lease = await ctx.leased()
     chunks = [b"%d" % position for position in range(MAX_BATCH + 2)]
     await ctx.streams.append(lease, "out", 0, chunks[:2])
@@ -204,5 +235,11 @@ async def follow_raises_as_read_does(ctx: Context) -> None:
         async with aclosing(other.streams.follow(lease.uid, "out", poll=POLL)) as chunks:
             await anext(chunks)
             async with background(outcome(anext(chunks, None), NotFound)) as waiting:
-                await (ctx.streams.drop(lease, "out") if ending == "drop" else ctx.runs.delete(lease.uid))
-                expect.equal(f"what a waiting follower gets after a {ending}", await waiting, NotFound)
+                await (
+                    ctx.streams.drop(lease, "out")
+                    if ending == "drop"
+                    else ctx.runs.delete(lease.uid)
+                )
+                expect.equal(
+                    f"what a waiting follower gets after a {ending}", await waiting, NotFound
+                )

@@ -8,11 +8,15 @@ from conformance.registry import check
 from world import Batch, Lease, Release
 
 
-async def _releases(ctx: Context) -> AsyncIterator[tuple[str, Lease, Callable[[Lease, Release], Awaitable[None]]]]:
+async def _releases(
+    ctx: Context,
+) -> AsyncIterator[tuple[str, Lease, Callable[[Lease, Release], Awaitable[None]]]]:
     """A held run for each way to release one, as the two must agree."""
 
     async def by_append(lease: Lease, release: Release) -> None:
-        await ctx.events.append(Batch(lease, (await ctx.get(lease.uid)).last_seq, [b"last"], release=release))
+        await ctx.events.append(
+            Batch(lease, (await ctx.get(lease.uid)).last_seq, [b"last"], release=release)
+        )
 
     yield "a release", await ctx.leased(), ctx.queue.release
     yield "a releasing append", await ctx.leased(), by_append
@@ -20,7 +24,9 @@ async def _releases(ctx: Context) -> AsyncIterator[tuple[str, Lease, Callable[[L
 
 @check
 async def send_wakes_whatever_the_status(ctx: Context) -> None:
-    """A message makes a run with no wake-up due at once, whatever its status, and leaves the status alone."""
+    """A message makes a run with no wake-up due at once, whatever its status, and leaves the status
+    alone.
+    """
     for status in ("pending", "completed", "failed", "cancelled", "blocked"):
         run = await ctx.create(status=status)
         async with ctx.due_in(run.uid, 0, f"a message to a {status} run"):
@@ -57,7 +63,9 @@ async def send_keeps_the_lease(ctx: Context) -> None:
         due_at = (await ctx.get(lease.uid)).due_at
         await ctx.queue.send(lease.uid, message("m"))
         run = await ctx.get(lease.uid)
-        expect.fields(f"the run (expired={expired})", run, held=True, token=lease.token, due_at=due_at)
+        expect.fields(
+            f"the run (expired={expired})", run, held=True, token=lease.token, due_at=due_at
+        )
         expect.equal("the due runs", await ctx.claim_uids(), [lease.uid] if expired else [])
 
 
@@ -84,13 +92,18 @@ async def release_without_a_delay_parks(ctx: Context) -> None:
 
 @check
 async def release_sets_the_wake_up(ctx: Context) -> None:
-    """A release makes the run due after its delay, on the server's clock. A delay of 0 means at once."""
+    """A release makes the run due after its delay, on the server's clock.
+
+    A delay of 0 means at once.
+    """
     for delay_ms in (0, 2 * HOUR):
         async for how, lease, release in _releases(ctx):
             async with ctx.due_in(lease.uid, delay_ms, f"{how} with a delay of {delay_ms}"):
                 await release(lease, Release(0, delay_ms))
             expect.fields(f"the run after {how}", await ctx.get(lease.uid), held=False)
-            expect.equal(f"the due runs after {how}", await ctx.claim_uids(), [] if delay_ms else [lease.uid])
+            expect.equal(
+                f"the due runs after {how}", await ctx.claim_uids(), [] if delay_ms else [lease.uid]
+            )
 
 
 @check
@@ -112,7 +125,11 @@ async def unseen_message_overrides_the_release(ctx: Context) -> None:
             for key in ("seen", "unseen"):
                 await ctx.queue.send(lease.uid, message(key))
             await release(lease, Release(1, delay_ms))
-            expect.equal(f"the due runs after {how} with a delay of {delay_ms}", await ctx.claim_uids(), [lease.uid])
+            expect.equal(
+                f"the due runs after {how} with a delay of {delay_ms}",
+                await ctx.claim_uids(),
+                [lease.uid],
+            )
 
 
 @check

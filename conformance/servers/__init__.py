@@ -1,4 +1,5 @@
-"""Real, throwaway database servers for tests, on Linux and macOS: `with Postgres() as server: ... server.url`.
+"""Real, throwaway database servers for tests, on Linux and macOS: `with Postgres() as server: ...
+server.url`.
 
 To add one, subclass `Server` in a module of its own and list it here.
 """

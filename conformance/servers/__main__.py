@@ -1,4 +1,6 @@
-"""`python -m conformance.servers`: start throwaway servers, and print the variables that reach them."""
+"""`python -m conformance.servers`: start throwaway servers, and print the variables that reach
+them.
+"""
 
 import argparse
 import shlex
@@ -17,8 +19,12 @@ _SERVERS: dict[str, tuple[type[Server], str]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m conformance.servers", description=(__doc__ or "").partition(": ")[2])
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(_SERVERS)}; all by default")
+    parser = argparse.ArgumentParser(
+        "python -m conformance.servers", description=(__doc__ or "").partition(": ")[2]
+    )
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"of {', '.join(_SERVERS)}; all by default"
+    )
     names = list(dict.fromkeys(parser.parse_args().names or _SERVERS))
     if unknown := set(names) - set(_SERVERS):
         parser.error(f"there is no server {min(unknown)!r}; choose from {', '.join(_SERVERS)}")
@@ -28,7 +34,9 @@ def main() -> None:
             for name in names:
                 print(f"Starting {name}; the first time, it is downloaded.", file=sys.stderr)
                 kind, variable = _SERVERS[name]
-                print(f"export {variable}={shlex.quote(stack.enter_context(kind()).url)}", flush=True)
+                print(
+                    f"export {variable}={shlex.quote(stack.enter_context(kind()).url)}", flush=True
+                )
             print(f"export WORKFLOW_TARGET_WORLD={names[0]}", flush=True)
             print("Ctrl-C stops the servers and removes their data.", file=sys.stderr)
             signal.pause()

@@ -21,7 +21,9 @@ def popen_arguments() -> dict[str, Any]:
 
 def make_directory(name: str) -> Path:
     # Root's TMPDIR may lie in its home, which is closed to others.
-    directory = Path(tempfile.mkdtemp(prefix=f"durable-world-{name}-", dir="/tmp" if is_root() else None))
+    directory = Path(
+        tempfile.mkdtemp(prefix=f"durable-world-{name}-", dir="/tmp" if is_root() else None)
+    )
     _hand_over(directory)
     return directory
 

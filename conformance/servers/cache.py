@@ -14,10 +14,11 @@ INSTALL_SECONDS = 600
 
 
 def installed(name: str, command: Callable[[Path], Sequence[str]]) -> Path:
-    """The directory that `command(directory)` filled, once, however many processes ask at the same time.
+    """The directory that `command(directory)` filled, once, however many processes ask at the same
+    time.
 
-    Conda writes a directory's path into its files, so it cannot be built aside and renamed. A marker is written
-    last, and a directory without one is built again.
+    Conda writes a directory's path into its files, so it cannot be built aside and renamed. A
+    marker is written last, and a directory without one is built again.
     """
     import fcntl
 
@@ -36,9 +37,16 @@ def installed(name: str, command: Callable[[Path], Sequence[str]]) -> Path:
 
 def _install(name: str, command: Sequence[str], prefix: Path, lock: int) -> None:
     try:
-        # The installer inherits the lock, so that one which outlives this process still keeps the next out.
+        # The installer inherits the lock, so that one which outlives this process still keeps the
+        # next out.
         done = subprocess.run(
-            command, cwd=prefix, umask=0o022, pass_fds=[lock], capture_output=True, text=True, timeout=INSTALL_SECONDS
+            command,
+            cwd=prefix,
+            umask=0o022,
+            pass_fds=[lock],
+            capture_output=True,
+            text=True,
+            timeout=INSTALL_SECONDS,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise CannotStart(f"Cannot install {name}: {error}") from None
@@ -47,16 +55,25 @@ def _install(name: str, command: Sequence[str], prefix: Path, lock: int) -> None
 
 
 def _root() -> Path:
-    # Root's home is closed to the servers' user, and in a shared temporary directory anyone could plant a program.
-    base = Path("/var/cache" if account.is_root() else os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    # Root's home is closed to the servers' user, and in a shared temporary directory anyone could
+    # plant a program.
+    base = Path(
+        "/var/cache"
+        if account.is_root()
+        else os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    )
     root = Path(os.environ.get(VARIABLE) or base / "durable-world-servers").absolute()
     try:
         _make_public(root)
     except OSError as error:
-        raise CannotStart(f"Cannot make {root}: {error.strerror}. Set {VARIABLE} to another directory.") from None
+        raise CannotStart(
+            f"Cannot make {root}: {error.strerror}. Set {VARIABLE} to another directory."
+        ) from None
     status = root.stat()
     if status.st_uid != os.geteuid() or status.st_mode & 0o022:
-        raise CannotStart(f"Other users can write to {root}. Set {VARIABLE} to a directory of your own.")
+        raise CannotStart(
+            f"Other users can write to {root}. Set {VARIABLE} to a directory of your own."
+        )
     return root
 
 

@@ -1,4 +1,7 @@
-"""Programs from conda-forge. The installer is this file run as a script, clear of the tests' event loop and umask."""
+"""Programs from conda-forge.
+
+The installer is this file run as a script, clear of the tests' event loop and umask.
+"""
 
 import asyncio
 import sys
@@ -11,7 +14,12 @@ from conformance.servers import cache
 def install(package: str, version: str) -> Path:
     """The directory that holds the package's programs."""
     spec = f"{package} {version}.*"
-    return cache.installed(f"{package}-{version}", lambda to: [sys.executable, "-P", __file__, spec, str(to)]) / "bin"
+    return (
+        cache.installed(
+            f"{package}-{version}", lambda to: [sys.executable, "-P", __file__, spec, str(to)]
+        )
+        / "bin"
+    )
 
 
 async def _install(spec: str, prefix: Path) -> None:
@@ -20,9 +28,17 @@ async def _install(spec: str, prefix: Path) -> None:
     with tempfile.TemporaryDirectory(dir=prefix) as downloads:
         gateway = rattler.Gateway(cache_dir=Path(downloads, "index"))
         records = await rattler.solve(
-            ["conda-forge"], [spec], gateway=gateway, virtual_packages=rattler.VirtualPackage.detect()
+            ["conda-forge"],
+            [spec],
+            gateway=gateway,
+            virtual_packages=rattler.VirtualPackage.detect(),
         )
-        await rattler.install(records, target_prefix=prefix, cache_dir=Path(downloads, "packages"), show_progress=False)
+        await rattler.install(
+            records,
+            target_prefix=prefix,
+            cache_dir=Path(downloads, "packages"),
+            show_progress=False,
+        )
 
 
 if __name__ == "__main__":

@@ -16,7 +16,10 @@ from conformance.servers.server import HOST
 def docker_answers() -> bool:
     """Only an engine on this machine counts, as the server must be on our loopback."""
     address = os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock"
-    if os.environ.get("DURABLE_WORLD_NO_DOCKER") or not Path(address.removeprefix("unix://")).is_socket():
+    if (
+        os.environ.get("DURABLE_WORLD_NO_DOCKER")
+        or not Path(address.removeprefix("unix://")).is_socket()
+    ):
         return False
     try:
         with closing(importlib.import_module("docker").from_env(timeout=3)) as client:
@@ -27,7 +30,13 @@ def docker_answers() -> bool:
 
 class Container:
     def __init__(
-        self, image: str, command: Sequence[str], *, environment: Mapping[str, str], inner_port: int, port: int
+        self,
+        image: str,
+        command: Sequence[str],
+        *,
+        environment: Mapping[str, str],
+        inner_port: int,
+        port: int,
     ) -> None:
         from testcontainers.core.container import DockerContainer
 
@@ -44,7 +53,9 @@ class Container:
             else:
                 self._created.start()
         except Exception as error:
-            raise CannotStart(f"Docker failed: {error}. Set DURABLE_WORLD_NO_DOCKER=1 to do without it.") from error
+            raise CannotStart(
+                f"Docker failed: {error}. Set DURABLE_WORLD_NO_DOCKER=1 to do without it."
+            ) from error
 
     def is_running(self) -> bool:
         if self._created is None:

@@ -14,11 +14,15 @@ for package in *.deb; do dpkg -x "$package" . && rm "$package" || exit 1; done
 
 
 def unpack(package: str, libraries: str) -> tuple[Path, dict[str, str]]:
-    """The root of the unpacked files, and the environment in which their programs find the libraries.
+    """The root of the unpacked files, and the environment in which their programs find the
+    libraries.
 
-    `libraries` is a pattern for the dependencies to unpack too, as their names differ between Debian's releases.
+    `libraries` is a pattern for the dependencies to unpack too, as their names differ between
+    Debian's releases.
     """
     if shutil.which("apt-get") is None:
         raise CannotStart(f"There is no {package} on PATH. Install it.")
-    root = cache.installed(f"debian-{package}", lambda _: ["sh", "-c", _UNPACK, "sh", package, libraries])
+    root = cache.installed(
+        f"debian-{package}", lambda _: ["sh", "-c", _UNPACK, "sh", package, libraries]
+    )
     return root, {"LD_LIBRARY_PATH": ":".join(map(str, root.glob("usr/lib/*-linux-*")))}

@@ -13,7 +13,10 @@ AnyServer = TypeVar("AnyServer", bound=Server)
 
 @contextmanager
 def running(server: AnyServer) -> Iterator[AnyServer]:
-    """Enter the server. If it cannot start, skip the test, except in CI, where a skip would pass unnoticed."""
+    """Enter the server.
+
+    If it cannot start, skip the test, except in CI, where a skip would pass unnoticed.
+    """
     import pytest
 
     with ExitStack() as stack:

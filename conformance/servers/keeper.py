@@ -1,7 +1,7 @@
 """A script that runs one server, and ends it when the test process asks or dies.
 
-Its input is a pipe from the test process: a line of settings, then `kill` or `stop`. The end of the pipe with no
-order means that the test process is gone, however it died.
+Its input is a pipe from the test process: a line of settings, then `kill` or `stop`. The end of the
+pipe with no order means that the test process is gone, however it died.
 """
 
 import json
@@ -21,7 +21,9 @@ STOP_SECONDS = 10
 def main() -> None:
     with open(0, "rb", buffering=0) as orders:
         settings = json.loads(orders.readline())
-        server = subprocess.Popen(settings["command"], stdin=subprocess.DEVNULL, **settings["popen"])
+        server = subprocess.Popen(
+            settings["command"], stdin=subprocess.DEVNULL, **settings["popen"]
+        )
         while not select.select([orders], [], [], 0.05)[0]:
             if server.poll() is not None:
                 sys.exit(server.returncode)
@@ -38,7 +40,9 @@ def main() -> None:
 
 
 def _kill_family(root: int) -> None:
-    """Postgres gives each child a process group of its own, so they are found by descent, frozen so none is added."""
+    """Postgres gives each child a process group of its own, so they are found by descent, frozen so
+    none is added.
+    """
     family: set[int] = set()
     found = {root}
     while found:
@@ -65,7 +69,10 @@ def _parents() -> dict[int, int]:
                 state, parent, *_ = (process / "stat").read_bytes().rpartition(b")")[2].split()
                 rows.append([process.name.encode(), parent, state])
     else:
-        rows = [row.split() for row in subprocess.check_output(["ps", "-axo", "pid=,ppid=,state="]).splitlines()]
+        rows = [
+            row.split()
+            for row in subprocess.check_output(["ps", "-axo", "pid=,ppid=,state="]).splitlines()
+        ]
     return {int(pid): int(parent) for pid, parent, state in rows if not state.startswith(b"Z")}
 
 

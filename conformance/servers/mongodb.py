@@ -13,11 +13,18 @@ VERSION = "8"
 
 
 class MongoDB(Server):
-    """`options` are arguments of mongod, such as `--auth`. Without that one, it asks for no password."""
+    """`options` are arguments of mongod, such as `--auth`.
+
+    Without that one, it asks for no password.
+    """
 
     def __init__(self, *, replica_set: bool = False, options: Sequence[str] = ()) -> None:
         self._replica_set = replica_set
-        self._options = ["--wiredTigerCacheSizeGB=0.5", *(["--replSet=test"] if replica_set else []), *options]
+        self._options = [
+            "--wiredTigerCacheSizeGB=0.5",
+            *(["--replSet=test"] if replica_set else []),
+            *options,
+        ]
 
     @property
     def url(self) -> str:
@@ -27,9 +34,17 @@ class MongoDB(Server):
     def prepare(self) -> Runner:
         if docker_answers():
             self._inner_port = 27017
-            return Container(f"mongo:{VERSION}", self._options, environment={}, inner_port=27017, port=self.port)
+            return Container(
+                f"mongo:{VERSION}", self._options, environment={}, inner_port=27017, port=self.port
+            )
         self._inner_port = self.port
-        local = ["--dbpath=.", f"--bind_ip={HOST}", f"--port={self.port}", "--nounixsocket", "--quiet"]
+        local = [
+            "--dbpath=.",
+            f"--bind_ip={HOST}",
+            f"--port={self.port}",
+            "--nounixsocket",
+            "--quiet",
+        ]
         # The data is thrown away, and an orderly stop of a replica set takes 15 seconds.
         return process.Process(
             [conda.install("mongodb", VERSION) / "mongod", *local, *self._options],

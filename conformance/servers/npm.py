@@ -1,4 +1,7 @@
-"""Programs from npm, fetched by npm itself so that the user's registry and credentials apply. No script is run."""
+"""Programs from npm, fetched by npm itself so that the user's registry and credentials apply.
+
+No script is run.
+"""
 
 import os
 import shutil
@@ -19,7 +22,10 @@ npm install --prefix . --ignore-scripts --no-audit --loglevel=error --cache=down
 
 
 def unpack(package: str, version: str) -> Path:
-    """The directory that holds the package's files. On a machine with no npm, Node comes from conda-forge."""
+    """The directory that holds the package's files.
+
+    On a machine with no npm, Node comes from conda-forge.
+    """
 
     def command(_: Path) -> list[str]:
         path = os.environ.get("PATH", os.defpath)
@@ -27,7 +33,10 @@ def unpack(package: str, version: str) -> Path:
             path = f"{conda.install('nodejs', NODE_VERSION)}{os.pathsep}{path}"
         return ["sh", "-c", _UNPACK, "sh", path, f"{package}@{version}"]
 
-    return cache.installed(f"npm-{package.lstrip('@').replace('/', '-')}-{version}", command) / "package"
+    return (
+        cache.installed(f"npm-{package.lstrip('@').replace('/', '-')}-{version}", command)
+        / "package"
+    )
 
 
 def node() -> Path:
@@ -35,11 +44,15 @@ def node() -> Path:
 
 
 def install(name: str, *packages: str) -> Path:
-    """The `node_modules` that has these packages, each given as NAME@VERSION, and what they depend on."""
+    """The `node_modules` that has these packages, each given as NAME@VERSION, and what they depend
+    on.
+    """
     path = f"{node().parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
     script = _INSTALL
     versions = "-".join(package.rpartition("@")[2] for package in packages)
     return (
-        cache.installed(f"npm-{name}-{versions}", lambda _: ["sh", "-c", script, "sh", path, *packages])
+        cache.installed(
+            f"npm-{name}-{versions}", lambda _: ["sh", "-c", script, "sh", path, *packages]
+        )
         / "node_modules"
     )

@@ -25,7 +25,9 @@ class PgBouncer(Server):
 
     def prepare(self) -> Runner:
         upstream = self._upstream
-        users = account.write_file(self.directory / "users", f'"{upstream.username}" "{upstream.password}"\n')
+        users = account.write_file(
+            self.directory / "users", f'"{upstream.username}" "{upstream.password}"\n'
+        )
         settings = {
             "listen_addr": HOST,
             "listen_port": self.port,
@@ -35,15 +37,23 @@ class PgBouncer(Server):
             "pool_mode": "transaction",
             "max_client_conn": 500,
             "default_pool_size": 5,
-            # Clients then change servers all the time, so that one which relies on its session is found out.
+            # Clients then change servers all the time, so that one which relies on its session is
+            # found out.
             "server_round_robin": 1,
             **self._settings,
         }
         lines = ["[databases]", f"* = host={upstream.hostname} port={upstream.port}", "[pgbouncer]"]
         lines += [f"{name} = {value}" for name, value in settings.items()]
-        configuration = account.write_file(self.directory / "pgbouncer.ini", "\n".join(lines) + "\n")
+        configuration = account.write_file(
+            self.directory / "pgbouncer.ini", "\n".join(lines) + "\n"
+        )
         program, environment = _program()
-        return Process([program, configuration], self.directory, environment=environment, stop_signal=signal.SIGKILL)
+        return Process(
+            [program, configuration],
+            self.directory,
+            environment=environment,
+            stop_signal=signal.SIGKILL,
+        )
 
     def is_ready(self) -> bool:
         return asks_for_password(self.port)

@@ -1,4 +1,6 @@
-"""A server as a local process, under a keeper that outlives the test process just long enough to end it."""
+"""A server as a local process, under a keeper that outlives the test process just long enough to
+end it.
+"""
 
 import json
 import signal
@@ -18,10 +20,17 @@ def run(command: Sequence[str | Path], directory: Path) -> None:
     """Run a set-up command as the server's user."""
     try:
         done = subprocess.run(
-            command, cwd=directory, env=_ENVIRONMENT, capture_output=True, text=True, **account.popen_arguments()
+            command,
+            cwd=directory,
+            env=_ENVIRONMENT,
+            capture_output=True,
+            text=True,
+            **account.popen_arguments(),
         )
     except OSError as error:
-        raise CannotStart(f"Cannot run {command[0]} as the server's user: {error.strerror}.") from None
+        raise CannotStart(
+            f"Cannot run {command[0]} as the server's user: {error.strerror}."
+        ) from None
     if done.returncode:
         raise CannotStart(f"{command[0]} failed:\n{done.stderr[-2000:]}")
 
@@ -35,8 +44,14 @@ class Process:
         environment: Mapping[str, str] | None = None,
         stop_signal: int = signal.SIGTERM,
     ) -> None:
-        popen = {"cwd": str(directory), "env": {**_ENVIRONMENT, **(environment or {})}, **account.popen_arguments()}
-        self._settings = json.dumps({"command": list(map(str, command)), "popen": popen, "stop_signal": stop_signal})
+        popen = {
+            "cwd": str(directory),
+            "env": {**_ENVIRONMENT, **(environment or {})},
+            **account.popen_arguments(),
+        }
+        self._settings = json.dumps(
+            {"command": list(map(str, command)), "popen": popen, "stop_signal": stop_signal}
+        )
         self._log = directory / "server.log"
         self._keeper: subprocess.Popen[bytes] | None = None
 

@@ -14,9 +14,13 @@ _DURABLE = {"appendonly": "yes", "appendfsync": "always", "save": ""}
 
 
 class Redis(Server):
-    """`settings` are server parameters with underscores for hyphens, such as `maxmemory_policy="allkeys-lru"`."""
+    """`settings` are server parameters with underscores for hyphens, such as
+    `maxmemory_policy="allkeys-lru"`.
+    """
 
-    def __init__(self, product: Product = "redis-8", *, cluster: bool = False, **settings: str) -> None:
+    def __init__(
+        self, product: Product = "redis-8", *, cluster: bool = False, **settings: str
+    ) -> None:
         self.password = settings.get("requirepass") or secrets.token_hex(12)
         self._product = product
         self._cluster = cluster
@@ -31,14 +35,19 @@ class Redis(Server):
         if self._cluster:
             # The default, 10,000 above the server's own port, may be taken or past the last port.
             settings = {"cluster_enabled": "yes", "cluster_port": str(_free_port()), **settings}
-        options = [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", value)]
+        options = [
+            word
+            for name, value in settings.items()
+            for word in (f"--{name.replace('_', '-')}", value)
+        ]
         name, version = self._product.split("-")
         if docker_answers():
             image = f"valkey/valkey:{version}" if name == "valkey" else f"redis:{version}"
             return Container(image, options, environment={}, inner_port=6379, port=self.port)
         programs = conda.install(f"{name}-server", version)
         return process.Process(
-            [programs / f"{name}-server", "--bind", HOST, "--port", str(self.port), *options], self.directory
+            [programs / f"{name}-server", "--bind", HOST, "--port", str(self.port), *options],
+            self.directory,
         )
 
     def is_ready(self) -> bool:
@@ -53,7 +62,10 @@ class Redis(Server):
 
     def _ask(self, command: str) -> bytes:
         """The reply's first line, or its text if it is a string."""
-        with socket.create_connection((HOST, self.port), timeout=2) as connection, connection.makefile("rb") as replies:
+        with (
+            socket.create_connection((HOST, self.port), timeout=2) as connection,
+            connection.makefile("rb") as replies,
+        ):
             connection.sendall(f"AUTH {self.password}\r\n{command}\r\n".encode())
             replies.readline()
             line = replies.readline()

@@ -31,7 +31,10 @@ class Runner(Protocol):
 
 
 class Server(ABC):
-    """A server on a free loopback port. Entering starts it with no data; leaving stops it and removes the data."""
+    """A server on a free loopback port.
+
+    Entering starts it with no data; leaving stops it and removes the data.
+    """
 
     port: int
     directory: Path
@@ -56,7 +59,10 @@ class Server(ABC):
         deadline = time.monotonic() + START_SECONDS
         while not self._answers():
             if not self._runner.is_running() or time.monotonic() > deadline:
-                raise CannotStart(f"{type(self).__name__} did not start. Its log ends:\n{self._runner.log()[-2000:]}")
+                raise CannotStart(
+                    f"{type(self).__name__} did not start. Its log "
+                    f"ends:\n{self._runner.log()[-2000:]}"
+                )
             time.sleep(0.02)
 
     def kill(self) -> None:
@@ -89,7 +95,8 @@ def _reserve_port(stack: ExitStack) -> int:
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     reservation.bind((HOST, 0))
     port: int = reservation.getsockname()[1]
-    # Linux lets the server bind beside a socket that does not listen, and gives the port to nobody else meanwhile.
+    # Linux lets the server bind beside a socket that does not listen, and gives the port to nobody
+    # else meanwhile.
     if sys.platform != "linux":
         reservation.close()
     return port

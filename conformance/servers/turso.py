@@ -1,4 +1,7 @@
-"""Turso's own engine, `tursodb`, as a Hrana server. It has no authentication, and serves one request at a time."""
+"""Turso's own engine, `tursodb`, as a Hrana server.
+
+It has no authentication, and serves one request at a time.
+"""
 
 import http.client
 import platform
@@ -28,11 +31,17 @@ class Turso(Server):
     def prepare(self) -> Runner:
         build = _BUILDS.get((sys.platform, platform.machine()))
         if build is None:
-            raise CannotStart(f"No build of tursodb is known for {sys.platform} on {platform.machine()}.")
+            raise CannotStart(
+                f"No build of tursodb is known for {sys.platform} on {platform.machine()}."
+            )
         program = npm.unpack(f"@tursodatabase/cli-{build}", VERSION) / "tursodb"
-        return process.Process([program, "data.db", "--sync-server", f"{HOST}:{self.port}"], self.directory)
+        return process.Process(
+            [program, "data.db", "--sync-server", f"{HOST}:{self.port}"], self.directory
+        )
 
     def is_ready(self) -> bool:
         with closing(http.client.HTTPConnection(HOST, self.port, timeout=2)) as connection:
-            connection.request("POST", "/v2/pipeline", b'{"requests": []}', {"Content-Type": "application/json"})
+            connection.request(
+                "POST", "/v2/pipeline", b'{"requests": []}', {"Content-Type": "application/json"}
+            )
             return connection.getresponse().status == 200

@@ -1,4 +1,7 @@
-"""Any agent that speaks the Agent Client Protocol on its standard streams. It is started anew for each turn."""
+"""Any agent that speaks the Agent Client Protocol on its standard streams.
+
+It is started anew for each turn.
+"""
 
 import asyncio
 import importlib
@@ -14,7 +17,15 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, Unpack, cast
 
-from harness.adapters.recorded import CANCEL_SECONDS, Approval, End, ForeignCall, Link, Options, RecordedAgent
+from harness.adapters.recorded import (
+    CANCEL_SECONDS,
+    Approval,
+    End,
+    ForeignCall,
+    Link,
+    Options,
+    RecordedAgent,
+)
 from harness.agent.agent import Agent
 from harness.errors import summarise
 from harness.host import Host
@@ -40,19 +51,29 @@ def acp_agent(
     approval: Approval = True,
     **options: Unpack[Options],
 ) -> Agent:
-    """`command` runs in `cwd` on the worker's host, outside any sandbox, with `env` as its whole environment.
+    """`command` runs in `cwd` on the worker's host, outside any sandbox, with `env` as its whole
+    environment.
 
-    Its permission requests wait for a person, unless `approval` is False or a function of the tool's name and arguments
-    that says not to ask. Calls that it makes without asking are recorded once they have ended.
+    Its permission requests wait for a person, unless `approval` is False or a function of the
+    tool's name and arguments that says not to ask. Calls that it makes without asking are recorded
+    once they have ended.
     """
     if isinstance(command, str) or not command:
         raise Invalid('acp_agent takes a command as a list of words, such as ["opencode", "acp"].')
-    return _AcpAgent(name, list(map(str, command)), Path(cwd).absolute(), dict(env or {}), approval, options)
+    return _AcpAgent(
+        name, list(map(str, command)), Path(cwd).absolute(), dict(env or {}), approval, options
+    )
 
 
 class _AcpAgent(RecordedAgent):
     def __init__(
-        self, name: str, command: list[str], cwd: Path, env: dict[str, str], approval: Approval, options: Options
+        self,
+        name: str,
+        command: list[str],
+        cwd: Path,
+        env: dict[str, str],
+        approval: Approval,
+        options: Options,
     ) -> None:
         super().__init__(name, "acp", (), approval, options)
         self._command, self._cwd, self._env = command, cwd, env
@@ -71,14 +92,19 @@ class _AcpAgent(RecordedAgent):
 
     def _program(self) -> str:
         if (found := shutil.which(self._command[0], path=self._env.get("PATH"))) is None:
-            raise Invalid(f"Cannot find {self._command[0]!r}, the program of the agent {self.name!r}. Give its path.")
+            raise Invalid(
+                f"Cannot find {self._command[0]!r}, the program of the agent {self.name!r}. Give "
+                "its path."
+            )
         return str(Path(found).absolute())
 
 
 class _AcpLink(Link):
     """It is also the SDK's client, with no file or terminal capability."""
 
-    def __init__(self, session: str | None, command: list[str], cwd: str, env: dict[str, str]) -> None:
+    def __init__(
+        self, session: str | None, command: list[str], cwd: str, env: dict[str, str]
+    ) -> None:
         super().__init__(session)
         self._command, self._cwd, self._env = command, cwd, env
         self._known: dict[str, dict[str, Any]] = {}
@@ -101,14 +127,20 @@ class _AcpLink(Link):
                 start_new_session=True,
             )
             client = cast(acp.Client, self)
-            self._agent = acp.connect_to_agent(client, process.stdin, process.stdout, observers=[self._note_usage])
+            self._agent = acp.connect_to_agent(
+                client, process.stdin, process.stdout, observers=[self._note_usage]
+            )
             try:
                 await self._open_session()
                 yield
             except (ConnectionError, acp.RequestError) as error:
                 errors.seek(max(0, os.fstat(errors.fileno()).st_size - 1000))
-                details = getattr(error, "data", None) or errors.read().decode(errors="replace").strip()
-                raise ModelError(f"The agent failed. {summarise(error)} {details}".strip()) from None
+                details = (
+                    getattr(error, "data", None) or errors.read().decode(errors="replace").strip()
+                )
+                raise ModelError(
+                    f"The agent failed. {summarise(error)} {details}".strip()
+                ) from None
             finally:
                 await self._close(process)
 
@@ -122,7 +154,10 @@ class _AcpLink(Link):
         elif can and can.load_session:
             await self._agent.load_session(self._cwd, self.session)
         else:
-            raise ModelError("This agent cannot load a session, so each session has one turn. Start a new session.")
+            raise ModelError(
+                "This agent cannot load a session, so each session has one turn. Start a new "
+                "session."
+            )
 
     async def _close(self, process: asyncio.subprocess.Process) -> None:
         assert process.stdin is not None
@@ -169,9 +204,16 @@ class _AcpLink(Link):
         return End(_STOPS.get(response.stop_reason, "incomplete"), self._usage)
 
     def _note_usage(self, event: Any) -> None:
-        """Read from the wire: agents send it, but it is no stable part of the protocol, and the SDK drops it."""
+        """Read from the wire: agents send it, but it is no stable part of the protocol, and the SDK
+        drops it.
+        """
         match event.message:
-            case {"result": {"stopReason": _, "usage": {"inputTokens": int(given), "outputTokens": int(made)}}}:
+            case {
+                "result": {
+                    "stopReason": _,
+                    "usage": {"inputTokens": int(given), "outputTokens": int(made)},
+                }
+            }:
                 self._usage = Usage(given, made)
 
     async def session_update(self, session_id: str, update: Any, **_: Any) -> None:
@@ -186,28 +228,44 @@ class _AcpLink(Link):
                 result = ToolResult(update.tool_call_id, _output(known), update.status == "failed")
                 self.report_end(known["name"], _arguments(known), result)
 
-    async def request_permission(self, session_id: str, tool_call: Any, options: list[Any], **_: Any) -> Any:
+    async def request_permission(
+        self, session_id: str, tool_call: Any, options: list[Any], **_: Any
+    ) -> Any:
         from acp import schema
 
         known, chosen = self._merge(tool_call), None
         if self._is_prompting and not self._is_cancelled:
-            # One call can ask twice. The earlier request must not wait for a result that the later one will get.
+            # One call can ask twice. The earlier request must not wait for a result that the later
+            # one will get.
             if (earlier := self.calls.get(tool_call.tool_call_id)) and not earlier.outcome.done():
-                earlier.outcome.set_result(ToolResult(earlier.id, "It was allowed, and asked for more."))
-            call = self.report(ForeignCall(tool_call.tool_call_id, known["name"], _arguments(known), "asking"))
+                earlier.outcome.set_result(
+                    ToolResult(earlier.id, "It was allowed, and asked for more.")
+                )
+            call = self.report(
+                ForeignCall(tool_call.tool_call_id, known["name"], _arguments(known), "asking")
+            )
             # Never "always": that would decide later calls too.
             kind = "allow_once" if await asyncio.shield(call.answer) is None else "reject_once"
             chosen = next((option.option_id for option in options if option.kind == kind), None)
         if chosen is None or self._is_cancelled:
-            return schema.RequestPermissionResponse(outcome=schema.DeniedOutcome(outcome="cancelled"))
-        return schema.RequestPermissionResponse(outcome=schema.AllowedOutcome(outcome="selected", option_id=chosen))
+            return schema.RequestPermissionResponse(
+                outcome=schema.DeniedOutcome(outcome="cancelled")
+            )
+        return schema.RequestPermissionResponse(
+            outcome=schema.AllowedOutcome(outcome="selected", option_id=chosen)
+        )
 
     def _merge(self, update: Any) -> dict[str, Any]:
-        """An update holds only what changed. A title is a tool's name only at first, and only with some agents."""
+        """An update holds only what changed.
+
+        A title is a tool's name only at first, and only with some agents.
+        """
         known = self._known.setdefault(update.tool_call_id, {})
         known.update(update.model_dump(mode="json", exclude_none=True))
         title = known.get("title", "")
-        known.setdefault("name", title if re.fullmatch(r"[\w-]{1,64}", title) else known.get("kind", "other"))
+        known.setdefault(
+            "name", title if re.fullmatch(r"[\w-]{1,64}", title) else known.get("kind", "other")
+        )
         return known
 
 
@@ -218,6 +276,8 @@ def _arguments(known: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _output(known: Mapping[str, Any]) -> str:
-    texts = [text for each in known.get("content", ()) if (text := each.get("content", {}).get("text"))]
+    texts = [
+        text for each in known.get("content", ()) if (text := each.get("content", {}).get("text"))
+    ]
     raw = known.get("raw_output", known.get("content", ""))
     return "\n".join(texts) or (raw if isinstance(raw, str) else json.dumps(raw))

@@ -35,11 +35,16 @@ _ENVIRONMENT = {
     # Neither its notes nor the effect of a `cd` would outlast a crash.
     "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",
     "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",
-    **dict.fromkeys(("API_TIMEOUT_MS", "CLAUDE_STREAM_IDLE_TIMEOUT_MS", "MCP_TOOL_TIMEOUT"), f"{_PATIENCE_SECONDS}000"),
+    **dict.fromkeys(
+        ("API_TIMEOUT_MS", "CLAUDE_STREAM_IDLE_TIMEOUT_MS", "MCP_TOOL_TIMEOUT"),
+        f"{_PATIENCE_SECONDS}000",
+    ),
 }
 
 
-def claude_code(name: str, *, model: str, program: str | Path | None = None, **options: Unpack[Options]) -> Agent:
+def claude_code(
+    name: str, *, model: str, program: str | Path | None = None, **options: Unpack[Options]
+) -> Agent:
     """Claude Code as an agent. `program` is found on PATH by default."""
     return ProgramAgent(_ClaudeCode(program), name, model, **options)
 
@@ -75,11 +80,27 @@ class _ClaudeCode(ProgramKind):
         path = f".claude/projects/-workspace/{id}.jsonl"
         await bridge.write({path: saved} if saved else {})
         servers = {_SERVER: {"type": "sdk", "name": _SERVER}} if bridge.tools else {}
-        options = ["--input-format=stream-json", "--output-format=stream-json", "--verbose", f"--model={bridge.model}"]
-        options += [f"--resume={id}" if saved else f"--session-id={id}", f"--tools={','.join(self.builtins)}"]
+        options = [
+            "--input-format=stream-json",
+            "--output-format=stream-json",
+            "--verbose",
+            f"--model={bridge.model}",
+        ]
+        options += [
+            f"--resume={id}" if saved else f"--session-id={id}",
+            f"--tools={','.join(self.builtins)}",
+        ]
         # Settings in the workspace could name hooks and servers, which would run with no gate.
-        options += ["--setting-sources=", "--strict-mcp-config", f"--mcp-config={json.dumps({'mcpServers': servers})}"]
-        options += ["--permission-mode=dontAsk", "--disable-slash-commands", "--system-prompt-snapshot=off"]
+        options += [
+            "--setting-sources=",
+            "--strict-mcp-config",
+            f"--mcp-config={json.dumps({'mcpServers': servers})}",
+        ]
+        options += [
+            "--permission-mode=dontAsk",
+            "--disable-slash-commands",
+            "--system-prompt-snapshot=off",
+        ]
         env = {**_ENVIRONMENT, "ANTHROPIC_BASE_URL": bridge.url, "ANTHROPIC_API_KEY": bridge.token}
         async with talking(bridge.spawn([*self.command(), *options], env)) as peer:
             conversation = _Conversation(bridge, peer, path, len(saved))
@@ -95,18 +116,33 @@ class _Conversation:
     async def initialize(self) -> None:
         hook = {"hookCallbackIds": ["gate"], "timeout": _PATIENCE_SECONDS, "onFailure": "block"}
         hooks = {"PreToolUse": [hook]}
-        request = {"subtype": "initialize", "hooks": hooks, "appendSystemPrompt": self._bridge.instructions}
+        request = {
+            "subtype": "initialize",
+            "hooks": hooks,
+            "appendSystemPrompt": self._bridge.instructions,
+        }
         self._peer.send({"type": "control_request", "request_id": "initialize", "request": request})
         said = (await self._until("control_response"))["response"]
         if not said.get("response", {}).get("hook_on_failure_supported"):
-            raise RuntimeError(said.get("error") or "This version would run a tool whose gate has failed.")
+            raise RuntimeError(
+                said.get("error") or "This version would run a tool whose gate has failed."
+            )
 
     async def prompt(self, text: str, images: Sequence[Image]) -> None:
-        sources = [{"type": "base64", "media_type": image.media_type, "data": image.base64} for image in images]
+        sources = [
+            {"type": "base64", "media_type": image.media_type, "data": image.base64}
+            for image in images
+        ]
         content: list[Json] = [{"type": "image", "source": source} for source in sources]
         content += [{"type": "text", "text": text}] if text else []
         # With `client_composed`, it takes neither /commands nor @paths from the text.
-        self._peer.send({"type": "user", "message": {"role": "user", "content": content}, "client_composed": True})
+        self._peer.send(
+            {
+                "type": "user",
+                "message": {"role": "user", "content": content},
+                "client_composed": True,
+            }
+        )
         if (result := await self._until("result"))["is_error"]:
             raise RuntimeError(result.get("result") or result.get("errors"))
 
@@ -127,7 +163,10 @@ class _Conversation:
 
     def _answer(self, id: str, request: Json) -> None:
         def response(subtype: str, **fields: object) -> Json:
-            return {"type": "control_response", "response": {"subtype": subtype, "request_id": id, **fields}}
+            return {
+                "type": "control_response",
+                "response": {"subtype": subtype, "request_id": id, **fields},
+            }
 
         async def reply() -> Json:
             handle = {"hook_callback": self._gate, "mcp_message": self._serve}[request["subtype"]]
@@ -149,15 +188,25 @@ class _Conversation:
         message, result = request["message"], dict[str, Any]()
         match message.get("method"):
             case "initialize":
-                result = {"protocolVersion": message["params"]["protocolVersion"], "capabilities": {"tools": {}}}
+                result = {
+                    "protocolVersion": message["params"]["protocolVersion"],
+                    "capabilities": {"tools": {}},
+                }
                 result["serverInfo"] = {"name": _SERVER, "version": "1"}
             case "tools/list":
                 result["tools"] = [
-                    {"name": tool.name, "description": tool.description, "inputSchema": tool.parameters}
+                    {
+                        "name": tool.name,
+                        "description": tool.description,
+                        "inputSchema": tool.parameters,
+                    }
                     for tool in self._bridge.tools
                 ]
             case "tools/call":
                 told = await self._bridge.gate(message["params"]["_meta"]["claudecode/toolUseId"])
                 assert told is not None
-                result = {"content": [{"type": "text", "text": told.content}], "isError": told.is_error}
+                result = {
+                    "content": [{"type": "text", "text": told.content}],
+                    "isError": told.is_error,
+                }
         return {"mcp_response": {"jsonrpc": "2.0", "id": message.get("id", 0), "result": result}}

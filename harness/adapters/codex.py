@@ -19,9 +19,30 @@ from harness.models.transcript import Json
 from harness.workspace.protocol import ROOT
 
 _FEATURES_OFF = (
-    *("api_key_model_discovery", "apps", "browser_use", "code_mode", "code_mode_host", "computer_use"),
-    *("daemon_auto_start", "enable_request_compression", "goals", "image_generation", "in_app_updates"),
-    *("memories", "multi_agent", "plugins", "remote_plugin", "shell_snapshot", "skill_search", "sleep_tool"),
+    *(
+        "api_key_model_discovery",
+        "apps",
+        "browser_use",
+        "code_mode",
+        "code_mode_host",
+        "computer_use",
+    ),
+    *(
+        "daemon_auto_start",
+        "enable_request_compression",
+        "goals",
+        "image_generation",
+        "in_app_updates",
+    ),
+    *(
+        "memories",
+        "multi_agent",
+        "plugins",
+        "remote_plugin",
+        "shell_snapshot",
+        "skill_search",
+        "sleep_tool",
+    ),
     *("tool_suggest", "unbounded_connection_retries", "view_image"),
 )
 _CONFIG = f"""
@@ -66,10 +87,14 @@ _DIRECT_CALLS: Json = {
     "supports_search_tool": False,
     "experimental_supported_tools": [],
 }
-"""Most of its models would call tools from inside JavaScript, under ids that no logged response has."""
+"""Most of its models would call tools from inside JavaScript, under ids that no logged response
+has.
+"""
 
 
-def codex(name: str, *, model: str, program: str | Path | None = None, **options: Unpack[Options]) -> Agent:
+def codex(
+    name: str, *, model: str, program: str | Path | None = None, **options: Unpack[Options]
+) -> Agent:
     """Codex as an agent. `program` is found on PATH by default."""
     return ProgramAgent(_Codex(program), name, model, **options)
 
@@ -91,7 +116,10 @@ class _Codex(ProgramKind):
         # From npm it is a script that starts the binary, and the sandbox may have no Node.
         if found.suffix == ".js":
             scopes = found.parents[1] / "node_modules/@openai", found.parents[2]
-            found = next((path for scope in scopes for path in scope.glob("codex-*/vendor/*/bin/codex")), found)
+            found = next(
+                (path for scope in scopes for path in scope.glob("codex-*/vendor/*/bin/codex")),
+                found,
+            )
         return [str(found)]
 
     def is_aside(self, request: Mapping[str, Any]) -> bool:
@@ -102,13 +130,22 @@ class _Codex(ProgramKind):
     async def open(self, bridge: Bridge) -> AsyncIterator[Conversation]:
         self._catalog = self._catalog or await self._direct_models(bridge)
         config = f'{_CONFIG}base_url = "{bridge.url}/v1"\n'
-        files = {".codex/config.toml": config.encode(), "models.json": self._catalog, "required.toml": _REQUIREMENTS}
+        files = {
+            ".codex/config.toml": config.encode(),
+            "models.json": self._catalog,
+            "required.toml": _REQUIREMENTS,
+        }
         await bridge.write(files)
-        command, mounts = [*self.command(), "app-server"], {"/etc/codex/requirements.toml": "required.toml"}
+        command, mounts = (
+            [*self.command(), "app-server"],
+            {"/etc/codex/requirements.toml": "required.toml"},
+        )
         # Its package has the ripgrep that its prompt tells the model to use.
         package = Path(command[0]).parents[1]
         expose = [str(package)] if (package / "codex-package.json").exists() else []
-        async with talking(bridge.spawn(command, {"PROXY_KEY": bridge.token}, expose, mounts)) as peer:
+        async with talking(
+            bridge.spawn(command, {"PROXY_KEY": bridge.token}, expose, mounts)
+        ) as peer:
             conversation = _Conversation(bridge, peer)
             await conversation.initialize()
             yield conversation
@@ -128,17 +165,31 @@ class _Conversation:
 
     async def initialize(self) -> None:
         bridge, client = self._bridge, {"name": "durable-world", "version": "1"}
-        await self._call("initialize", {"clientInfo": client, "capabilities": {"experimentalApi": True}})
+        await self._call(
+            "initialize", {"clientInfo": client, "capabilities": {"experimentalApi": True}}
+        )
         self._peer.send({"method": "initialized"})
         tools = [
-            {"type": "function", "name": tool.name, "description": tool.description, "inputSchema": tool.parameters}
+            {
+                "type": "function",
+                "name": tool.name,
+                "description": tool.description,
+                "inputSchema": tool.parameters,
+            }
             for tool in bridge.tools
         ]
-        # It is in a sandbox already. In its own, a command that is denied something would be run a second time.
-        settings: Json = {"approvalPolicy": "untrusted", "sandbox": "danger-full-access", "cwd": ROOT}
+        # It is in a sandbox already. In its own, a command that is denied something would be run a
+        # second time.
+        settings: Json = {
+            "approvalPolicy": "untrusted",
+            "sandbox": "danger-full-access",
+            "cwd": ROOT,
+        }
         settings |= {"model": bridge.model, "developerInstructions": bridge.instructions or None}
         if not bridge.saved:
-            started = await self._call("thread/start", {**settings, "dynamicTools": tools, "historyMode": "legacy"})
+            started = await self._call(
+                "thread/start", {**settings, "dynamicTools": tools, "historyMode": "legacy"}
+            )
         else:
             # It takes the tools from the session's first line, and they may have changed since.
             exports = [each.partition(b"\n") for each in bridge.saved]
@@ -146,17 +197,31 @@ class _Conversation:
             head = json.loads(first)
             head["payload"]["dynamic_tools"] = tools
             id, saved = head["payload"]["id"], json.dumps(head).encode() + b"\n" + rest
-            await bridge.write({f".codex/sessions/2000/01/01/rollout-2000-01-01T00-00-00-{id}.jsonl": saved})
+            await bridge.write(
+                {f".codex/sessions/2000/01/01/rollout-2000-01-01T00-00-00-{id}.jsonl": saved}
+            )
             self._restored = len(saved)
-            started = await self._call("thread/resume", {**settings, "threadId": id, "excludeTurns": True})
+            started = await self._call(
+                "thread/resume", {**settings, "threadId": id, "excludeTurns": True}
+            )
             if json.loads(exports[-1][0]) != bridge.instructions:
-                text = f"These replace the developer's earlier instructions:\n{bridge.instructions or '(none)'}"
-                item = {"type": "message", "role": "developer", "content": [{"type": "input_text", "text": text}]}
+                text = (
+                    "These replace the developer's earlier "
+                    f"instructions:\n{bridge.instructions or '(none)'}"
+                )
+                item = {
+                    "type": "message",
+                    "role": "developer",
+                    "content": [{"type": "input_text", "text": text}],
+                }
                 await self._call("thread/inject_items", {"threadId": id, "items": [item]})
         self._thread = started["thread"]
 
     async def prompt(self, text: str, images: Sequence[Image]) -> None:
-        parts = [{"type": "image", "url": f"data:{image.media_type};base64,{image.base64}"} for image in images]
+        parts = [
+            {"type": "image", "url": f"data:{image.media_type};base64,{image.base64}"}
+            for image in images
+        ]
         parts += [{"type": "text", "text": text}] if text else []
         await self._call("turn/start", {"threadId": self._thread["id"], "input": parts})
         while (message := await self._receive()).get("method") != "turn/completed":
@@ -165,7 +230,9 @@ class _Conversation:
             raise RuntimeError((turn.get("error") or {}).get("message", turn["status"]))
 
     async def export(self) -> bytes:
-        """A line with the instructions comes first, as a resumed thread does not notice a change in them."""
+        """A line with the instructions comes first, as a resumed thread does not notice a change in
+        them.
+        """
         await self._peer.finish()
         lines = await self._bridge.read(self._thread["path"].removeprefix(f"{HOME}/"))
         return json.dumps(self._bridge.instructions).encode() + b"\n" + lines[self._restored :]
@@ -189,7 +256,9 @@ class _Conversation:
             item = message["params"]["item"]
             if strays := self._calls.pop(item["id"], None):
                 strays.end()
-                self._bridge.report(item["id"], _outcome(item), is_error=item["status"] != "completed")
+                self._bridge.report(
+                    item["id"], _outcome(item), is_error=item["status"] != "completed"
+                )
             if item["type"] in ("commandExecution", "fileChange"):
                 await self._bridge.write({codex_queue.note_of(item["id"]): codex_queue.DONE})
         return message
@@ -205,7 +274,10 @@ class _Conversation:
             case "item/tool/call":
                 told = await self._bridge.gate(params["callId"])
                 assert told is not None
-                result = {"success": not told.is_error, "contentItems": [{"type": "inputText", "text": told.content}]}
+                result = {
+                    "success": not told.is_error,
+                    "contentItems": [{"type": "inputText", "text": told.content}],
+                }
             case method:
                 raise NotImplementedError(method)
         return {"id": request["id"], "result": result}
@@ -214,5 +286,7 @@ class _Conversation:
 def _outcome(item: Json) -> str:
     """For the log. It does not tell its client the words that it gives the model."""
     if item["type"] == "fileChange":
-        return "\n".join([f"The patch {item['status']}. Its files:", *(each["path"] for each in item["changes"])])
+        return "\n".join(
+            [f"The patch {item['status']}. Its files:", *(each["path"] for each in item["changes"])]
+        )
     return f"Exit code: {item['exitCode']}\nOutput:\n{item['aggregatedOutput'] or ''}"

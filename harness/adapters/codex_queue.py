@@ -1,7 +1,8 @@
 """Run as Codex's hook inside the sandbox: lets one command at a time go on to ask for approval.
 
-Codex holds back a command's result while another's approval is pending, and the gate opens for the next only when it
-has that result. This is only a queue: a command that gets past it still needs its approval.
+Codex holds back a command's result while another's approval is pending, and the gate opens for the
+next only when it has that result. This is only a queue: a command that gets past it still needs its
+approval.
 """
 
 import fcntl

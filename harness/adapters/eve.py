@@ -1,4 +1,7 @@
-"""A running eve app, over its HTTP API. Durability is eve's own; our tools reach it through a `ToolBridge`."""
+"""A running eve app, over its HTTP API.
+
+Durability is eve's own; our tools reach it through a `ToolBridge`.
+"""
 
 import asyncio
 import hmac
@@ -53,7 +56,10 @@ export default defineTool({{
 
 @dataclass(frozen=True)
 class ToolBridge:
-    """Where the worker listens, on loopback, for eve's calls. Give eve `token` as DURABLE_WORLD_BRIDGE_TOKEN."""
+    """Where the worker listens, on loopback, for eve's calls.
+
+    Give eve `token` as DURABLE_WORLD_BRIDGE_TOKEN.
+    """
 
     port: int
     token: str = field(repr=False)
@@ -67,8 +73,14 @@ class ToolBridge:
         """Write NAME.ts for each tool into the app's `agent/tools`, before `eve build`."""
         Path(directory).mkdir(parents=True, exist_ok=True)
         for spec in (tool.spec for tool in tools):
-            values = {"name": spec.name, "description": spec.description or spec.name, "schema": spec.parameters}
-            source = _TOOL_FILE.format(port=self.port, **{key: json.dumps(value) for key, value in values.items()})
+            values = {
+                "name": spec.name,
+                "description": spec.description or spec.name,
+                "schema": spec.parameters,
+            }
+            source = _TOOL_FILE.format(
+                port=self.port, **{key: json.dumps(value) for key, value in values.items()}
+            )
             Path(directory, f"{spec.name}.ts").write_text(source)
 
 
@@ -83,7 +95,8 @@ def eve_agent(
 ) -> Agent:
     """The eve app at `url`. `headers` carry what its channel's auth wants.
 
-    `tools` run in our loop, with their own replay policy and approval. eve's own are recorded once they have ended.
+    `tools` run in our loop, with their own replay policy and approval. eve's own are recorded once
+    they have ended.
     """
     if not isinstance(url, str) or not url.startswith(("http://", "https://")):
         raise Invalid("eve_agent takes the http(s) URL of a running eve app.")
@@ -136,16 +149,24 @@ class _Endpoints:
         async def handle(request: web.Request) -> web.Response:
             given = request.headers.get("authorization", "").encode(errors="replace")
             if not hmac.compare_digest(given, f"Bearer {bridge.token}".encode()):
-                return web.Response(status=401, text="DURABLE_WORLD_BRIDGE_TOKEN is not the bridge's token.")
+                return web.Response(
+                    status=401, text="DURABLE_WORLD_BRIDGE_TOKEN is not the bridge's token."
+                )
             try:
                 body = json.loads(await request.read())
                 link, call = links.get(body["session"]), str(body["call"])
                 name, arguments = str(body["tool"]), dict(body["input"])
             except (ValueError, KeyError, TypeError):
-                return web.Response(status=400, text="It takes a JSON object with session, call, tool and input.")
+                return web.Response(
+                    status=400, text="It takes a JSON object with session, call, tool and input."
+                )
             if link is None or (result := await link.bridge(call, name, arguments)) is None:
-                return web.Response(status=409, text="No open turn has this call, so it was not run now.")
-            return web.Response(status=422 if result.is_error else 200, body=result.content.encode(errors="replace"))
+                return web.Response(
+                    status=409, text="No open turn has this call, so it was not run now."
+                )
+            return web.Response(
+                status=422 if result.is_error else 200, body=result.content.encode(errors="replace")
+            )
 
         app = web.Application(client_max_size=_LONGEST_LINE)
         app.router.add_post("/call", handle)
@@ -155,7 +176,9 @@ class _Endpoints:
             await web.TCPSite(runner, "127.0.0.1", bridge.port).start()
         except OSError as error:
             del self.routes[bridge]
-            raise Unavailable(f"The ToolBridge cannot listen on port {bridge.port}: {error.strerror}.") from None
+            raise Unavailable(
+                f"The ToolBridge cannot listen on port {bridge.port}: {error.strerror}."
+            ) from None
 
     async def close(self) -> None:
         for runner in self._runners:
@@ -163,7 +186,9 @@ class _Endpoints:
 
 
 class _EveLink(Link):
-    def __init__(self, session: str | None, url: str, headers: dict[str, str], routes: dict[str, "_EveLink"]) -> None:
+    def __init__(
+        self, session: str | None, url: str, headers: dict[str, str], routes: dict[str, "_EveLink"]
+    ) -> None:
         super().__init__(session)
         self._url, self._headers, self._routes = url, headers, routes
         self._line = 0
@@ -178,12 +203,16 @@ class _EveLink(Link):
         import aiohttp
 
         limits = aiohttp.ClientTimeout(sock_connect=30)
-        async with aiohttp.ClientSession(headers=self._headers, timeout=limits, read_bufsize=_LONGEST_LINE) as http:
+        async with aiohttp.ClientSession(
+            headers=self._headers, timeout=limits, read_bufsize=_LONGEST_LINE
+        ) as http:
             self._http, is_new = http, self.session is None
             session = self.session = self.session or str((await self._post("", {}))["sessionId"])
             self._url += f"/{quote(session, safe='')}"
             if not is_new:
-                async with http.get(f"{self._url}/stream?startIndex=-1&includeTailIndex=1") as response:
+                async with http.get(
+                    f"{self._url}/stream?startIndex=-1&includeTailIndex=1"
+                ) as response:
                     await _check(response)
                     self._line = int(response.headers["x-eve-stream-tail-index"]) + 1
             self._routes[session] = self
@@ -222,21 +251,31 @@ class _EveLink(Link):
         turn, usage = None, Usage()
         async with aclosing(self._read()) as events:
             async for event in events:
-                kind, data, scope = event["type"], event["data"], event.get("scope", {}).get("turnId")
+                kind, data, scope = (
+                    event["type"],
+                    event["data"],
+                    event.get("scope", {}).get("turnId"),
+                )
                 if kind == "delivery.consumed" and data["deliveryId"] == delivery:
                     turn = data.get("turnId", scope)
                 elif turn is None and kind == "delivery.settled" and data["deliveryId"] == delivery:
-                    raise ModelError(f"eve did not take the message: {data.get('reason', data['outcome'])}")
+                    raise ModelError(
+                        f"eve did not take the message: {data.get('reason', data['outcome'])}"
+                    )
                 elif turn is None or scope not in (turn, None):
                     continue
                 elif kind == "usage.recorded":
                     spent = data["usage"]
                     usage += Usage(spent.get("inputTokens", 0), spent.get("outputTokens", 0))
                 elif kind == "turn.paused":
-                    raise ModelError("eve asked a person, which is not relayed. Use approval= on a bridged tool.")
+                    raise ModelError(
+                        "eve asked a person, which is not relayed. Use approval= on a bridged tool."
+                    )
                 elif kind == "turn.settled":
                     if data["outcome"] != "completed":
-                        raise ModelError(f"eve's turn ended as {data['outcome']}. {_error(data)}".strip())
+                        raise ModelError(
+                            f"eve's turn ended as {data['outcome']}. {_error(data)}".strip()
+                        )
                     return End(usage=usage)
                 else:
                     self._take(kind, data)
@@ -244,8 +283,12 @@ class _EveLink(Link):
 
     def _take(self, kind: str, data: dict[str, Any]) -> None:
         # Only a part's first delta has its kind.
-        if kind == "content.delta" and (data.get("kind") == "text" or data["partId"] in self._streamed):
-            self._streamed[data["partId"]] = self._streamed.get(data["partId"], 0) + len(data["delta"])
+        if kind == "content.delta" and (
+            data.get("kind") == "text" or data["partId"] in self._streamed
+        ):
+            self._streamed[data["partId"]] = self._streamed.get(data["partId"], 0) + len(
+                data["delta"]
+            )
             self.say(data["delta"])
         elif kind == "content.completed" and data["kind"] == "text":
             if rest := data.get("value", "")[self._streamed.pop(data["partId"], 0) :]:
@@ -254,27 +297,39 @@ class _EveLink(Link):
             self._requested[data["callId"]] = data
             self._changed.set()
         elif kind == "call.settled" and (requested := self._requested.get(data["callId"])):
-            given, output = requested.get("input", {}), data.get("output", _error(data) or data["outcome"])
+            given, output = (
+                requested.get("input", {}),
+                data.get("output", _error(data) or data["outcome"]),
+            )
             text = output if isinstance(output, str) else json.dumps(output)
             result = ToolResult(data["callId"], text, data["outcome"] != "completed")
             self.report_end(
-                requested["capability"]["name"], given if isinstance(given, dict) else {"input": given}, result
+                requested["capability"]["name"],
+                given if isinstance(given, dict) else {"input": given},
+                result,
             )
 
     async def _read(self) -> AsyncGenerator[dict[str, Any], None]:
-        """The session's events from the cursor on. eve ends each read after a while, to be opened again."""
+        """The session's events from the cursor on. eve ends each read after a while, to be opened
+        again.
+        """
         while True:
             async with self._http.get(f"{self._url}/stream?startIndex={self._line}") as response:
                 await _check(response)
                 if (version := response.headers.get("x-eve-stream-version")) != _STREAM_VERSION:
-                    raise ModelError(f"eve's stream has version {version}. We read {_STREAM_VERSION}, of eve 1.9.")
+                    raise ModelError(
+                        f"eve's stream has version {version}. We read {_STREAM_VERSION}, of eve "
+                        "1.9."
+                    )
                 async for raw in response.content:
                     line: Any = json.loads(raw) if raw.strip() else {"$eve": "heartbeat"}
                     if line.get("$eve") == "stream.ended":
                         return
                     if "$eve" not in line:
                         self._line += 1
-                        for event in [line["progress"]] if "progress" in line else line.get("facts", ()):
+                        for event in (
+                            [line["progress"]] if "progress" in line else line.get("facts", ())
+                        ):
                             yield event
             await asyncio.sleep(0.1)
 
@@ -286,7 +341,9 @@ class _EveLink(Link):
 
 async def _check(response: "aiohttp.ClientResponse") -> None:
     if not response.ok:
-        raise ModelError(f"eve answered {response.status}: {(await response.text(errors='replace'))[:500]}")
+        raise ModelError(
+            f"eve answered {response.status}: {(await response.text(errors='replace'))[:500]}"
+        )
 
 
 def _error(data: Mapping[str, Any]) -> str:

@@ -1,4 +1,7 @@
-"""Calls that an agent framework makes from workflow code. Their bodies are closures, known by a key."""
+"""Calls that an agent framework makes from workflow code.
+
+Their bodies are closures, known by a key.
+"""
 
 from collections.abc import Awaitable, Callable, Collection
 from contextvars import Context, copy_context
@@ -18,7 +21,9 @@ from world import Invalid
 Body = Callable[[], Awaitable[object]]
 
 Patience = Callable[[Exception], float | None]
-"""The least number of seconds to wait before another attempt after this error, or None if no attempt can help."""
+"""The least number of seconds to wait before another attempt after this error, or None if no
+attempt can help.
+"""
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,9 @@ class Policies:
     model: Policy
 
     @classmethod
-    def checked(cls, safe: Collection[str], retries: int, backoff: Duration, timeout: Duration | None) -> "Policies":
+    def checked(
+        cls, safe: Collection[str], retries: int, backoff: Duration, timeout: Duration | None
+    ) -> "Policies":
         if isinstance(safe, str) or not all(isinstance(name, str) for name in safe):
             raise Invalid(f'safe= takes the names of tools, such as ["look_up"], not {safe!r}.')
         return cls(frozenset(safe), Policy.checked("safe", retries, backoff, timeout))
@@ -37,7 +44,9 @@ class Policies:
 
 
 def possibly_ran(reason: str = "it was cut off before its result was stored") -> str:
-    return f"This call possibly ran: {reason}. Check whether it took effect before you call it again."
+    return (
+        f"This call possibly ran: {reason}. Check whether it took effect before you call it again."
+    )
 
 
 def is_transient(status: int) -> bool:
@@ -53,10 +62,12 @@ async def journalled(
     patience: Patience = lambda error: None,
     classes: Classes = NO_CLASSES,
 ) -> Any:
-    """The body's stored result, or its error as rebuilt from the log, so that a replay sees the same.
+    """The body's stored result, or its error as rebuilt from the log, so that a replay sees the
+    same.
 
-    The call is known by `name`, `key` and how many such calls came before it. The body runs on the worker's loop with
-    the caller's context variables, where frameworks keep the state of their run. Raises `PossiblyRan` as a step does.
+    The call is known by `name`, `key` and how many such calls came before it. The body runs on the
+    worker's loop with the caller's context variables, where frameworks keep the state of their run.
+    Raises `PossiblyRan` as a step does.
     """
     program = running_workflow()
     if program is None:
@@ -76,7 +87,9 @@ async def journalled(
 
     arguments = pack(key)
     identity = f"{name}:{digest(arguments)}"
-    call = Call(program.call_id(identity), "step", name, policy, attempt, arguments, returns=classes)
+    call = Call(
+        program.call_id(identity), "step", name, policy, attempt, arguments, returns=classes
+    )
     try:
         return await program.call(call)
     except StepFailed as failure:

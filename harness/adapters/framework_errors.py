@@ -1,6 +1,8 @@
-"""Exceptions through the log and back, since frameworks and their users choose what to do by an error's class.
+"""Exceptions through the log and back, since frameworks and their users choose what to do by an
+error's class.
 
-A failure's message is the error's text, then a line of JSON. Rebuilding imports nothing and calls no `__init__`.
+A failure's message is the error's text, then a line of JSON. Rebuilding imports nothing and calls
+no `__init__`.
 """
 
 import json
@@ -24,7 +26,10 @@ def written(error: Exception) -> str:
 
 
 def rebuilt(message: str) -> Exception | None:
-    """The error as the nearest of its classes that is loaded. None if the engine wrote the message."""
+    """The error as the nearest of its classes that is loaded.
+
+    None if the engine wrote the message.
+    """
     try:
         data = json.loads(message.rpartition("\n")[2])
     except ValueError:
@@ -38,15 +43,22 @@ def rebuilt(message: str) -> Exception | None:
 
 
 def _to_data(error: Exception) -> dict[str, Any]:
-    arguments = error.__reduce__()[1] if isinstance(error, OSError) else error.args  # `args` lacks the file's name
+    arguments = (
+        error.__reduce__()[1] if isinstance(error, OSError) else error.args
+    )  # `args` lacks the file's name
     data = {
         "classes": [_label(kind) for kind in type(error).__mro__ if issubclass(kind, Exception)],
         "text": storable(describe(error), _MOST_VALUE),
         "arguments": [_plain(argument) for argument in arguments],
-        "attributes": {name: _plain(value) for name, value in vars(error).items() if not name.startswith("__")},
+        "attributes": {
+            name: _plain(value) for name, value in vars(error).items() if not name.startswith("__")
+        },
     }
     if isinstance(error, ExceptionGroup):
-        data |= {"text": error.message, "members": [_to_data(member) for member in error.exceptions]}
+        data |= {
+            "text": error.message,
+            "members": [_to_data(member) for member in error.exceptions],
+        }
     return data
 
 

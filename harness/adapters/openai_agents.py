@@ -1,7 +1,7 @@
 """Agents of the OpenAI Agents SDK in workflows. See docs/frameworks.md.
 
-`Runner` hands each run to a replaceable runner. Ours swaps in journalled copies of the agents, and so also reaches the
-runs that guardrails and agents-as-tools start.
+`Runner` hands each run to a replaceable runner. Ours swaps in journalled copies of the agents, and
+so also reaches the runs that guardrails and agents-as-tools start.
 """
 
 import copy
@@ -13,7 +13,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import agents
-from agents import Agent, FunctionTool, Handoff, Model, RunConfig, RunResult, RunResultStreaming, Tool, UserError
+from agents import (
+    Agent,
+    FunctionTool,
+    Handoff,
+    Model,
+    RunConfig,
+    RunResult,
+    RunResultStreaming,
+    Tool,
+    UserError,
+)
 from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_runner
 from agents.tool import _DEFAULT_FAILURE_HANDLED_ATTR, _FailureHandlingFunctionToolInvoker
 from agents.tool_context import ToolContext
@@ -62,10 +72,12 @@ def durable(
     model_backoff: Duration = 1.0,
     model_timeout: Duration | None = None,
 ) -> Iterator[None]:
-    """In a workflow, journal the model and function tool calls of each run that `Runner` starts inside the block.
+    """In a workflow, journal the model and function tool calls of each run that `Runner` starts
+    inside the block.
 
-    After a crash, the tools named in `safe` run again with the same idempotency key, and the model is told that any
-    other possibly ran. These runs are not traced. Outside a workflow it does nothing.
+    After a crash, the tools named in `safe` run again with the same idempotency key, and the model
+    is told that any other possibly ran. These runs are not traced. Outside a workflow it does
+    nothing.
     """
     token = _SCOPE.set(_Scope(Policies.checked(safe, model_retries, model_backoff, model_timeout)))
     if not isinstance(runner := get_default_agent_runner(), _Runner):
@@ -84,7 +96,9 @@ class _Runner(AgentRunner):
         agent, options = _prepared(starting_agent, options)
         return await self._runner.run(agent, input, **options)
 
-    def run_streamed(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResultStreaming:
+    def run_streamed(
+        self, starting_agent: Agent[Any], input: Any, **options: Any
+    ) -> RunResultStreaming:
         agent, options = _prepared(starting_agent, options)
         return self._runner.run_streamed(agent, input, **options)
 
@@ -104,7 +118,9 @@ def _prepared(agent: Agent[Any], options: dict[str, Any]) -> tuple[Agent[Any], d
     given = options.get("run_config") or {}
     config = RunConfig(**given) if isinstance(given, dict) else copy.copy(given)
     if config.sandbox is not None:
-        raise UserError("The work of a sandbox cannot be journalled. Run this agent inside a @step.")
+        raise UserError(
+            "The work of a sandbox cannot be journalled. Run this agent inside a @step."
+        )
     config.tracing_disabled = True
     config.model_provider = JournalledProvider(config.model_provider, _model_policy)
     if isinstance(config.model, Model):
@@ -113,7 +129,9 @@ def _prepared(agent: Agent[Any], options: dict[str, Any]) -> tuple[Agent[Any], d
 
 
 def _policies() -> Policies:
-    """Looked up at each call, as a result or a paused run can carry our copies out of the block that made them."""
+    """Looked up at each call, as a result or a paused run can carry our copies out of the block
+    that made them.
+    """
     if (scope := _SCOPE.get()) is None:
         raise UserError("In a workflow, run this agent inside `with durable():`.")
     return scope.policies
@@ -141,7 +159,8 @@ def _agent(agent: Agent[Any], scope: _Scope) -> Agent[Any]:
         twin.model = JournalledModel(agent.model, _model_policy)
     try:
         twin.handoffs = [
-            _agent(each, scope) if isinstance(each, Agent) else _handoff(each, scope) for each in agent.handoffs
+            _agent(each, scope) if isinstance(each, Agent) else _handoff(each, scope)
+            for each in agent.handoffs
         ]
     except UserError:
         scope.copies.clear()  # Some are half made, or lead to one that is.
@@ -165,8 +184,8 @@ def _tool(tool: Tool, agent: Agent[Any]) -> Tool:
         return tool
     if not isinstance(tool, FunctionTool):
         raise UserError(
-            f"The agent {agent.name!r} has a {type(tool).__name__}, whose calls cannot be journalled. "
-            "Do that work in a function tool."
+            f"The agent {agent.name!r} has a {type(tool).__name__}, whose calls cannot be "
+            "journalled. Do that work in a function tool."
         )
     if tool._is_agent_tool:
         return tool  # Its run comes back to our runner, so each of its calls is journalled.
@@ -176,7 +195,11 @@ def _tool(tool: Tool, agent: Agent[Any]) -> Tool:
         invoker._invoke_tool_impl = _journalling(tool, invoker._invoke_tool_impl)
     else:
         twin.on_invoke_tool = _journalling(tool, invoker)
-    if tool.timeout_seconds is not None and tool.timeout_error_function is None and tool.output_json_schema is None:
+    if (
+        tool.timeout_seconds is not None
+        and tool.timeout_error_function is None
+        and tool.output_json_schema is None
+    ):
         # A timeout also passes while no worker runs, so this can be how a crash is told.
         twin.timeout_error_function = lambda context, error: possibly_ran(
             f"it timed out after {tool.timeout_seconds:g} seconds"
@@ -212,7 +235,10 @@ def _journalling(tool: FunctionTool, invoke: _Invoke) -> _Invoke:
 
 
 def _storable(output: object, classes: Classes) -> object:
-    """The model is shown `str(output)`. An output that would read otherwise once stored is stored as that text."""
+    """The model is shown `str(output)`.
+
+    An output that would read otherwise once stored is stored as that text.
+    """
     try:
         return output if str(unpack(pack(output, classes), classes)) == str(output) else str(output)
     except Unencodable:

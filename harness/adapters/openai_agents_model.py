@@ -4,7 +4,15 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import openai
-from agents import Model, ModelProvider, ModelResponse, ModelSettings, TResponseInputItem, Usage, UserError
+from agents import (
+    Model,
+    ModelProvider,
+    ModelResponse,
+    ModelSettings,
+    TResponseInputItem,
+    Usage,
+    UserError,
+)
 from agents.items import TResponseOutputItem, TResponseStreamEvent
 from openai._models import construct_type
 from pydantic import BaseModel, TypeAdapter
@@ -43,7 +51,9 @@ class JournalledModel(Model):
         **kwargs: Any,
     ) -> ModelResponse:
         async def body() -> object:
-            response = await self._model.get_response(system_instructions, input, model_settings, *args, **kwargs)
+            response = await self._model.get_response(
+                system_instructions, input, model_settings, *args, **kwargs
+            )
             return {
                 "output": [_to_data(item) for item in response.output],
                 "usage": _USAGE.dump_python(response.usage, mode="json"),
@@ -53,7 +63,9 @@ class JournalledModel(Model):
             }
 
         data = await self._call("model", input, model_settings, body)
-        response = ModelResponse(**data | {"output": [], "usage": _USAGE.validate_python(data["usage"])})
+        response = ModelResponse(
+            **data | {"output": [], "usage": _USAGE.validate_python(data["usage"])}
+        )
         response.output = [_from_data(TResponseOutputItem, item) for item in data["output"]]
         return response
 
@@ -65,16 +77,22 @@ class JournalledModel(Model):
         *args: Any,
         **kwargs: Any,
     ) -> AsyncIterator[TResponseStreamEvent]:
-        """The events come once all are stored, so that no tool starts on a response that a crash could lose."""
+        """The events come once all are stored, so that no tool starts on a response that a crash
+        could lose.
+        """
 
         async def body() -> object:
-            events = self._model.stream_response(system_instructions, input, model_settings, *args, **kwargs)
+            events = self._model.stream_response(
+                system_instructions, input, model_settings, *args, **kwargs
+            )
             return [_to_data(event) async for event in events]
 
         for data in await self._call("model_stream", input, model_settings, body):
             yield _from_data(TResponseStreamEvent, data)
 
-    async def _call(self, name: str, input: str | list[Any], settings: ModelSettings, body: Body) -> Any:
+    async def _call(
+        self, name: str, input: str | list[Any], settings: ModelSettings, body: Body
+    ) -> Any:
         if running_workflow() is None:
             return await body()
         if settings.retry is not None and settings.retry.max_retries:
@@ -82,7 +100,9 @@ class JournalledModel(Model):
                 "ModelSettings(retry=) waits for random times, which a workflow cannot replay. "
                 "Use durable(model_retries=) instead."
             )
-        return await journalled(name, {"prompt": _prompt_digest(input)}, self._policy(), body, patience=_patience)
+        return await journalled(
+            name, {"prompt": _prompt_digest(input)}, self._policy(), body, patience=_patience
+        )
 
 
 class JournalledProvider(ModelProvider):
@@ -95,8 +115,14 @@ class JournalledProvider(ModelProvider):
 
 
 def _prompt_digest(input: str | list[Any]) -> str:
-    """Of the last user message alone: instructions often hold the date, and other items hold generated ids."""
-    said = [input] if isinstance(input, str) else [item.get("content") for item in input if item.get("role") == "user"]
+    """Of the last user message alone: instructions often hold the date, and other items hold
+    generated ids.
+    """
+    said = (
+        [input]
+        if isinstance(input, str)
+        else [item.get("content") for item in input if item.get("role") == "user"]
+    )
     return digest(pack(said[-1:]))
 
 
@@ -105,7 +131,9 @@ def _to_data(item: BaseModel) -> object:
 
 
 def _from_data(kind: object, data: object) -> Any:
-    """As leniently as the client reads the wire, since providers leave fields out and add their own."""
+    """As leniently as the client reads the wire, since providers leave fields out and add their
+    own.
+    """
     return construct_type(type_=kind, value=data)
 
 
@@ -115,6 +143,11 @@ def _patience(error: Exception) -> float | None:
             return None
         asked = error.response.headers.get("retry-after", "")
         return float(asked) if asked.isdecimal() else 0.0
-    # What is left of the client's errors are lost connections and error events. A cut stream is httpx's own.
+    # What is left of the client's errors are lost connections and error events. A cut stream is
+    # httpx's own.
     is_cut = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
-    return 0.0 if is_cut or isinstance(error, openai.APIError | ConnectionError | TimeoutError) else None
+    return (
+        0.0
+        if is_cut or isinstance(error, openai.APIError | ConnectionError | TimeoutError)
+        else None
+    )

@@ -1,4 +1,7 @@
-"""OpenCode, over its HTTP API. `opencode_runner.py` drives it inside the sandbox; `opencode_plugin.mjs` is the gate."""
+"""OpenCode, over its HTTP API.
+
+`opencode_runner.py` drives it inside the sandbox; `opencode_plugin.mjs` is the gate.
+"""
 
 import asyncio
 import json
@@ -39,7 +42,9 @@ _DISABLED = (
 )
 
 
-def opencode(name: str, *, model: str, program: str | Path | None = None, **options: Unpack[Options]) -> Agent:
+def opencode(
+    name: str, *, model: str, program: str | Path | None = None, **options: Unpack[Options]
+) -> Agent:
     """OpenCode as an agent. `program` is its binary, which is found on PATH by default.
 
     It has its glob and grep tools only if `rg` is on PATH.
@@ -79,7 +84,10 @@ class _OpenCode(ProgramKind):
             },
         }
         await bridge.write({path: json.dumps(data).encode() for path, data in files.items()})
-        env = {"XDG_CONFIG_HOME": f"{HOME}/.config", **{f"OPENCODE_DISABLE_{each}": "1" for each in _DISABLED}}
+        env = {
+            "XDG_CONFIG_HOME": f"{HOME}/.config",
+            **{f"OPENCODE_DISABLE_{each}": "1" for each in _DISABLED},
+        }
         (program,) = self.command()
         command = [PYTHON, "-I", "-S", str(_RUNNER), program, *ripgrep]
         async with bridge.spawn(command, env, [installation_of(program), *ripgrep]) as process:
@@ -89,11 +97,22 @@ class _OpenCode(ProgramKind):
 
     def _configuration(self, bridge: Bridge, *, can_search: bool) -> Json:
         id, package = _PROVIDERS[bridge.provider]
-        model = {"tool_call": True, "attachment": True, "modalities": {"input": ["text", "image"], "output": ["text"]}}
+        model = {
+            "tool_call": True,
+            "attachment": True,
+            "modalities": {"input": ["text", "image"], "output": ["text"]},
+        }
         options = {"baseURL": f"{bridge.url}/v1", "apiKey": bridge.token, "timeout": False}
         builtins = [each for each in self.builtins if can_search or each not in ("glob", "grep")]
-        # Nothing is left at "ask", as nobody would answer. "invalid" tells the model of a call that it got wrong.
-        allowed = *builtins, *(tool.name for tool in bridge.tools), "invalid", "external_directory", "doom_loop"
+        # Nothing is left at "ask", as nobody would answer. "invalid" tells the model of a call that
+        # it got wrong.
+        allowed = (
+            *builtins,
+            *(tool.name for tool in bridge.tools),
+            "invalid",
+            "external_directory",
+            "doom_loop",
+        )
         return {
             "model": f"{id}/{bridge.model}",
             "small_model": f"{id}/{bridge.model}",
@@ -120,7 +139,10 @@ class _Conversation:
         saved = [event for part in self._bridge.saved for event in json.loads(part)]
         if saved:
             self._session, self._restored = saved[0]["data"]["sessionID"], len(saved)
-            events = [{**event, "aggregateID": self._session, "seq": seq} for seq, event in enumerate(saved)]
+            events = [
+                {**event, "aggregateID": self._session, "seq": seq}
+                for seq, event in enumerate(saved)
+            ]
             await self._call("/sync/replay", {"directory": ROOT, "events": events})
         else:
             # Without a title it would ask the model for one.
@@ -130,17 +152,29 @@ class _Conversation:
         parts = [{"type": "text", "text": text}] if text else []
         for image in images:
             parts.append(
-                {"type": "file", "mime": image.media_type, "url": f"data:{image.media_type};base64,{image.base64}"}
+                {
+                    "type": "file",
+                    "mime": image.media_type,
+                    "url": f"data:{image.media_type};base64,{image.base64}",
+                }
             )
         system = {"system": self._bridge.instructions} if self._bridge.instructions else {}
-        reply = (await self._call(f"/session/{self._session}/message", {"parts": parts, **system}))["info"]
-        # A response that came whole, such as a refusal, is the turn's answer whatever OpenCode makes of it.
+        reply = (await self._call(f"/session/{self._session}/message", {"parts": parts, **system}))[
+            "info"
+        ]
+        # A response that came whole, such as a refusal, is the turn's answer whatever OpenCode
+        # makes of it.
         if "error" in reply and "finish" not in reply:
             raise RuntimeError(json.dumps(reply["error"]))
 
     async def export(self) -> bytes:
-        events = await self._call("/sync/history", {self._session: self._restored - 1} if self._restored else {})
-        ours = sorted((each for each in events if each["aggregate_id"] == self._session), key=lambda each: each["seq"])
+        events = await self._call(
+            "/sync/history", {self._session: self._restored - 1} if self._restored else {}
+        )
+        ours = sorted(
+            (each for each in events if each["aggregate_id"] == self._session),
+            key=lambda each: each["seq"],
+        )
         return json.dumps(_without_superseded(ours), separators=(",", ":")).encode()
 
     async def _call(self, path: str, body: Json | None = None) -> Any:
@@ -155,7 +189,10 @@ class _Conversation:
 
 
 def _without_superseded(events: Sequence[Json]) -> list[Json]:
-    """An update has the whole record, so the last stands for all. It takes the place of the first, before its parts."""
+    """An update has the whole record, so the last stands for all.
+
+    It takes the place of the first, before its parts.
+    """
     kept: dict[tuple[str, str], Json] = {}
     for event in events:
         record = event["data"].get("part") or event["data"].get("info")

@@ -1,4 +1,6 @@
-"""A program that speaks JSON lines on its standard streams, and asks questions of its own meanwhile."""
+"""A program that speaks JSON lines on its standard streams, and asks questions of its own
+meanwhile.
+"""
 
 import asyncio
 import json
@@ -27,7 +29,10 @@ class Peer:
         return message
 
     def answer(self, reply: Callable[[], Awaitable[Json]], refusal: Callable[[str], Json]) -> None:
-        """Send the reply when it is ready, or the refusal if it raises. Other messages are read in the meantime."""
+        """Send the reply when it is ready, or the refusal if it raises.
+
+        Other messages are read in the meantime.
+        """
 
         async def send() -> None:
             try:
@@ -35,7 +40,10 @@ class Peer:
             except Exception as error:
                 self.send(refusal(summarise(error)))
 
-        self.answering = [*(task for task in self.answering if not task.done()), asyncio.create_task(send())]
+        self.answering = [
+            *(task for task in self.answering if not task.done()),
+            asyncio.create_task(send()),
+        ]
 
     async def finish(self) -> None:
         """Have it exit. Only then is its session certain to be on disk."""
@@ -44,7 +52,9 @@ class Peer:
 
 
 @asynccontextmanager
-async def talking(spawning: AbstractAsyncContextManager[asyncio.subprocess.Process]) -> AsyncIterator[Peer]:
+async def talking(
+    spawning: AbstractAsyncContextManager[asyncio.subprocess.Process],
+) -> AsyncIterator[Peer]:
     async with spawning as process:
         peer = Peer(process)
         try:

@@ -37,7 +37,9 @@ def pi(
 class _Pi(ProgramKind):
     title = "Pi"
     version = "1.10.0"
-    how_to_install = f"With Node 22.19 or later: npm install -g @earendil-works/pi-coding-agent@{version}"
+    how_to_install = (
+        f"With Node 22.19 or later: npm install -g @earendil-works/pi-coding-agent@{version}"
+    )
     providers = tuple(_APIS)
     builtins = ("read", "bash", "edit", "write")
     read_only = ("read",)
@@ -54,7 +56,12 @@ class _Pi(ProgramKind):
         model: dict[str, Any] = {"id": bridge.model, "input": ["text", "image"]}
         if bridge.provider == "openai-chat":
             model["compat"] = {"supportsStore": False}
-        provider = {"baseUrl": bridge.url + path, "api": api, "apiKey": bridge.token, "models": [model]}
+        provider = {
+            "baseUrl": bridge.url + path,
+            "api": api,
+            "apiKey": bridge.token,
+            "models": [model],
+        }
         files: dict[str, Any] = {
             ".pi/agent/models.json": {"providers": {"proxy": provider}},
             # Warming the cache would make requests of its own, and the worker does the retrying.
@@ -69,7 +76,16 @@ class _Pi(ProgramKind):
         saved = b"".join(bridge.saved)
         await bridge.write({path: json.dumps(data).encode() for path, data in files.items()})
         await bridge.write({_SESSION: saved} if saved else {})
-        options = ["--mode", "rpc", "--provider", "proxy", "--model", bridge.model, "--session", f"{HOME}/{_SESSION}"]
+        options = [
+            "--mode",
+            "rpc",
+            "--provider",
+            "proxy",
+            "--model",
+            bridge.model,
+            "--session",
+            f"{HOME}/{_SESSION}",
+        ]
         # Without the extension, which registers them again behind the gate, it has no tools at all.
         options += ["-ne", "-ns", "-np", "-na", "--no-mcp", "--no-builtin-tools"]
         options += ["-e", str(Path(__file__).with_name("pi_extension.mjs"))]
@@ -85,9 +101,16 @@ class _Conversation:
 
     async def prompt(self, text: str, images: Sequence[Image]) -> None:
         assert self._process.stdin is not None and self._process.stdout is not None
-        pictures = [{"type": "image", "data": image.base64, "mimeType": image.media_type} for image in images]
+        pictures = [
+            {"type": "image", "data": image.base64, "mimeType": image.media_type}
+            for image in images
+        ]
         # With a slash first, it would be one of Pi's commands.
-        command = {"type": "prompt", "message": f" {text}" if text.startswith("/") else text, "images": pictures}
+        command = {
+            "type": "prompt",
+            "message": f" {text}" if text.startswith("/") else text,
+            "images": pictures,
+        }
         self._process.stdin.write(json.dumps(command).encode() + b"\n")
         async for line in self._process.stdout:
             event = json.loads(line)

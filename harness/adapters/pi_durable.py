@@ -1,10 +1,11 @@
 """Pi Durable, which is a library, in two ways.
 
-`pi_durable` makes an agent of it, run by `pi_durable_runner.mjs`. The commits of a turn are its mirror, stored together
-when the turn ends; until then the proxy and the gate keep the turn durable, as they do for any program.
+`pi_durable` makes an agent of it, run by `pi_durable_runner.mjs`. The commits of a turn are its
+mirror, stored together when the turn ends; until then the proxy and the gate keep the turn durable,
+as they do for any program.
 
-`serve_storage` is for a Pi Durable program of your own, which recovers by its own rules. Each commit is stored in a
-World before Pi Durable sees it succeed.
+`serve_storage` is for a Pi Durable program of your own, which recovers by its own rules. Each
+commit is stored in a World before Pi Durable sees it succeed.
 """
 
 import asyncio
@@ -52,8 +53,8 @@ def pi_durable(
 ) -> Agent:
     """Pi Durable with its coding tools as an agent.
 
-    `program` is the package's folder, by default in the nearest `node_modules` from the working directory up. `node` is
-    found on PATH by default.
+    `program` is the package's folder, by default in the nearest `node_modules` from the working
+    directory up. `node` is found on PATH by default.
     """
     return _LibraryAgent(_PiDurable(program, node), name, model, **options)
 
@@ -69,9 +70,9 @@ async def serve_storage(
 ) -> None:
     """Keep the commits of one `connectStorage` in a stream of the leased run, until it hangs up.
 
-    The caller renews the lease. Whatever this raises, such as `LeaseLost`, it hangs up first, which fails that commit
-    and all later ones. Commits are encrypted as a `Runtime` would: with `encryption_keys`, or else
-    with the keys in WORKFLOW_ENCRYPTION_KEYS.
+    The caller renews the lease. Whatever this raises, such as `LeaseLost`, it hangs up first, which
+    fails that commit and all later ones. Commits are encrypted as a `Runtime` would: with
+    `encryption_keys`, or else with the keys in WORKFLOW_ENCRYPTION_KEYS.
     """
     try:
         world = with_keys(world, encryption_keys)
@@ -156,11 +157,16 @@ class _PiDurable(ProgramKind):
         for folder in [Path(self._program)] if self._program else nearby:
             if (manifest := folder / "package.json").is_file():
                 return [self.find("node", self._node), str(_RUNNER), str(manifest.resolve())]
-        raise Invalid(f"{self.title} needs the program {self._program or _PACKAGE}. {self.how_to_install}")
+        raise Invalid(
+            f"{self.title} needs the program {self._program or _PACKAGE}. {self.how_to_install}"
+        )
 
     @asynccontextmanager
     async def open(self, bridge: Bridge) -> AsyncIterator[Conversation]:
-        settings = {name: getattr(bridge, name) for name in ("url", "token", "provider", "model", "instructions")}
+        settings = {
+            name: getattr(bridge, name)
+            for name in ("url", "token", "provider", "model", "instructions")
+        }
         settings["tools"] = list(map(asdict, bridge.tools))
         saved, command = b"".join(bridge.saved), self.command()
         await bridge.write({"bridge.json": json.dumps(settings).encode(), _COMMITS: saved})
@@ -173,7 +179,10 @@ class _Conversation:
         self._bridge, self._process, self._restored = bridge, process, restored
 
     async def prompt(self, text: str, images: Sequence[Image]) -> None:
-        pictures = [{"type": "image", "data": image.base64, "mimeType": image.media_type} for image in images]
+        pictures = [
+            {"type": "image", "data": image.base64, "mimeType": image.media_type}
+            for image in images
+        ]
         await self._tell([{"type": "text", "text": text}] * bool(text) + pictures)
 
     async def export(self) -> bytes:

@@ -40,11 +40,12 @@ __all__ = ["Durability"]
 
 
 class Durability(BaseDurabilityCapability[AgentDepsT]):
-    """Among an agent's `capabilities`, it journals the model and tool calls of each run inside a workflow.
+    """Among an agent's `capabilities`, it journals the model and tool calls of each run inside a
+    workflow.
 
-    After a crash, the tools named in `safe` run again with the same idempotency key, and the model is told that any
-    other possibly ran. Outside a workflow it does nothing. `name`, `models` and `event_stream_handler` are those of
-    Pydantic AI's own durability capabilities.
+    After a crash, the tools named in `safe` run again with the same idempotency key, and the model
+    is told that any other possibly ran. Outside a workflow it does nothing. `name`, `models` and
+    `event_stream_handler` are those of Pydantic AI's own durability capabilities.
     """
 
     engine_spec = DurabilityEngineSpec(
@@ -84,10 +85,13 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
     def get_durable_operation_backend(self) -> JournalCallableOperationBackend[Policy]:
         return _Backend(self.name, self.default_model_id, self._policies)
 
-    async def wrap_run(self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
+    async def wrap_run(
+        self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler
+    ) -> AgentRunResult[Any]:
         if not self.in_durable_context:
             return await super().wrap_run(ctx, handler=handler)
-        # Plain `def` instructions, validators and hooks would go to a thread, which workflow code cannot use.
+        # Plain `def` instructions, validators and hooks would go to a thread, which workflow code
+        # cannot use.
         with disable_threads():
             return await super().wrap_run(ctx, handler=handler)
 
@@ -111,7 +115,13 @@ class _Backend(JournalCallableOperationBackend[Policy]):
             return 1
 
     async def execute(
-        self, *, operation_id: DurableOperationId, name: str, body: Body, cache_key: tuple[object, ...], config: Policy
+        self,
+        *,
+        operation_id: DurableOperationId,
+        name: str,
+        body: Body,
+        cache_key: tuple[object, ...],
+        config: Policy,
     ) -> object:
         async def with_threads() -> object:
             token = _disable_threads.set(False)
@@ -120,15 +130,19 @@ class _Backend(JournalCallableOperationBackend[Policy]):
             finally:
                 _disable_threads.reset(token)
 
-        # Messages hold timestamps and random ids. A tool call's id comes from a stored response, so it replays.
+        # Messages hold timestamps and random ids. A tool call's id comes from a stored response, so
+        # it replays.
         context = next((part for part in cache_key if isinstance(part, RunContext)), None)
         if context is None or not isinstance(operation_id, ToolsetCallToolId):
             key = {} if context is None else _prompt_key(context)
             return await journalled(name, key, config, with_threads, patience=_patience)
         try:
-            return await journalled(name, {"tool": context.tool_name, "id": context.tool_call_id}, config, with_threads)
+            return await journalled(
+                name, {"tool": context.tool_name, "id": context.tool_call_id}, config, with_threads
+            )
         except PossiblyRan as error:
-            # Unlike `ModelRetry`, this neither asks for the call again nor uses up the tool's retries.
+            # Unlike `ModelRetry`, this neither asks for the call again nor uses up the tool's
+            # retries.
             raise ToolFailed(possibly_ran()) from error
 
 
@@ -139,12 +153,18 @@ def _prompt_key(context: RunContext[Any]) -> dict[str, object]:
 
 def _patience(error: Exception) -> float | None:
     if isinstance(error, FallbackExceptionGroup):
-        return min((wait for wait in map(_patience, error.exceptions) if wait is not None), default=None)
+        return min(
+            (wait for wait in map(_patience, error.exceptions) if wait is not None), default=None
+        )
     if (
         not isinstance(error, ModelAPIError)
         or is_non_retryable(error)
         or isinstance(error, ModelRequestRejectedError | ModelQuotaExceededError)
-        or (isinstance(error, ModelHTTPError) and not error.in_stream and not is_transient(error.status_code))
+        or (
+            isinstance(error, ModelHTTPError)
+            and not error.in_stream
+            and not is_transient(error.status_code)
+        )
     ):
         return None
     return error.retry_after or 0.0

@@ -1,7 +1,10 @@
-"""Agents that keep their own state. We give them the Session API, and record their turns and tool calls.
+"""Agents that keep their own state.
 
-To the loop such an agent is a model: each response is what it said up to its next tool call, or up to its end. A turn
-lives in a `Link` in one worker's memory. Without that link the turn fails, since a prompt must never be sent twice.
+We give them the Session API, and record their turns and tool calls.
+
+To the loop such an agent is a model: each response is what it said up to its next tool call, or up
+to its end. A turn lives in a `Link` in one worker's memory. Without that link the turn fails, since
+a prompt must never be sent twice.
 """
 
 import asyncio
@@ -25,7 +28,17 @@ from harness.agent.tools import Tool, asks_for_approval
 from harness.durations import Duration
 from harness.errors import PossiblyRan, summarise
 from harness.host import Host
-from harness.models import Message, ModelError, ModelRequest, ModelResponse, Opaque, Text, ToolCall, ToolResult, Usage
+from harness.models import (
+    Message,
+    ModelError,
+    ModelRequest,
+    ModelResponse,
+    Opaque,
+    Text,
+    ToolCall,
+    ToolResult,
+    Usage,
+)
 from harness.models.protocol import Stop
 from harness.replay.calls import Call, current_call
 from harness.replay.journal import Journal
@@ -41,8 +54,8 @@ CANCEL_SECONDS = 5.0
 _MODEL = "recorded"
 _PATIENCE_SECONDS = 10.0
 _LOST = (
-    "The worker that was connected to the agent stopped, or another took the session over, so the rest of this turn "
-    "is not known. Check what the agent did, then send another message."
+    "The worker that was connected to the agent stopped, or another took the session over, so "
+    "the rest of this turn is not known. Check what the agent did, then send another message."
 )
 
 
@@ -109,7 +122,9 @@ class Link(ABC):
         return call
 
     def report_end(self, name: str, arguments: dict[str, Any], result: ToolResult) -> None:
-        call = self.calls.get(result.call_id) or self.report(ForeignCall(result.call_id, name, arguments, "ended"))
+        call = self.calls.get(result.call_id) or self.report(
+            ForeignCall(result.call_id, name, arguments, "ended")
+        )
         if not call.outcome.done():
             call.outcome.set_result(result)
 
@@ -126,7 +141,11 @@ class Link(ABC):
                     self._events.put_nowait(await self.prompt(await self._prompts.get()))
                     self._give_up_outcomes()
         except Exception as error:
-            failure = error if isinstance(error, ModelError) else ModelError(f"The agent failed. {summarise(error)}")
+            failure = (
+                error
+                if isinstance(error, ModelError)
+                else ModelError(f"The agent failed. {summarise(error)}")
+            )
         finally:
             self._events.put_nowait(failure)
             self.refuse_waiting()
@@ -135,7 +154,9 @@ class Link(ABC):
     async def advance(
         self, messages: Sequence[Message], result: ToolResult | None, on_text: Callable[[str], None]
     ) -> ForeignCall | End:
-        """Hand over the last call's result and any new messages, and wait for the next call or the end."""
+        """Hand over the last call's result and any new messages, and wait for the next call or the
+        end.
+        """
         if self._open is not None and not self._open.answer.done():
             assert result is not None
             self._open.answer.set_result(result)
@@ -166,9 +187,13 @@ class Link(ABC):
             call.answer.set_result(None)
         while not (await asyncio.wait([call.outcome], timeout=_PATIENCE_SECONDS))[0]:
             # An agent may want every permission of a batch before it runs any of it.
-            if any(each.kind == "asking" and not each.answer.done() for each in self.calls.values()):
+            if any(
+                each.kind == "asking" and not each.answer.done() for each in self.calls.values()
+            ):
                 self.calls.pop(call.id, None)
-                return ToolResult(call.id, "It was allowed. Its result is recorded as a later call.")
+                return ToolResult(
+                    call.id, "It was allowed. Its result is recorded as a later call."
+                )
         return call.outcome.result()
 
     def _give_up_outcomes(self) -> None:
@@ -205,14 +230,25 @@ class Links:
 
 class RecordedAgent(Agent, ABC):
     def __init__(
-        self, name: str, protocol: str, tools: Iterable[Tool[..., Any]], approval: Approval, options: Options
+        self,
+        name: str,
+        protocol: str,
+        tools: Iterable[Tool[..., Any]],
+        approval: Approval,
+        options: Options,
     ) -> None:
-        if not (isinstance(approval, bool) or callable(approval)) or asyncio.iscoroutinefunction(approval):
-            raise Invalid("approval= takes True, False, or a plain function of the tool's name and arguments.")
+        if not (isinstance(approval, bool) or callable(approval)) or asyncio.iscoroutinefunction(
+            approval
+        ):
+            raise Invalid(
+                "approval= takes True, False, or a plain function of the tool's name and arguments."
+            )
         if unknown := options.keys() - Options.__annotations__.keys():
             raise Invalid(f"An agent that keeps its own state takes no {min(unknown)}=.")
         given: Options = {"max_model_calls": 1000, **options}
-        super().__init__(name, model=_Driver(protocol), tools=tools, model_retries=0, compact_after=None, **given)
+        super().__init__(
+            name, model=_Driver(protocol), tools=tools, model_retries=0, compact_after=None, **given
+        )
         self.protocol, self.approval = protocol, approval
 
     @abstractmethod
@@ -230,7 +266,9 @@ class _Program(SessionProgram):
         self._tools = _Calls(journal, self)
         self.links = self.tenure.host.shared(Links)
 
-    async def _end(self, turn: TurnState, chunks: ChunkWriter, status: str, error: str = "", message: str = "") -> None:
+    async def _end(
+        self, turn: TurnState, chunks: ChunkWriter, status: str, error: str = "", message: str = ""
+    ) -> None:
         await self.links.stop(self.tenure.run.id)
         await super()._end(turn, chunks, status, error, message)
 
@@ -238,7 +276,9 @@ class _Program(SessionProgram):
 def _mark(state: SessionState) -> dict[str, Any]:
     """What the last response noted. Its keys are part of the stored format."""
     parts = (part for message in reversed(state.messages) for part in message.parts)
-    return next((dict(part.data) for part in parts if isinstance(part, Opaque) and part.model == _MODEL), {})
+    return next(
+        (dict(part.data) for part in parts if isinstance(part, Opaque) and part.model == _MODEL), {}
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -248,15 +288,27 @@ class _Driver:
 
     async def respond(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelResponse:
         if request.purpose == "summary":
-            raise ModelError("This agent keeps its own conversation, so it cannot be compacted from here.")
+            raise ModelError(
+                "This agent keeps its own conversation, so it cannot be compacted from here."
+            )
         program, current = self.program, current_call()
         assert program is not None and program.state.turn is not None
-        run, turn, mark, said = current.run_id, program.state.turn, _mark(program.state), list[str]()
+        run, turn, mark, said = (
+            current.run_id,
+            program.state.turn,
+            _mark(program.state),
+            list[str](),
+        )
         if mark.get("run", run) != run:
-            raise ModelError("This agent keeps its own conversation, so a fork cannot go on. Start a new session.")
+            raise ModelError(
+                "This agent keeps its own conversation, so a fork cannot go on. Start a new "
+                "session."
+            )
         if current.attempt == 1 and mark.get("turn") != turn.id:
             await program.links.stop(run)
-            program.links.start(run, turn.id, program.recorded.link(current._host, mark.get("session")))
+            program.links.start(
+                run, turn.id, program.recorded.link(current._host, mark.get("session"))
+            )
         if current.attempt > 1 or (link := program.links.find(run, turn.id)) is None:
             raise ModelError(_LOST)
 
@@ -266,7 +318,9 @@ class _Driver:
 
         users = [message for message in request.messages if message.role == "user"]
         unheard = users[len(users) - (1 + len(turn.steered) - link.heard) :]
-        result = next((each.tool_results[0] for each in reversed(request.messages) if each.tool_results), None)
+        result = next(
+            (each.tool_results[0] for each in reversed(request.messages) if each.tool_results), None
+        )
         try:
             event = await link.advance(unheard, result, hear)
         except asyncio.CancelledError:
@@ -276,7 +330,11 @@ class _Driver:
         text = [Text("".join(said))] if said else []
         if isinstance(event, End):
             return ModelResponse((Opaque(_MODEL, mark), *text), event.usage, event.stop)
-        call = ToolCall(event.id, re.sub("[^A-Za-z0-9_-]", "_", event.name)[:64] or "tool", json.dumps(event.arguments))
+        call = ToolCall(
+            event.id,
+            re.sub("[^A-Za-z0-9_-]", "_", event.name)[:64] or "tool",
+            json.dumps(event.arguments),
+        )
         return ModelResponse((Opaque(_MODEL, {**mark, "call": event.kind}), *text, call))
 
 
@@ -286,7 +344,11 @@ class _Calls(ToolCalls):
         self._program = program
 
     def _tool(self, call: CallState) -> Tool[..., Any]:
-        mark, approval, name = _mark(self._program.state), self._program.recorded.approval, call.call.name
+        mark, approval, name = (
+            _mark(self._program.state),
+            self._program.recorded.approval,
+            call.call.name,
+        )
         if mark["call"] == "bridged":
             return super()._tool(call)
         asks = mark["call"] == "asking" and approval is not False

@@ -1,4 +1,6 @@
-"""Ending what a shell command left running, which could otherwise change files behind the log's back."""
+"""Ending what a shell command left running, which could otherwise change files behind the log's
+back.
+"""
 
 import os
 import signal
@@ -8,14 +10,19 @@ from pathlib import Path
 
 
 class Strays:
-    """Made just before the command starts. Orphans stay below `root`, as the sandbox has an init of its own."""
+    """Made just before the command starts.
+
+    Orphans stay below `root`, as the sandbox has an init of its own.
+    """
 
     def __init__(self, root: int) -> None:
         self._root = root
         self._known = _descendants(root)
 
     def end(self) -> None:
-        """It does not yield to the event loop, so that the program's next request cannot overtake it."""
+        """It does not yield to the event loop, so that the program's next request cannot overtake
+        it.
+        """
         while found := _descendants(self._root) - self._known:
             self._known |= found
             for pid in found:

@@ -1,4 +1,7 @@
-"""An agent: a model, its instructions and its tools. Changing any of them never blocks a session."""
+"""An agent: a model, its instructions and its tools.
+
+Changing any of them never blocks a session.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -26,10 +29,11 @@ Tools = Iterable[Tool[..., Any] | MCPServer]
 class Agent(Definition):
     """`model`, `instructions` and `tools` may each be a function of the session's context.
 
-    `model_settings` go into every request, in the provider's own words. A turn fails after `max_model_calls`. A model
-    call that meets a rate limit, a server's error, a cut stream or `model_timeout` is retried `model_retries` times,
-    after `model_backoff` seconds, doubling. `output` is a type that the final reply must be the JSON of. Past
-    `compact_after` tokens, the older part of a conversation is summarised.
+    `model_settings` go into every request, in the provider's own words. A turn fails after
+    `max_model_calls`. A model call that meets a rate limit, a server's error, a cut stream or
+    `model_timeout` is retried `model_retries` times, after `model_backoff` seconds, doubling.
+    `output` is a type that the final reply must be the JSON of. Past `compact_after` tokens, the
+    older part of a conversation is summarised.
     """
 
     kind = "agent"
@@ -61,11 +65,16 @@ class Agent(Definition):
         if not _is_function(model):
             check_model(model)
         if not isinstance(instructions, str) and not callable(instructions):
-            raise Invalid(f"The instructions of the agent {name!r} must be a string or a function of the context.")
+            raise Invalid(
+                f"The instructions of the agent {name!r} must be a string or a function of the "
+                "context."
+            )
         if isinstance(tools, Tool | MCPServer):
             raise Invalid(f"The agent {name!r} takes a list of tools: tools=[{tools.name}].")
         if type(max_model_calls) is not int or max_model_calls < 1:
-            raise Invalid(f"max_model_calls= must be a whole number from 1 up, not {max_model_calls!r}.")
+            raise Invalid(
+                f"max_model_calls= must be a whole number from 1 up, not {max_model_calls!r}."
+            )
         if on_approval is not None and not callable(on_approval):
             raise Invalid(f"on_approval= takes a function of the request, not {on_approval!r}.")
         check_number("value of max_subtasks=", max_subtasks, 1)
@@ -114,10 +123,19 @@ class Agent(Definition):
         return model
 
     def instructions_for(self, context: Any) -> str:
-        instructions = self._instructions(context) if callable(self._instructions) else self._instructions
+        instructions = (
+            self._instructions(context) if callable(self._instructions) else self._instructions
+        )
         if not isinstance(instructions, str):
-            raise Invalid(f"The instructions function must return a string, not a {type(instructions).__name__}.")
-        return instructions if self.output is None else f"{instructions}\n\n{self.output.instructions}".lstrip()
+            raise Invalid(
+                "The instructions function must return a string, not a "
+                f"{type(instructions).__name__}."
+            )
+        return (
+            instructions
+            if self.output is None
+            else f"{instructions}\n\n{self.output.instructions}".lstrip()
+        )
 
     def tools_for(self, context: Any) -> dict[str, Tool[..., Any]]:
         return self._by_name(self._tools(context) if callable(self._tools) else self._tools)
@@ -127,11 +145,20 @@ class Agent(Definition):
 
     def _by_name(self, tools: Tools) -> dict[str, Tool[..., Any]]:
         named: dict[str, Tool[..., Any]] = self._ready_tools()
-        for tool in (tool for each in tools for tool in (each.tools if isinstance(each, MCPServer) else [each])):
+        for tool in (
+            tool
+            for each in tools
+            for tool in (each.tools if isinstance(each, MCPServer) else [each])
+        ):
             if not isinstance(tool, Tool):
-                raise Invalid(f"{getattr(tool, '__name__', tool)!r} is not a tool; put @tool on it.")
+                raise Invalid(
+                    f"{getattr(tool, '__name__', tool)!r} is not a tool; put @tool on it."
+                )
             if named.setdefault(tool.name, tool) is not tool:
-                raise Invalid(f"The agent {self.name!r} has two tools named {tool.name!r}; give one another name=.")
+                raise Invalid(
+                    f"The agent {self.name!r} has two tools named {tool.name!r}; give one another "
+                    "name=."
+                )
         return named
 
     def __repr__(self) -> str:

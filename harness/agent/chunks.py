@@ -1,4 +1,6 @@
-"""A turn's live output: what is stored in its stream, and the writer that keeps the stream in step with the log."""
+"""A turn's live output: what is stored in its stream, and the writer that keeps the stream in step
+with the log.
+"""
 
 import asyncio
 from dataclasses import dataclass
@@ -11,7 +13,8 @@ from harness.log.tenure import Tenure
 from world import MAX_BATCH, Corrupt
 
 _MAX_TEXT = 2**16
-"""Characters in a chunk's text or arguments, which keeps a full batch under the limit of an append."""
+"""Characters in a chunk's text or arguments, which keeps a full batch under the limit of an append.
+"""
 _BATCH = 100
 
 
@@ -19,13 +22,16 @@ _BATCH = 100
 class Chunk:
     """A piece of a turn's output.
 
-    `rewind` means: drop the text since the last chunk of another type, because that model call starts over.
+    `rewind` means: drop the text since the last chunk of another type, because that model call
+    starts over.
     """
 
     type: Literal["text", "rewind", "tool_start", "tool_end", "approval", "steer"]
     text: str = ""
     call_id: str = ""
-    """The model call or tool call that it comes from; for `approval` the request's id, for `steer` the turn's."""
+    """The model call or tool call that it comes from; for `approval` the request's id, for `steer`
+    the turn's.
+    """
     attempt: int = 0
     tool: str = ""
     arguments: str = ""
@@ -42,11 +48,16 @@ def decode_chunk(position: int, payload: bytes) -> Chunk:
     try:
         return Chunk(**unpack(unseal(payload)), cursor=str(position))
     except TypeError:
-        raise Corrupt("A chunk is of no known kind. It is damaged, or a newer release wrote it.") from None
+        raise Corrupt(
+            "A chunk is of no known kind. It is damaged, or a newer release wrote it."
+        ) from None
 
 
 class ChunkWriter:
-    """Adding never waits. Text that comes while a write is in flight is joined into one chunk for the next."""
+    """Adding never waits.
+
+    Text that comes while a write is in flight is joined into one chunk for the next.
+    """
 
     def __init__(self, tenure: Tenure, turn_id: str) -> None:
         self._tenure = tenure
@@ -59,12 +70,18 @@ class ChunkWriter:
         self._open: list[str] = []
 
     async def resume(self) -> None:
-        """Learn what earlier holders wrote, so that nothing is shown twice and their partial text is rewound."""
+        """Learn what earlier holders wrote, so that nothing is shown twice and their partial text
+        is rewound.
+        """
         while self.length < self._tenure.run.streams.get(self.name, 0):
-            read = partial(self._streams.read, self._tenure.run.uid, self.name, self.length, MAX_BATCH)
+            read = partial(
+                self._streams.read, self._tenure.run.uid, self.name, self.length, MAX_BATCH
+            )
             page = await self._tenure.request(read)
             if not page.chunks:
-                raise Corrupt(f"A stream of the run {self._tenure.run.id!r} is shorter than its record says.")
+                raise Corrupt(
+                    f"A stream of the run {self._tenure.run.id!r} is shorter than its record says."
+                )
             for stored in page.chunks:
                 chunk = decode_chunk(stored.position, stored.payload)
                 self._shown.add((chunk.type, chunk.call_id))
@@ -95,13 +112,27 @@ class ChunkWriter:
         return (type, call_id) in self._shown
 
     def tool_start(self, call_id: str, tool: str, arguments: str) -> None:
-        self._once({"type": "tool_start", "call_id": call_id, "tool": tool, "arguments": arguments[:_MAX_TEXT]})
+        self._once(
+            {
+                "type": "tool_start",
+                "call_id": call_id,
+                "tool": tool,
+                "arguments": arguments[:_MAX_TEXT],
+            }
+        )
 
     def tool_end(self, call_id: str, tool: str, is_error: bool) -> None:
         self._once({"type": "tool_end", "call_id": call_id, "tool": tool, "is_error": is_error})
 
     def approval(self, request_id: str, tool: str, arguments: str) -> None:
-        self._once({"type": "approval", "call_id": request_id, "tool": tool, "arguments": arguments[:_MAX_TEXT]})
+        self._once(
+            {
+                "type": "approval",
+                "call_id": request_id,
+                "tool": tool,
+                "arguments": arguments[:_MAX_TEXT],
+            }
+        )
 
     def steer(self, turn_id: str) -> None:
         self._once({"type": "steer", "call_id": turn_id})

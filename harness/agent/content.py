@@ -114,7 +114,9 @@ def tool_result(call_id: str, value: Packed) -> ToolResult:
     output = unpack(value)
     if isinstance(output, str):
         return ToolResult(call_id, output)
-    return ToolResult(call_id, output["text"], output.get("is_error", False), _images(output.get("images", ())))
+    return ToolResult(
+        call_id, output["text"], output.get("is_error", False), _images(output.get("images", ()))
+    )
 
 
 def characters(message: Message) -> int:
@@ -124,8 +126,18 @@ def characters(message: Message) -> int:
 
 def weight(message: Message) -> int:
     """About the bytes that it takes in a snapshot."""
-    images = [image for part in message.parts for image in getattr(part, "images", [part]) if isinstance(image, Image)]
-    return 130 + 40 * len(message.parts) + characters(message) + sum(len(image.data) * 4 // 3 for image in images)
+    images = [
+        image
+        for part in message.parts
+        for image in getattr(part, "images", [part])
+        if isinstance(image, Image)
+    ]
+    return (
+        130
+        + 40 * len(message.parts)
+        + characters(message)
+        + sum(len(image.data) * 4 // 3 for image in images)
+    )
 
 
 def _characters(part: Part) -> int:

@@ -1,4 +1,7 @@
-"""Doing what a session owes to other runs. An errand is stored before it is done, and noted after."""
+"""Doing what a session owes to other runs.
+
+An errand is stored before it is done, and noted after.
+"""
 
 import asyncio
 
@@ -34,10 +37,15 @@ async def run_errands(journal: Journal, state: SessionState) -> None:
 async def _spawn(journal: Journal, state: SessionState, spawn: Spawn) -> Replied | None:
     host, run = journal.tenure.host, journal.tenure.run
     started = Started(
-        digest([journal.seed, spawn.child]), journal.context, depth=state.depth + 1, files_only=spawn.files_only
+        digest([journal.seed, spawn.child]),
+        journal.context,
+        depth=state.depth + 1,
+        files_only=spawn.files_only,
     )
     parent = None if spawn.fork_at is None else Parent(run.uid, spawn.fork_at)
-    task = Input(TASK, pack(spawn.text), reply_to=[*address(run), spawn.child], allowance=spawn.allowance)
+    task = Input(
+        TASK, pack(spawn.text), reply_to=[*address(run), spawn.child], allowance=spawn.allowance
+    )
     try:
         child = await effects.create_child(host, run, spawn.child, run.definition, started, parent)
         await effects.post(host, child, TASK, task)

@@ -1,4 +1,6 @@
-"""What a session does to its files besides its tools' calls: seeding them, and merging forks into them."""
+"""What a session does to its files besides its tools' calls: seeding them, and merging forks into
+them.
+"""
 
 import json
 from dataclasses import asdict
@@ -28,7 +30,10 @@ def merge_subtasks(world: World, desk: Desk, state: SessionState, id: str, call:
             if subtask.reply is not None and subtask.reply.status == Status.COMPLETED:
                 try:
                     merged = await merger.add(child, unpack(subtask.reply.value)["seq"])
-                    entry |= {"merged": merged.changed, **({"conflicts": merged.conflicts} if merged.conflicts else {})}
+                    entry |= {
+                        "merged": merged.changed,
+                        **({"conflicts": merged.conflicts} if merged.conflicts else {}),
+                    }
                 except (Invalid, NotFound, WorkspaceError) as error:
                     entry["not_merged"] = describe(error)
         return {"text": json.dumps(entries, ensure_ascii=False), "files": await merger.delta()}
@@ -36,11 +41,15 @@ def merge_subtasks(world: World, desk: Desk, state: SessionState, id: str, call:
     return Call(id, "tool", "subtask", _POLICY, body)
 
 
-def merge_fork(world: World, desk: Desk | None, state: SessionState, id: str, source: list[Any]) -> Call:
+def merge_fork(
+    world: World, desk: Desk | None, state: SessionState, id: str, source: list[Any]
+) -> Call:
     return Call(id, "merge", "merge", _POLICY, partial(_merge_fork, world, desk, state, *source))
 
 
-async def _merge_fork(world: World, desk: Desk | None, state: SessionState, id: str, seq: int | None) -> object:
+async def _merge_fork(
+    world: World, desk: Desk | None, state: SessionState, id: str, seq: int | None
+) -> object:
     if desk is None or not desk.workspace.is_durable:
         raise Invalid("The session's agent has no durable workspace to merge into.")
     merger = Merger(world, desk, state.files)

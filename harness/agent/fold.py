@@ -1,6 +1,7 @@
 """A session's state, as a pure fold of its records. It knows nothing of the agent's code.
 
-The transcript is derived here and is always one that a provider accepts: each tool call has exactly one result.
+The transcript is derived here and is always one that a provider accepts: each tool call has exactly
+one result.
 """
 
 from dataclasses import replace
@@ -8,7 +9,17 @@ from dataclasses import replace
 from harness.agent import responses, results
 from harness.agent.chunks import stream_name
 from harness.agent.content import user_message
-from harness.agent.state import CallState, Cancel, Mirror, Report, SessionState, Spawn, SubTask, TurnState, Unmirrored
+from harness.agent.state import (
+    CallState,
+    Cancel,
+    Mirror,
+    Report,
+    SessionState,
+    Spawn,
+    SubTask,
+    TurnState,
+    Unmirrored,
+)
 from harness.errors import summarise
 from harness.log import events
 from harness.log.classes import Classes
@@ -27,7 +38,17 @@ KEPT_AFTER_REJECTION = 10_000
 RECENT_TURNS = 8
 SUMMARY_HEADING = "[A summary of the conversation so far]\n"
 _BOOKKEEPING = frozenset(
-    {"claimed", "parked", "handed_back", "blocked", "moved", "note", "snapshot", "delivered", "traced"}
+    {
+        "claimed",
+        "parked",
+        "handed_back",
+        "blocked",
+        "moved",
+        "note",
+        "snapshot",
+        "delivered",
+        "traced",
+    }
     | {"projected", "projection_failed", "reproject"}
 )
 
@@ -56,19 +77,24 @@ class SessionFold(Fold[SessionState]):
 
     def weigh(self, state: SessionState) -> int:
         return (
-            1000 + state.weight + state.files.weight + sum(200 + len(str(each.text)) for each in state.queued.values())
+            1000
+            + state.weight
+            + state.files.weight
+            + sum(200 + len(str(each.text)) for each in state.queued.values())
         )
 
     def restore(self, snapshot: events.Snapshot) -> SessionState | None:
         return state if isinstance(state := super().restore(snapshot), SessionState) else None
 
     def apply(self, state: SessionState, record: events.Record) -> None:
-        # No code of the user's runs here, so only a log that the engine cannot have written raises these.
+        # No code of the user's runs here, so only a log that the engine cannot have written raises
+        # these.
         try:
             self._apply(state, record)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise Corrupt(
-                f"The log is damaged: an event of the kind {record.type} does not fit. {summarise(error)}"
+                f"The log is damaged: an event of the kind {record.type} does not fit. "
+                f"{summarise(error)}"
             ) from error
 
     def _apply(self, state: SessionState, record: events.Record) -> None:
@@ -91,7 +117,11 @@ class SessionFold(Fold[SessionState]):
             case events.TurnStarted():
                 sent = state.queued.pop(record.turn)
                 state.turn = TurnState(
-                    record.turn, sent.text is None and not sent.merge, sent.reply_to, sent.allowance, sent.merge
+                    record.turn,
+                    sent.text is None and not sent.merge,
+                    sent.reply_to,
+                    sent.allowance,
+                    sent.merge,
                 )
                 if sent.text is not None:
                     state.add(user_message(sent))
@@ -119,7 +149,9 @@ def _within_turn(state: SessionState, turn: TurnState, record: events.Record) ->
             pass
         case events.Outcome() if record.call in turn.calls:
             _take_files(state, turn, record)
-            _close(state, turn, record.call, results.of_outcome(turn.calls[record.call].call, record))
+            _close(
+                state, turn, record.call, results.of_outcome(turn.calls[record.call].call, record)
+            )
         case events.Outcome() if is_model_call(record.call):
             _model_ended(state, turn, record)
         case events.Outcome() if turn.compaction and record.call == turn.compaction.call:
@@ -161,12 +193,19 @@ def _within_turn(state: SessionState, turn: TurnState, record: events.Record) ->
                 if request.id == record.id and record.verdict == "approved":
                     turn.calls[request.call].is_approved = True
                 elif request.id == record.id:
-                    _close(state, turn, request.call, results.of_answer(turn.calls[request.call].call, record))
+                    _close(
+                        state,
+                        turn,
+                        request.call,
+                        results.of_answer(turn.calls[request.call].call, record),
+                    )
         case events.Delegated():
             tasks, turn.calls[record.call].merges = unpack(record.tasks), record.merge
             turn.calls[record.call].subtasks = {id: SubTask(text) for id, text in tasks.items()}
             for id, text in tasks.items():
-                state.errands[f"spawn:{id}"] = Spawn(id, text, record.fork_at, record.allowance, record.files_only)
+                state.errands[f"spawn:{id}"] = Spawn(
+                    id, text, record.fork_at, record.allowance, record.files_only
+                )
         case events.CompactionStarted():
             turn.compaction, turn.failure = record, None
             turn.compactions += 1
@@ -234,12 +273,21 @@ def _summary_ended(state: SessionState, turn: TurnState, cut: int, outcome: even
     text = Message("assistant", response.parts).text
     # Only logs of 0.1.0 hold a summary that was refused or cut off. Now it is discarded unstored.
     if not text.strip() or response.stop == "refusal":
-        turn.compaction_failure = events.Failure(outcome.call, "ModelError", "The model gave no summary.")
+        turn.compaction_failure = events.Failure(
+            outcome.call, "ModelError", "The model gave no summary."
+        )
         return
     if response.stop == "length":
         text += "\n[The summary was cut short here.]"
-    replies = sum(message.summarises or message.role == "assistant" for message in state.messages[:cut])
-    state.rewrite([Message("user", (Text(SUMMARY_HEADING + text),), summarises=replies), *state.messages[cut:]])
+    replies = sum(
+        message.summarises or message.role == "assistant" for message in state.messages[:cut]
+    )
+    state.rewrite(
+        [
+            Message("user", (Text(SUMMARY_HEADING + text),), summarises=replies),
+            *state.messages[cut:],
+        ]
+    )
     if turn.is_compaction:
         turn.answer = text
 
@@ -266,7 +314,9 @@ def _close(state: SessionState, turn: TurnState, call_id: str, result: ToolResul
         if subtask.reply is None:
             state.errands[f"cancel:{id}"] = Cancel(id)
     if not turn.open_calls:
-        state.add(Message("tool", tuple(each.result for each in turn.calls.values() if each.result)))
+        state.add(
+            Message("tool", tuple(each.result for each in turn.calls.values() if each.result))
+        )
 
 
 def _replied(state: SessionState, replied: events.Replied) -> None:
@@ -285,7 +335,11 @@ def _cancel(state: SessionState, request: events.CancelRequested) -> None:
     for id in state.queued:
         if request.turn in (None, id):
             state.refused.setdefault(id, "Withdrawn" if request.unless_started else "Cancelled")
-    if state.turn and not request.unless_started and request.turn in (None, state.turn.id, *state.turn.steered):
+    if (
+        state.turn
+        and not request.unless_started
+        and request.turn in (None, state.turn.id, *state.turn.steered)
+    ):
         state.turn.is_cancelled = True
 
 
@@ -298,24 +352,41 @@ def _end(state: SessionState, ended: events.TurnEnded) -> None:
         state.turn, reply_to = None, turn.reply_to
         if ended.status == Status.COMPLETED and reply_to is not None:
             value = pack({"text": turn.answer, "seq": ended.seq, "stop": turn.stop})
-        if turn.is_prompted and state.mirror.turns and not state.mirror.turns[-1].responses and ended.error:
+        if (
+            turn.is_prompted
+            and state.mirror.turns
+            and not state.mirror.turns[-1].responses
+            and ended.error
+        ):
             del state.mirror.turns[-1]
         if ended.partial is not None:
             state.add(Message("assistant", (Text(unpack(ended.partial)),), interrupted=True))
-        elif ended.status == Status.CANCELLED and turn.merge is None and not turn.is_compaction and state.messages:
+        elif (
+            ended.status == Status.CANCELLED
+            and turn.merge is None
+            and not turn.is_compaction
+            and state.messages
+        ):
             # Unmarked, what was cancelled would read as part of the next request.
             state.messages[-1] = replace(state.messages[-1], interrupted=True)
         if ended.error in (REJECTED, TOO_LONG) and not turn.is_compaction:
             _take_back_input(state)
     if ended.chunks:
-        state.recent = dict([*state.recent.items(), (stream_name(ended.turn), ended.at)][-RECENT_TURNS:])
+        state.recent = dict(
+            [*state.recent.items(), (stream_name(ended.turn), ended.at)][-RECENT_TURNS:]
+        )
     if reply_to is not None:
-        reply = events.Replied(str(reply_to[2]), ended.status, value, ended.error, ended.message, ended.usage)
+        reply = events.Replied(
+            str(reply_to[2]), ended.status, value, ended.error, ended.message, ended.usage
+        )
         state.errands[f"reply:{ended.turn}"] = Report(reply_to, reply)
 
 
 def _take_back_input(state: SessionState) -> None:
-    """What the provider has not accepted yet may be what it refuses. Resent, it would fail every later turn."""
+    """What the provider has not accepted yet may be what it refuses.
+
+    Resent, it would fail every later turn.
+    """
     messages = list(state.messages)
     while messages and messages[-1].role == "user" and messages[-1].summarises is None:
         messages.pop()
@@ -327,7 +398,11 @@ def _take_back_input(state: SessionState) -> None:
 def _shortened(result: ToolResult) -> ToolResult:
     if len(result.content) <= KEPT_AFTER_REJECTION and not result.images:
         return result
-    return replace(result, content=result.content[:KEPT_AFTER_REJECTION] + "\n[The rest could not be sent.]", images=())
+    return replace(
+        result,
+        content=result.content[:KEPT_AFTER_REJECTION] + "\n[The rest could not be sent.]",
+        images=(),
+    )
 
 
 def _leave_parent(state: SessionState) -> None:

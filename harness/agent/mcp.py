@@ -21,10 +21,12 @@ from world import Invalid
 
 
 class MCPServer:
-    """Put it in an agent's `tools`. It is a command to run on the worker's host, or the URL of an HTTP server.
+    """Put it in an agent's `tools`.
 
-    Its tools are `never`, but for those in `safe` and, with `trust_hints`, those that it calls read-only. `approval` is
-    True or some names. They are listed when a worker starts.
+    It is a command to run on the worker's host, or the URL of an HTTP server.
+
+    Its tools are `never`, but for those in `safe` and, with `trust_hints`, those that it calls
+    read-only. `approval` is True or some names. They are listed when a worker starts.
     """
 
     def __init__(
@@ -39,12 +41,16 @@ class MCPServer:
         headers: Mapping[str, str] | None = None,
         timeout: Duration = 300.0,
     ) -> None:
-        if not server or (isinstance(server, str) and not server.startswith(("http://", "https://"))):
+        if not server or (
+            isinstance(server, str) and not server.startswith(("http://", "https://"))
+        ):
             raise Invalid("MCPServer takes an http(s) URL, or a command as a list of words.")
         if isinstance(safe, str) or isinstance(approval, str):
             raise Invalid("safe= and approval= take lists of tool names.")
         self.server, self.env, self.headers = server, dict(env or {}), dict(headers or {})
-        self.name = re.sub(r"(?<=//).*@|[?#].*", "", server) if isinstance(server, str) else str(server[0])
+        self.name = (
+            re.sub(r"(?<=//).*@|[?#].*", "", server) if isinstance(server, str) else str(server[0])
+        )
         self._safe, self._trust_hints, self._prefix = set(safe), trust_hints, prefix
         self._approval = approval if isinstance(approval, bool) else set(approval)
         self._timeout = positive_seconds("timeout=", timeout)
@@ -53,7 +59,10 @@ class MCPServer:
     @property
     def tools(self) -> list[Tool[..., Any]]:
         if self._tools is None:
-            raise Invalid("An MCPServer goes in a list of tools, not in a function: workers connect as they start.")
+            raise Invalid(
+                "An MCPServer goes in a list of tools, not in a function: workers connect as "
+                "they start."
+            )
         return self._tools
 
     async def prepare(self, host: Host) -> None:
@@ -74,7 +83,10 @@ class MCPServer:
         name = re.sub("[^A-Za-z0-9_-]", "_", self._prefix + listed.name)[:64]
         spec = ToolSpec(name, listed.description or "", listed.input_schema)
         return _RemoteTool(
-            spec, Policy("safe" if is_safe else "never", timeout=self._timeout), asks, partial(self._call, listed.name)
+            spec,
+            Policy("safe" if is_safe else "never", timeout=self._timeout),
+            asks,
+            partial(self._call, listed.name),
         )
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> object:
@@ -82,11 +94,17 @@ class MCPServer:
 
         connections = current_call()._host.shared(Connections)
         result = await connections.call_tool(self, name, arguments, self._timeout)
-        items = list(map(_item, result.content)) or [orjson.dumps(result.structured_content).decode()]
+        items = list(map(_item, result.content)) or [
+            orjson.dumps(result.structured_content).decode()
+        ]
         output = tool_output(
-            name, items if any(isinstance(item, Image) for item in items) else "\n".join(map(str, items))
+            name,
+            items if any(isinstance(item, Image) for item in items) else "\n".join(map(str, items)),
         )
-        return {**(output if isinstance(output, dict) else {"text": output}), "is_error": bool(result.is_error)}
+        return {
+            **(output if isinstance(output, dict) else {"text": output}),
+            "is_error": bool(result.is_error),
+        }
 
 
 class _RemoteTool(Tool[..., Any]):
@@ -111,5 +129,9 @@ def _item(block: Any) -> str | Image:
             return Image(base64.b64decode(block.data))
     text = getattr(block, "text", None) or getattr(getattr(block, "resource", None), "text", None)
     return (
-        text if isinstance(text, str) else "" if block.type == "text" else f"[{block.type} {getattr(block, 'uri', '')}]"
+        text
+        if isinstance(text, str)
+        else ""
+        if block.type == "text"
+        else f"[{block.type} {getattr(block, 'uri', '')}]"
     )

@@ -13,7 +13,9 @@ from harness.models import Message, Model, ModelError, ModelRequest, ModelRespon
 from harness.replay.calls import CallError, current_call
 
 
-async def respond(model: Model, request: ModelRequest, chunks: ChunkWriter | None, call_id: str) -> dict[str, Any]:
+async def respond(
+    model: Model, request: ModelRequest, chunks: ChunkWriter | None, call_id: str
+) -> dict[str, Any]:
     """With no `chunks`, its text is shown to nobody."""
     attempt, streamed, is_live = current_call().attempt, [], True
 
@@ -29,7 +31,9 @@ async def respond(model: Model, request: ModelRequest, chunks: ChunkWriter | Non
         data = _to_store(request, response)
     except ModelError as error:
         name = TOO_LONG if error.too_long else REJECTED if error.rejected else "ModelError"
-        raise CallError(name, describe(error), retryable=error.retryable, retry_after=error.retry_after) from None
+        raise CallError(
+            name, describe(error), retryable=error.retryable, retry_after=error.retry_after
+        ) from None
     except Exception as error:
         raise CallError(type(error).__name__, describe(error)) from error
     finally:
@@ -38,7 +42,8 @@ async def respond(model: Model, request: ModelRequest, chunks: ChunkWriter | Non
         if (text := Message("assistant", response.parts).text) != "".join(streamed):
             chunks.rewind(call_id)
             chunks.text(call_id, attempt, text)
-        # The result tells readers that this attempt's text is complete, so the text is stored first.
+        # The result tells readers that this attempt's text is complete, so the text is stored
+        # first.
         await chunks.flush()
     return data
 

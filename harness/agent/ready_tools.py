@@ -14,9 +14,8 @@ def ask_user(question: str) -> str:
 def subtask(tasks: list[str], fork: bool = True, merge: bool = True) -> str:
     """Hand tasks to copies of yourself, which work in parallel. Returns the answer to each.
 
-    Args:
-        tasks: What each copy is to do, and what it should report.
-        fork: Whether each copy sees this conversation so far. If not, its task must say all that it needs.
-        merge: If you have a workspace, each copy works on its own copy of it. Whether their changes are merged back.
+    Args: tasks: What each copy is to do, and what it should report. fork: Whether each copy sees
+    this conversation so far. If not, its task must say all that it needs. merge: If you have a
+    workspace, each copy works on its own copy of it. Whether their changes are merged back.
     """
     raise Invalid("subtask works only as a tool of an Agent. Workflow code has spawn().")

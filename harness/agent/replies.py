@@ -27,7 +27,10 @@ class Reply:
     stop: Stop
     """`end` if the model finished, `length` if it ran out of tokens, `refusal` if it declined."""
     output: Any = None
-    """The text as the agent's `output=` type. None without one, or if the turn was made for another type."""
+    """The text as the agent's `output=` type.
+
+    None without one, or if the turn was made for another type.
+    """
 
 
 class Output:
@@ -37,7 +40,10 @@ class Output:
     @cached_property
     def instructions(self) -> str:
         schema = orjson.dumps(self._adapter.json_schema()).decode()
-        return f"Your final reply must be one JSON value that fits this JSON Schema, with no other text:\n{schema}"
+        return (
+            "Your final reply must be one JSON value that fits this JSON Schema, with no other "
+            f"text:\n{schema}"
+        )
 
     def parse(self, text: str) -> Any:
         """Raises `Invalid` with a message for the model."""
@@ -48,7 +54,9 @@ class Output:
         except ValidationError as error:
             raise Invalid(f"The reply does not fit the schema. {faults(error, 'reply')}") from None
         except Exception as error:
-            raise Invalid(f"The reply does not fit the schema. {type(error).__name__}: {error}") from None
+            raise Invalid(
+                f"The reply does not fit the schema. {type(error).__name__}: {error}"
+            ) from None
 
     @cached_property
     def _adapter(self) -> Any:
@@ -62,7 +70,9 @@ class Output:
 
 
 def faults(error: Any, whole: str) -> str:
-    return "; ".join(f"{'.'.join(map(str, each['loc'])) or whole}: {each['msg']}" for each in error.errors())
+    return "; ".join(
+        f"{'.'.join(map(str, each['loc'])) or whole}: {each['msg']}" for each in error.errors()
+    )
 
 
 def reply_from(agent: "Agent | None", text: str, usage: Usage, seq: int, stop: Stop) -> Reply:

@@ -37,7 +37,9 @@ class ApprovalRequest:
         arguments = as_json(record.arguments)
         times = moment(record.at), None if record.expires_at is None else moment(record.expires_at)
         question = arguments["question"] if record.is_question else None
-        return cls(record.id, record.tool, arguments, run.id, own_labels(run.labels), *times, question)
+        return cls(
+            record.id, record.tool, arguments, run.id, own_labels(run.labels), *times, question
+        )
 
 
 def as_json(arguments: Packed) -> Any:
@@ -59,10 +61,18 @@ def _with_plain_leaves(value: Any) -> Any:
 
 def gist(answer: Answered) -> str:
     """Answers with the same gist agree. An expiry is a denial."""
-    return digest(answer.text) if answer.verdict == "answered" else "yes" if answer.verdict == "approved" else "no"
+    return (
+        digest(answer.text)
+        if answer.verdict == "answered"
+        else "yes"
+        if answer.verdict == "approved"
+        else "no"
+    )
 
 
-async def send_answer(host: Host, run: Run, answer: Answered, patience: float = CLIENT_PATIENCE) -> Receipt:
+async def send_answer(
+    host: Host, run: Run, answer: Answered, patience: float = CLIENT_PATIENCE
+) -> Receipt:
     """All answers to one request share a key, so the first wins, and its gist is in the receipt."""
     answer.at = host.now()
     message = NewMessage(inbox_key(Answered.type, digest(answer.id)), gist(answer), encode(answer))

@@ -19,10 +19,16 @@ _TYPES = {cls: name for name, cls in _PARTS.items()}
 
 
 def to_data(response: ModelResponse) -> dict[str, Any]:
-    if not isinstance(response, ModelResponse) or not all(type(part) in _TYPES for part in response.parts):
-        raise TypeError("A model must return a ModelResponse whose parts are Text, ToolCall or Opaque.")
+    if not isinstance(response, ModelResponse) or not all(
+        type(part) in _TYPES for part in response.parts
+    ):
+        raise TypeError(
+            "A model must return a ModelResponse whose parts are Text, ToolCall or Opaque."
+        )
     for part in response.parts:
-        if not isinstance(part, Opaque) and not all(isinstance(field, str) for field in asdict(part).values()):
+        if not isinstance(part, Opaque) and not all(
+            isinstance(field, str) for field in asdict(part).values()
+        ):
             raise TypeError(f"Every field of a {type(part).__name__} must be a string.")
     return {
         "parts": [{"type": _TYPES[type(part)], **asdict(part)} for part in response.parts],
@@ -55,4 +61,6 @@ def from_log(value: Packed) -> ModelResponse:
         parts = tuple(_PARTS[part.pop("type")](**part) for part in data["parts"])
         return ModelResponse(parts, Usage(**data["usage"]), data["stop"])
     except (KeyError, TypeError):
-        raise Corrupt("A model's response in the log is damaged, or a newer release wrote it.") from None
+        raise Corrupt(
+            "A model's response in the log is damaged, or a newer release wrote it."
+        ) from None

@@ -1,4 +1,7 @@
-"""The agent loop. It decides each next move from the folded state alone, so it resumes wherever the log ends."""
+"""The agent loop.
+
+It decides each next move from the folded state alone, so it resumes wherever the log ends.
+"""
 
 import json
 from functools import partial
@@ -19,7 +22,17 @@ from harness.client.views import Event
 from harness.errors import describe, storable
 from harness.kin.labels import ASKING, under
 from harness.log.codec import pack, unpack
-from harness.log.events import Abandoned, Answered, Corrected, Failure, Seeded, Steered, Told, TurnEnded, TurnStarted
+from harness.log.events import (
+    Abandoned,
+    Answered,
+    Corrected,
+    Failure,
+    Seeded,
+    Steered,
+    Told,
+    TurnEnded,
+    TurnStarted,
+)
 from harness.log.patience import FOREVER, patiently
 from harness.log.reader import read_pages
 from harness.models import ModelRequest
@@ -41,7 +54,10 @@ CHUNK_GRACE_MS = 300_000
 
 MAX_CORRECTIONS = 2
 
-_SCRATCH_LOST = "[The scratch files from earlier in this turn were lost, as the session was paused or restarted.]"
+_SCRATCH_LOST = (
+    "[The scratch files from earlier in this turn were lost, as the session was paused or "
+    "restarted.]"
+)
 _CUT_OFF_CALL = (
     "Invalid arguments: the reply was cut off at its limit of output tokens, so none of its calls "
     "ran. Make them again, with fewer calls or shorter arguments."
@@ -77,12 +93,19 @@ class SessionProgram(ProjectingProgram[SessionState]):
         self.journal.log.label(ASKING, "yes" if state.requests() else None)
         for request in state.requests():
             if request.expires_at is not None and request.expires_at <= self.tenure.host.now():
-                await send_answer(self.tenure.host, self.tenure.run, Answered(request.id, "expired", None, ""), FOREVER)
+                await send_answer(
+                    self.tenure.host,
+                    self.tenure.run,
+                    Answered(request.id, "expired", None, ""),
+                    FOREVER,
+                )
                 self.tenure.notice_mail()
 
     async def unprojected(self, progress: Progress, until: int) -> Source:
         count = progress.count
-        async for page in read_pages(self.tenure.host.world, self.tenure.run, progress.seq, until, FOREVER):
+        async for page in read_pages(
+            self.tenure.host.world, self.tenure.run, progress.seq, until, FOREVER
+        ):
             for entry in page:
                 if is_projected(entry.record):
                     event = Event.of(entry)
@@ -99,7 +122,9 @@ class SessionProgram(ProjectingProgram[SessionState]):
         for id, call in turn.calls.items():
             if call.request is not None:
                 chunks.approval(
-                    call.request.id, call.call.name, json.dumps(as_json(call.request.arguments), ensure_ascii=False)
+                    call.request.id,
+                    call.call.name,
+                    json.dumps(as_json(call.request.arguments), ensure_ascii=False),
                 )
             if call.result or call.subtasks or self.journal.has_started(id):
                 chunks.tool_start(id, call.call.name, call.call.arguments)
@@ -118,7 +143,9 @@ class SessionProgram(ProjectingProgram[SessionState]):
                 if name in self._just_ended:
                     # Nobody may find the stream gone before the end of its turn is stored.
                     await self.journal.log.commit()
-                await self.tenure.request(partial(self.tenure.host.world.streams.drop, self.tenure.lease, name))
+                await self.tenure.request(
+                    partial(self.tenure.host.world.streams.drop, self.tenure.lease, name)
+                )
                 self._streams.remove(name)
 
     def rest(self) -> Rest:
@@ -126,9 +153,15 @@ class SessionProgram(ProjectingProgram[SessionState]):
 
     def due(self) -> int | None:
         state = self.state
-        times = [request.expires_at for request in state.requests() if request.expires_at is not None]
+        times = [
+            request.expires_at for request in state.requests() if request.expires_at is not None
+        ]
         now = self.tenure.host.now()
-        times += (each.not_before for each in state.queued.values() if state.turn is None or each.not_before > now)
+        times += (
+            each.not_before
+            for each in state.queued.values()
+            if state.turn is None or each.not_before > now
+        )
         return earliest(*times, super().due())
 
     def chore_due(self) -> int | None:
@@ -192,12 +225,22 @@ class SessionProgram(ProjectingProgram[SessionState]):
             else:
                 self._tools.advance(state, turn)
             return bool(state.errands) or not turn.open_calls
-        call_id = "merge" if turn.merge else turn.compaction.call if turn.compaction else state.next_model_call
+        call_id = (
+            "merge"
+            if turn.merge
+            else turn.compaction.call
+            if turn.compaction
+            else state.next_model_call
+        )
         if turn.is_cancelled and turn.answer is None:
             return await self._cancel(turn, chunks, call_id)
         if journal.is_awaited(call_id):
             return False
-        if (desk := self._desk) is not None and desk.workspace.is_durable and not state.files.is_seeded:
+        if (
+            (desk := self._desk) is not None
+            and desk.workspace.is_durable
+            and not state.files.is_seeded
+        ):
             return await self._seed(desk, turn, chunks)
         if turn.merge is not None:
             return await self._merge(turn, turn.merge, chunks)
@@ -211,7 +254,13 @@ class SessionProgram(ProjectingProgram[SessionState]):
         except LeaseLost:
             raise
         except Exception as error:
-            await self._end(turn, chunks, Status.FAILED, "SeedFailed", f"Cannot seed the workspace. {describe(error)}")
+            await self._end(
+                turn,
+                chunks,
+                Status.FAILED,
+                "SeedFailed",
+                f"Cannot seed the workspace. {describe(error)}",
+            )
         return True
 
     async def _merge(self, turn: TurnState, source: list[object], chunks: ChunkWriter) -> bool:
@@ -220,11 +269,15 @@ class SessionProgram(ProjectingProgram[SessionState]):
         elif turn.failure is not None:
             await self._end(turn, chunks, Status.FAILED, turn.failure.error, turn.failure.message)
         else:
-            self.journal.request(merge_fork(self.tenure.host.world, self._desk, self.state, "merge", source))
+            self.journal.request(
+                merge_fork(self.tenure.host.world, self._desk, self.state, "merge", source)
+            )
             return False
         return True
 
-    async def _between_calls(self, state: SessionState, turn: TurnState, chunks: ChunkWriter) -> bool:
+    async def _between_calls(
+        self, state: SessionState, turn: TurnState, chunks: ChunkWriter
+    ) -> bool:
         agent, journal, failure = self._agent, self.journal, turn.failure
         limit = self._limit(state, turn)
         if not (turn.is_compaction or turn.is_cancelled or failure or limit):
@@ -277,13 +330,21 @@ class SessionProgram(ProjectingProgram[SessionState]):
         try:
             model = await self.tenure.host.models.load(agent.model_for(context))
             if state.turn is not None and (started := state.turn.compaction) is not None:
-                body = partial(respond, model, compaction.request(state, started, agent.model_settings), None, call_id)
+                body = partial(
+                    respond,
+                    model,
+                    compaction.request(state, started, agent.model_settings),
+                    None,
+                    call_id,
+                )
             else:
                 if self._has_lost_scratch:
                     self._has_lost_scratch = False
                     self.journal.record(Told(_SCRATCH_LOST))
                 specs = [tool.spec for tool in agent.tools_for(context).values()]
-                request = ModelRequest(agent.instructions_for(context), state.transcript(), specs, agent.model_settings)
+                request = ModelRequest(
+                    agent.instructions_for(context), state.transcript(), specs, agent.model_settings
+                )
                 body = partial(respond, model, request, chunks, call_id)
         except Exception as error:
             self.journal.record(Failure(call_id, type(error).__name__, describe(error)))
@@ -311,13 +372,19 @@ class SessionProgram(ProjectingProgram[SessionState]):
         message = f"It did not finish its answer (stop reason: {turn.stop}). It said: {turn.answer}"
         await self._end(turn, chunks, Status.FAILED, INCOMPLETE, storable(message))
 
-    async def _end(self, turn: TurnState, chunks: ChunkWriter, status: str, error: str = "", message: str = "") -> None:
+    async def _end(
+        self, turn: TurnState, chunks: ChunkWriter, status: str, error: str = "", message: str = ""
+    ) -> None:
         await self._show_all(chunks)
-        partial_text = chunks.open_text if status == Status.CANCELLED and not turn.corrections else ""
+        partial_text = (
+            chunks.open_text if status == Status.CANCELLED and not turn.corrections else ""
+        )
         if status != Status.COMPLETED and not partial_text:
             chunks.rewind(self.state.next_model_call)
             await chunks.flush()
-        ended = TurnEnded(turn.id, status, chunks.length, error, message, stored_usage(turn.usage) or None)
+        ended = TurnEnded(
+            turn.id, status, chunks.length, error, message, stored_usage(turn.usage) or None
+        )
         ended.partial = pack(partial_text) if partial_text else None
         ended.seq = self.journal.log.next_seq if turn.reply_to else 0
         self.journal.record(ended, hint=True)
@@ -330,7 +397,10 @@ class SessionProgram(ProjectingProgram[SessionState]):
         self.snapshot_if_due()
 
     async def _show_all(self, chunks: ChunkWriter) -> None:
-        """Bring the stream level with the log. Nothing is shown ahead of the commit that stores it."""
+        """Bring the stream level with the log.
+
+        Nothing is shown ahead of the commit that stores it.
+        """
         turn = self.state.turn
         if turn is not None and (
             any(not chunks.has_shown("tool_end", id) for id in turn.calls)

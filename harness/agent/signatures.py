@@ -15,7 +15,9 @@ from harness.log.classes import Classes
 from world import Invalid
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-_SECTION_WORDS = frozenset({"args", "arguments", "parameters", "params", "param", "type", "optional"})
+_SECTION_WORDS = frozenset(
+    {"args", "arguments", "parameters", "params", "param", "type", "optional"}
+)
 
 
 class Signature:
@@ -28,7 +30,10 @@ class Signature:
         """The values that the application fixed, by name, and the parameters that are left."""
         for parameter in self.parameters:
             if parameter.kind not in _BY_NAME:
-                raise Invalid(f"A model passes arguments by name, so the tool {tool!r} cannot take {parameter}.")
+                raise Invalid(
+                    f"A model passes arguments by name, so the tool {tool!r} cannot take "
+                    f"{parameter}."
+                )
 
     @property
     def names(self) -> list[str]:
@@ -46,7 +51,8 @@ class Signature:
         except PydanticUserError as error:
             raise Invalid(
                 f"The parameters of the tool {self._tool!r} have no JSON Schema: "
-                f"{error.message.splitlines()[0]} Reach clients and pools through current_call().deps."
+                f"{error.message.splitlines()[0]} Reach clients and pools through "
+                "current_call().deps."
             ) from None
         del schema["title"]
         for described in schema["properties"].values():
@@ -61,7 +67,9 @@ class Signature:
         try:
             parsed = self._model.model_validate_json(text.strip() or "{}")
         except ValidationError as error:
-            raise Invalid(f"Invalid arguments for {self._tool}. {faults(error, 'arguments')}") from None
+            raise Invalid(
+                f"Invalid arguments for {self._tool}. {faults(error, 'arguments')}"
+            ) from None
         if _has_non_number(parsed.model_dump(exclude_unset=True, warnings=False)):
             # NaN is neither above nor below a limit, so it would pass a predicate's comparison.
             raise Invalid(f"Invalid arguments for {self._tool}. Every number must be finite.")
@@ -72,7 +80,9 @@ class Signature:
             if field in parsed.model_fields_set or isinstance(parameter.default, FieldInfo):
                 has_own_default = False
             # Pydantic would copy the default, which a sentinel does not survive.
-            values[parameter.name] = parameter.default if has_own_default else getattr(parsed, field)
+            values[parameter.name] = (
+                parameter.default if has_own_default else getattr(parsed, field)
+            )
         return values
 
     @functools.cached_property
@@ -130,8 +140,9 @@ class Companion:
                 self._names += tool.names
             elif parameter.default is parameter.empty and not is_variadic:
                 raise Invalid(
-                    f"The {option} function takes {parameter.name!r}, which its tool does not. It is "
-                    f"given the tool's arguments by name: {', '.join(tool.names) or 'there are none'}."
+                    f"The {option} function takes {parameter.name!r}, which its tool does not. It "
+                    "is given the tool's arguments by name: "
+                    f"{', '.join(tool.names) or 'there are none'}."
                 )
 
     def split(self, arguments: Mapping[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:

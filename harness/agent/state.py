@@ -138,7 +138,11 @@ class SessionState:
 
     def ready(self, now: int) -> list[Input]:
         """The queued messages whose time has come, in order."""
-        return [each for each in self.queued.values() if each.not_before <= now and each.turn not in self.refused]
+        return [
+            each
+            for each in self.queued.values()
+            if each.not_before <= now and each.turn not in self.refused
+        ]
 
     def requests(self) -> list[ApprovalRequested]:
         calls = self.turn.calls.values() if self.turn and not self.turn.is_cancelled else ()
@@ -149,7 +153,9 @@ class SessionState:
         if self.turn is None or not self.turn.open_calls:
             return list(self.messages)
         calls = self.turn.calls.values()
-        results = (each.result or ToolResult(each.call.id, "It has no result yet.", True) for each in calls)
+        results = (
+            each.result or ToolResult(each.call.id, "It has no result yet.", True) for each in calls
+        )
         return [*self.messages, Message("tool", tuple(results))]
 
     def add(self, message: Message) -> None:

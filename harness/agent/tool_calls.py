@@ -38,7 +38,9 @@ class ToolCalls:
         desk, is_desk_busy, is_held_up = self._desk, False, False
         for id, call in turn.open_calls.items():
             # Calls that use the files take their turns in the order of the response.
-            uses_files = desk is not None and (self._is_workspace_tool(call) or call.call.name == subtask.name)
+            uses_files = desk is not None and (
+                self._is_workspace_tool(call) or call.call.name == subtask.name
+            )
             is_delegating = call.call.name == subtask.name and call.subtasks is None
             if uses_files and is_desk_busy and (is_held_up or not (is_delegating and delegations)):
                 is_held_up = True
@@ -62,15 +64,27 @@ class ToolCalls:
                     if tool.policy.replay == "safe" or tool.policy.verify is not None:
                         made.arguments = arguments.pinned
                     made.shown = partial(str, call.call.arguments)
-                    journal.request(desk.wrap(made, state.files) if desk is not None and uses_files else made)
+                    journal.request(
+                        desk.wrap(made, state.files) if desk is not None and uses_files else made
+                    )
             except Exception as error:
                 self._fail(id, error)
                 is_desk_busy = was_busy
-        share = budget.share(self._agent, state, turn, sum(len(each["tasks"]) for each in delegations.values()))
+        share = budget.share(
+            self._agent, state, turn, sum(len(each["tasks"]) for each in delegations.values())
+        )
         for id, given in delegations.items():
-            tasks = {child_id(journal.seed, f"{id}:{n}"): text for n, text in enumerate(given["tasks"])}
-            has_files, forks = desk is not None and desk.workspace.is_durable, given.get("fork", True)
-            at, merges = journal.log.next_seq if forks or has_files else None, has_files and given.get("merge", True)
+            tasks = {
+                child_id(journal.seed, f"{id}:{n}"): text for n, text in enumerate(given["tasks"])
+            }
+            has_files, forks = (
+                desk is not None and desk.workspace.is_durable,
+                given.get("fork", True),
+            )
+            at, merges = (
+                journal.log.next_seq if forks or has_files else None,
+                has_files and given.get("merge", True),
+            )
             journal.record(Delegated(id, pack(tasks), at, share, has_files and not forks, merges))
 
     def announce(self, state: SessionState) -> None:
@@ -98,7 +112,9 @@ class ToolCalls:
         for id, call in turn.open_calls.items():
             if not journal.has_started(id):
                 what = (
-                    "Its sub-tasks were cancelled." if call.subtasks else "The turn was cancelled, and it did not run."
+                    "Its sub-tasks were cancelled."
+                    if call.subtasks
+                    else "The turn was cancelled, and it did not run."
                 )
                 journal.record(Failure(id, "Cancelled", what))
             elif not journal.is_stopping(id):
@@ -120,14 +136,22 @@ class ToolCalls:
     def _merge(self, state: SessionState, id: str, call: CallState) -> None:
         if call.merges and all(each.reply for each in (call.subtasks or {}).values()):
             if self._desk is None:
-                self._fail(id, Invalid("The sub-tasks have ended, but the agent no longer has a workspace."))
+                self._fail(
+                    id,
+                    Invalid("The sub-tasks have ended, but the agent no longer has a workspace."),
+                )
             else:
-                self._journal.request(merge_subtasks(self._journal.tenure.host.world, self._desk, state, id, call))
+                self._journal.request(
+                    merge_subtasks(self._journal.tenure.host.world, self._desk, state, id, call)
+                )
 
     def _tool(self, call: CallState) -> Tool[..., Any]:
         tools = self._agent.tools_for(unpack(self._journal.context))
         if (tool := tools.get(call.call.name)) is None:
-            raise Invalid(f"There is no tool named {call.call.name!r}. The tools are: {', '.join(tools) or 'none'}.")
+            raise Invalid(
+                f"There is no tool named {call.call.name!r}. The tools are: "
+                f"{', '.join(tools) or 'none'}."
+            )
         return tool
 
     def _arguments(self, id: str, call: CallState, tool: Tool[..., Any]) -> Arguments:
@@ -136,7 +160,9 @@ class ToolCalls:
             return tool.resolve(call.call.arguments, call.request.pinned)
         return tool.resolve(call.call.arguments, self._journal.first_arguments(id))
 
-    def _must_ask(self, id: str, call: CallState, tool: Tool[..., Any], arguments: Arguments) -> bool:
+    def _must_ask(
+        self, id: str, call: CallState, tool: Tool[..., Any], arguments: Arguments
+    ) -> bool:
         if tool is ask_user:
             return True
         if call.request is None:
@@ -145,13 +171,20 @@ class ToolCalls:
         if digest(reviewed) == digest(shown) or as_json(reviewed) == as_json(shown):
             return False
         if self._journal.has_started(id):
-            raise Invalid("The tool has changed, and would run with arguments that were not approved.")
+            raise Invalid(
+                "The tool has changed, and would run with arguments that were not approved."
+            )
         return True
 
     def _ask(self, id: str, call: CallState, tool: Tool[..., Any], arguments: Arguments) -> None:
         journal, run = self._journal, self._journal.tenure.run
-        if digest(tool.resolve(call.call.arguments, arguments.pinned).shown) != digest(arguments.shown):
-            raise Invalid("An argument differs each time it is read and cannot be stored, so nobody can approve it.")
+        if digest(tool.resolve(call.call.arguments, arguments.pinned).shown) != digest(
+            arguments.shown
+        ):
+            raise Invalid(
+                "An argument differs each time it is read and cannot be stored, so nobody can "
+                "approve it."
+            )
         earlier = None
         if call.request is not None:
             earlier = call.request.id
@@ -160,12 +193,17 @@ class ToolCalls:
         name += f"@{run.id}" if OWNER in run.labels else ""
         limit = tool.approval_timeout or self._agent.approval_timeout
         expires_at = None if limit is None else journal.log.now() + round(limit * 1000)
-        request = ApprovalRequested(id, name, tool.name, arguments.shown, expires_at, tool is ask_user)
+        request = ApprovalRequested(
+            id, name, tool.name, arguments.shown, expires_at, tool is ask_user
+        )
         request.pinned, request.replaces = arguments.pinned, earlier
         journal.record(request, hint=True)
 
     def _within_limits(
-        self, state: SessionState, arguments: Mapping[str, Any], others: Mapping[str, Mapping[str, Any]]
+        self,
+        state: SessionState,
+        arguments: Mapping[str, Any],
+        others: Mapping[str, Mapping[str, Any]],
     ) -> Mapping[str, Any]:
         tasks, agent = arguments["tasks"], self._agent
         if state.depth >= agent.max_subtask_depth:
@@ -179,7 +217,11 @@ class ToolCalls:
 
     def _fail(self, id: str, error: Exception) -> None:
         if self._journal.has_started(id):
-            self._journal.record(Uncertain(id, f"its worker stopped, and it cannot be run again ({summarise(error)})"))
+            self._journal.record(
+                Uncertain(
+                    id, f"its worker stopped, and it cannot be run again ({summarise(error)})"
+                )
+            )
         else:
             name = "InvalidCall" if isinstance(error, Invalid) else type(error).__name__
             self._journal.record(Failure(id, name, describe(error)))

@@ -56,9 +56,17 @@ class Tool(Generic[P, T]):
     ) -> None:
         self.name = function_name("tool", function, name)
         if not _NAME.fullmatch(self.name):
-            raise Invalid(f"Providers refuse the tool name {self.name!r}. Use name= with 1 to 64 of A-Z a-z 0-9 _ -.")
-        if inspect.iscoroutinefunction(approval) or not (isinstance(approval, bool) or callable(approval)):
-            raise Invalid("approval= takes True, or a plain function that says of the arguments whether to ask.")
+            raise Invalid(
+                f"Providers refuse the tool name {self.name!r}. Use name= with 1 to 64 of A-Z a-z "
+                "0-9 _ -."
+            )
+        if inspect.iscoroutinefunction(approval) or not (
+            isinstance(approval, bool) or callable(approval)
+        ):
+            raise Invalid(
+                "approval= takes True, or a plain function that says of the arguments whether to "
+                "ask."
+            )
         self.policy = policy
         self.approval_timeout = optional_seconds("approval_timeout=", approval_timeout)
         self._approval = approval
@@ -66,7 +74,11 @@ class Tool(Generic[P, T]):
         self._idempotency_key = key
         self._signature = Signature(self.name, function)
         self._is_method = False
-        for option, companion in (("approval=", approval), ("idempotency_key=", key), ("verify=", policy.verify)):
+        for option, companion in (
+            ("approval=", approval),
+            ("idempotency_key=", key),
+            ("verify=", policy.verify),
+        ):
             if callable(companion):
                 Companion(option, companion, self._signature)
         functools.update_wrapper(self, function, updated=())
@@ -75,7 +87,9 @@ class Tool(Generic[P, T]):
         return self._function(*args, **kwargs)
 
     def __set_name__(self, owner: type, name: str) -> None:
-        is_defined_here = getattr(self._function, "__qualname__", "").startswith(f"{owner.__qualname__}.")
+        is_defined_here = getattr(self._function, "__qualname__", "").startswith(
+            f"{owner.__qualname__}."
+        )
         self._is_method |= is_defined_here
 
     def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., T]":
@@ -89,7 +103,10 @@ class Tool(Generic[P, T]):
     @functools.cached_property
     def spec(self) -> ToolSpec:
         if self._is_method:
-            raise Invalid(f"The tool {self.name!r} is a method. Give the agent that of an object: shop.{self.name}.")
+            raise Invalid(
+                f"The tool {self.name!r} is a method. Give the agent that of an object: "
+                f"shop.{self.name}."
+            )
         return ToolSpec(self.name, self._signature.description, self._signature.schema())
 
     def parse(self, arguments: str) -> dict[str, Any]:
@@ -127,10 +144,14 @@ class Tool(Generic[P, T]):
     def call(self, id: str, arguments: dict[str, Any]) -> Call:
         call = Call(id, "tool", self.name, self.policy, functools.partial(self._run, arguments))
         if self._idempotency_key is not None:
-            make, given = Companion("idempotency_key=", self._idempotency_key, self._signature).split(arguments)
+            make, given = Companion(
+                "idempotency_key=", self._idempotency_key, self._signature
+            ).split(arguments)
             call.idempotency_key = custom_key(make, **given)
         if self.policy.verify is not None:
-            verify, given = Companion("verify=", self.policy.verify, self._signature).split(arguments)
+            verify, given = Companion("verify=", self.policy.verify, self._signature).split(
+                arguments
+            )
             call.verify = functools.partial(self._verify, verify, given)
         return call
 
@@ -153,22 +174,33 @@ def _for_review(value: object) -> object:
     """Return a value that cannot be stored as JSON data, in which a secret is masked."""
     from pydantic_core import to_jsonable_python
 
-    return to_jsonable_python(value, bytes_mode="base64", fallback=lambda other: f"<{type(other).__name__}>")
+    return to_jsonable_python(
+        value, bytes_mode="base64", fallback=lambda other: f"<{type(other).__name__}>"
+    )
 
 
 def asks_for_approval(tool: str, predicate: Callable[[], object]) -> bool:
-    """Ask an approval predicate. If it raises, or answers with anything but a bool, a person decides."""
+    """Ask an approval predicate.
+
+    If it raises, or answers with anything but a bool, a person decides.
+    """
     try:
         answer = predicate()
     except (Exception, SystemExit, asyncio.CancelledError):
-        logger.warning("approval= of the tool %r raised, so the call waits for a person.", tool, exc_info=True)
+        logger.warning(
+            "approval= of the tool %r raised, so the call waits for a person.", tool, exc_info=True
+        )
         return True
     if isinstance(answer, bool):
         return answer
     if inspect.iscoroutine(answer):
         answer.close()
     kind = type(answer).__name__
-    logger.warning("approval= of the tool %r returned a %s, not a bool, so the call waits for a person.", tool, kind)
+    logger.warning(
+        "approval= of the tool %r returned a %s, not a bool, so the call waits for a person.",
+        tool,
+        kind,
+    )
     return True
 
 
@@ -203,9 +235,9 @@ def tool(
 ) -> Any:
     """Make a function a tool. The options are those of `step`, and errors go back to the model.
 
-    If its worker dies before the result is stored, the model is told that a `never` tool possibly ran, and a `safe`
-    tool runs again with the same idempotency key. With `approval`, a call waits until a person approves those very
-    arguments, or is denied after `approval_timeout`.
+    If its worker dies before the result is stored, the model is told that a `never` tool possibly
+    ran, and a `safe` tool runs again with the same idempotency key. With `approval`, a call waits
+    until a person approves those very arguments, or is denied after `approval_timeout`.
     """
     decorate = functools.partial(
         Tool,

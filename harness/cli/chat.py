@@ -15,9 +15,14 @@ from harness.runtime import Runtime
 from world import Invalid, NotFound
 
 
-async def chat(runtime: Runtime, app: str, prompt: str | None, session_id: str | None, name: str | None) -> None:
+async def chat(
+    runtime: Runtime, app: str, prompt: str | None, session_id: str | None, name: str | None
+) -> None:
     if prompt is None and session_id is None:
-        raise Invalid("Give a prompt, or --session ID to resume a session. `durable-world list` shows the ids.")
+        raise Invalid(
+            "Give a prompt, or --session ID to resume a session. `durable-world list` shows the "
+            "ids."
+        )
     if prompt is not None and not prompt.strip():
         raise Invalid("The prompt is empty. Leave it out to resume a session.")
     async with runtime.world, AsyncExitStack() as stack:
@@ -26,11 +31,18 @@ async def chat(runtime: Runtime, app: str, prompt: str | None, session_id: str |
         session = await runtime.session(agent, id=session_id, create=prompt is not None)
         if session_id is None:
             say(f"session {session.id}", "dim", aside=True)
-        await converse(session, prompt, ["durable-world", "run", app, "--session", session.id], ["--app", app])
+        await converse(
+            session, prompt, ["durable-world", "run", app, "--session", session.id], ["--app", app]
+        )
 
 
-async def converse(session: Session, prompt: str | None, resume: list[str], where: Sequence[str] = ()) -> None:
-    """Finish the open turns, and then the prompt's. `where` has the options that lead another command to the World."""
+async def converse(
+    session: Session, prompt: str | None, resume: list[str], where: Sequence[str] = ()
+) -> None:
+    """Finish the open turns, and then the prompt's.
+
+    `where` has the options that lead another command to the World.
+    """
     turns = await session.open_turns()
     if turns and await session.status() == "running":
         say("Resuming. If the last worker died, its lease has to run out first.", "dim", aside=True)
@@ -43,7 +55,11 @@ async def converse(session: Session, prompt: str | None, resume: list[str], wher
             await _follow(turn, session.id, where)
     except asyncio.CancelledError:
         again = shlex.join(resume)
-        say(f"\nStopping once calls in flight end; Ctrl-C again cuts them off. Resume with: {again}", aside=True)
+        say(
+            "\nStopping once calls in flight end; Ctrl-C again cuts them off. Resume with: "
+            f"{again}",
+            aside=True,
+        )
         raise
     for turn in turns[-1:]:
         if (stop := (await turn.result()).stop) != "end":
@@ -58,8 +74,13 @@ async def _choose(runtime: Runtime, app: str, session_id: str | None, name: str 
     if name is None and len(agents) == 1:
         [name] = agents
     if name not in agents:
-        choice = f"Pick one of {', '.join(agents)} with --agent." if agents else "Define an Agent in it."
-        raise Invalid(f"{app} has {'several agents' if agents and name is None else 'no such agent'}. {choice}")
+        choice = (
+            f"Pick one of {', '.join(agents)} with --agent." if agents else "Define an Agent in it."
+        )
+        raise Invalid(
+            f"{app} has {'several agents' if agents and name is None else 'no such agent'}. "
+            f"{choice}"
+        )
     return agents[name]
 
 
@@ -83,7 +104,11 @@ async def _follow(turn: Turn, session_id: str, where: Sequence[str]) -> None:
                 else ["approve", session_id, chunk.call_id]
             )
             say(one_line(f"? {chunk.tool} {chunk.arguments}"), "yellow", aside=True)
-            say(one_line(f"  It waits for: durable-world {shlex.join([*verb, *where])}"), "yellow", aside=True)
+            say(
+                one_line(f"  It waits for: durable-world {shlex.join([*verb, *where])}"),
+                "yellow",
+                aside=True,
+            )
         elif chunk.is_error:
             say(one_line(f"✗ {chunk.tool} gave no result"), "yellow", aside=True)
     if in_line:

@@ -29,31 +29,43 @@ from world import Invalid, NotFound
 
 HARNESSES = ("claude-code", "codex", "opencode", "pi", "pi-durable")
 INSTRUCTIONS = (
-    "You are a careful software engineer, working on a copy of the user's project in /workspace. Read before you "
-    "change, keep changes to what the task needs, and run the tests if you can. Do not commit: the user reviews your "
-    "changes as a diff. End with a short account of what you did and what you could not check."
+    "You are a careful software engineer, working on a copy of the user's project in /workspace. "
+    "Read before you change, keep changes to what the task needs, and run the tests if you can. "
+    "Do not commit: the user reviews your changes as a diff. End with a short account of what "
+    "you did and what you could not check."
 )
 
 
 @cli.command()
 def code(
     task: Annotated[str | None, typer.Argument(help="Leave it out to resume the session.")] = None,
-    folder: Annotated[Path | None, typer.Option("--dir", help="The project. The current folder by default.")] = None,
+    folder: Annotated[
+        Path | None, typer.Option("--dir", help="The project. The current folder by default.")
+    ] = None,
     model: Annotated[str | None, typer.Option(help="Such as anthropic/NAME.")] = None,
     session: Annotated[
-        str | None, typer.Option(help="Go on with this session, with the options that it began with.")
+        str | None,
+        typer.Option(help="Go on with this session, with the options that it began with."),
     ] = None,
-    harness: Annotated[str | None, typer.Option(help=f"Another harness's loop: {', '.join(HARNESSES)}.")] = None,
-    is_virtual: Annotated[bool, typer.Option("--virtual", help="A shell with no real programs.")] = False,
+    harness: Annotated[
+        str | None, typer.Option(help=f"Another harness's loop: {', '.join(HARNESSES)}.")
+    ] = None,
+    is_virtual: Annotated[
+        bool, typer.Option("--virtual", help="A shell with no real programs.")
+    ] = False,
     network: Annotated[
         bool,
         typer.Option("--network", help="Let commands reach other machines."),
     ] = False,
     host_network: Annotated[
         bool,
-        typer.Option("--host-network", help="Let them reach loopback and link-local addresses too."),
+        typer.Option(
+            "--host-network", help="Let them reach loopback and link-local addresses too."
+        ),
     ] = False,
-    expose: Annotated[list[Path] | None, typer.Option(help="A path that commands may read. Can be repeated.")] = None,
+    expose: Annotated[
+        list[Path] | None, typer.Option(help="A path that commands may read. Can be repeated.")
+    ] = None,
     yes: Annotated[bool, typer.Option("--yes", help="Apply the diff without asking.")] = False,
     env_file: EnvFile = None,
 ) -> None:
@@ -68,7 +80,9 @@ def code(
     }
     if host_network:
         given["network"] = "host"
-    execute(lambda: _code(task, session, {name: value for name, value in given.items() if value}, yes))
+    execute(
+        lambda: _code(task, session, {name: value for name, value in given.items() if value}, yes)
+    )
 
 
 @cli.command()
@@ -76,10 +90,18 @@ def files(
     id: Id,
     path: Annotated[str | None, typer.Argument(help="Print this file.")] = None,
     at: Annotated[int | None, typer.Option(min=0, help="As of this seq.")] = None,
-    diff: Annotated[bool, typer.Option("--diff", help="Show what changed since the seed or the fork.")] = False,
-    since: Annotated[int | None, typer.Option(min=0, help="Show what changed since this seq.")] = None,
-    export: Annotated[Path | None, typer.Option(help="Write the files into this new folder.")] = None,
-    git: Annotated[bool, typer.Option("--git", help="Export .git too. Its hooks are the model's.")] = False,
+    diff: Annotated[
+        bool, typer.Option("--diff", help="Show what changed since the seed or the fork.")
+    ] = False,
+    since: Annotated[
+        int | None, typer.Option(min=0, help="Show what changed since this seq.")
+    ] = None,
+    export: Annotated[
+        Path | None, typer.Option(help="Write the files into this new folder.")
+    ] = None,
+    git: Annotated[
+        bool, typer.Option("--git", help="Export .git too. Its hooks are the model's.")
+    ] = False,
     app: AppOption = None,
     env_file: EnvFile = None,
 ) -> None:
@@ -90,14 +112,18 @@ def files(
             found = await session.files(at=at)
             if path is not None:
                 data = await found.read(path)
-                sys.stdout.buffer.write(inert(data.decode(errors="replace")).encode() if sys.stdout.isatty() else data)
+                sys.stdout.buffer.write(
+                    inert(data.decode(errors="replace")).encode() if sys.stdout.isatty() else data
+                )
             elif export is not None:
                 await _export(found, export, git)
             elif diff or since is not None:
                 _print_diff(
                     await found.diff(
                         await session.files(
-                            at=await seeded_at(session._host.world, session._run) if since is None else since
+                            at=await seeded_at(session._host.world, session._run)
+                            if since is None
+                            else since
                         )
                     )
                 )
@@ -117,7 +143,10 @@ async def _code(task: str | None, id: str | None, given: dict[str, Any], yes: bo
         session = await runtime.session(agent, id=id, context=options)
         say(f"session {id}", "dim", aside=True)
         await chat.converse(session, task, ["durable-world", "code", "--session", id])
-        seq, since = (await session.info()).last_seq, await session.files(at=await _applied_at(session))
+        seq, since = (
+            (await session.info()).last_seq,
+            await session.files(at=await _applied_at(session)),
+        )
         plan = await applying.plan(await session.files(at=seq), since, root)
     _print_diff(plan.diff)
     if not plan.diff:
@@ -129,7 +158,10 @@ async def _code(task: str | None, id: str | None, given: dict[str, Any], yes: bo
             await runtime.drain(deadline=10)
         say(f"Applied to {root}.", "green", aside=True)
     else:
-        say(f"{root} is unchanged. To apply: durable-world code --session {shlex.quote(id)} --yes", aside=True)
+        say(
+            f"{root} is unchanged. To apply: durable-world code --session {shlex.quote(id)} --yes",
+            aside=True,
+        )
     for path, reason in plan.skipped.items():
         say(one_line(f"Left alone: {path}, as {reason}."), "yellow", aside=True)
     say(f"To follow up: durable-world code TASK --session {shlex.quote(id)}", "dim", aside=True)
@@ -138,7 +170,9 @@ async def _code(task: str | None, id: str | None, given: dict[str, Any], yes: bo
 async def _options(id: str | None, given: dict[str, Any], *, must_exist: bool) -> dict[str, Any]:
     async with Runtime(worker=False) as runtime:
         try:
-            started = await started_of(runtime._host.world, await runtime.world.runs.get(id or random_id()))
+            started = await started_of(
+                runtime._host.world, await runtime.world.runs.get(id or random_id())
+            )
         except NotFound:
             if must_exist:
                 raise
@@ -189,14 +223,21 @@ async def _applied_at(session: Session) -> int:
     """The seq whose files the folder was last brought level with."""
     world = session._host.world
     run, mail = await read_current(world, session._run)
-    notes = [*filter(None, [await last_of(world, run, Applied)]), *(each for each in mail if isinstance(each, Applied))]
+    notes = [
+        *filter(None, [await last_of(world, run, Applied)]),
+        *(each for each in mail if isinstance(each, Applied)),
+    ]
     return notes[-1].seq if notes else await seeded_at(world, run)
 
 
 async def _export(found: Files, folder: Path, git: bool) -> None:
     try:
         for path in await found.export(folder, git=git):
-            say(one_line(f"Left out: {path}, a link that leads outside the folder."), "yellow", aside=True)
+            say(
+                one_line(f"Left out: {path}, a link that leads outside the folder."),
+                "yellow",
+                aside=True,
+            )
     except OSError as error:
         raise Invalid(f"Cannot export to {folder}: {error.strerror}.") from None
 

@@ -11,12 +11,25 @@ import typer
 
 from harness.cli import chat, coding, demo, doctor, drill, moving, operator_verbs, reports, serving  # noqa: F401
 from harness.cli.loading import load_app, other_world
-from harness.cli.options import App, AppOption, EnvFile, Id, Json, Labels, Name, cli, client, execute
+from harness.cli.options import (
+    App,
+    AppOption,
+    EnvFile,
+    Id,
+    Json,
+    Labels,
+    Name,
+    cli,
+    client,
+    execute,
+)
 from harness.cli.terminal import say, show_logs
 from harness.errors import RunFailed
 from world import WorldError
 
-Ids = Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Only these runs. All by default.")]
+Ids = Annotated[
+    list[str] | None, typer.Argument(metavar="[ID]...", help="Only these runs. All by default.")
+]
 
 
 def _print_version(asked: bool) -> None:
@@ -25,12 +38,18 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")]
+Version = Annotated[
+    bool,
+    typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version."),
+]
 
 
 @cli.callback()
 def root(context: typer.Context, env_file: EnvFile = None, version: Version = False) -> None:
-    """Durable agents and workflows. WORKFLOW_* variables choose the storage; the default is local files."""
+    """Durable agents and workflows.
+
+    WORKFLOW_* variables choose the storage; the default is local files.
+    """
     if context.invoked_subcommand in ("worker", "serve"):
         show_logs(logging.INFO, "%(asctime)s %(levelname)s %(message)s")
 
@@ -38,8 +57,12 @@ def root(context: typer.Context, env_file: EnvFile = None, version: Version = Fa
 @cli.command()
 def run(
     app: App,
-    prompt: Annotated[str | None, typer.Argument(help="Leave it out to resume the session.")] = None,
-    session: Annotated[str | None, typer.Option(help="The session's id. A new one by default.")] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(help="Leave it out to resume the session.")
+    ] = None,
+    session: Annotated[
+        str | None, typer.Option(help="The session's id. A new one by default.")
+    ] = None,
     agent: Annotated[str | None, typer.Option(help="Which agent, if APP has several.")] = None,
     env_file: EnvFile = None,
 ) -> None:
@@ -50,7 +73,9 @@ def run(
 @cli.command()
 def worker(
     app: App,
-    health: Annotated[str | None, typer.Option(metavar="[HOST:]PORT", help="Serve GET /health here.")] = None,
+    health: Annotated[
+        str | None, typer.Option(metavar="[HOST:]PORT", help="Serve GET /health here.")
+    ] = None,
     env_file: EnvFile = None,
 ) -> None:
     """Execute APP's runs until SIGTERM or Ctrl-C."""
@@ -59,7 +84,9 @@ def worker(
 
 @cli.command("list")
 def list_runs(
-    status: Annotated[list[str] | None, typer.Option(help="Only this status. Can be repeated.")] = None,
+    status: Annotated[
+        list[str] | None, typer.Option(help="Only this status. Can be repeated.")
+    ] = None,
     name: Name = None,
     label: Labels = None,
     limit: Annotated[int, typer.Option(min=1)] = 50,
@@ -68,7 +95,9 @@ def list_runs(
     env_file: EnvFile = None,
 ) -> None:
     """List sessions and runs, newest first."""
-    execute(lambda: reports.print_runs(client(app), status or None, name, label or [], limit, as_json))
+    execute(
+        lambda: reports.print_runs(client(app), status or None, name, label or [], limit, as_json)
+    )
 
 
 @cli.command()
@@ -85,25 +114,38 @@ def show(
 @cli.command()
 def copy(
     ids: Ids = None,
-    to: Annotated[str | None, typer.Option(help="The target's backend, set up by its usual variables.")] = None,
-    to_env_file: Annotated[Path | None, typer.Option(help="A file with the target's variables.")] = None,
+    to: Annotated[
+        str | None, typer.Option(help="The target's backend, set up by its usual variables.")
+    ] = None,
+    to_env_file: Annotated[
+        Path | None, typer.Option(help="A file with the target's variables.")
+    ] = None,
     to_namespace: Annotated[str | None, typer.Option(help="The target's namespace.")] = None,
     app: AppOption = None,
     env_file: EnvFile = None,
 ) -> None:
     """Move runs to another World, and retire them in this one. Run it again to resume."""
-    execute(lambda: moving.copy(client(app).world, other_world(to, to_env_file, to_namespace), ids or []))
+    execute(
+        lambda: moving.copy(
+            client(app).world, other_world(to, to_env_file, to_namespace), ids or []
+        )
+    )
 
 
 @cli.command()
 def export(
     file: Path,
     ids: Ids = None,
-    keep: Annotated[bool, typer.Option("--keep", help="Make a backup: the runs stay live here.")] = False,
+    keep: Annotated[
+        bool, typer.Option("--keep", help="Make a backup: the runs stay live here.")
+    ] = False,
     app: AppOption = None,
     env_file: EnvFile = None,
 ) -> None:
-    """Move runs into a JSON Lines archive, and retire them in this World. Run it again to resume."""
+    """Move runs into a JSON Lines archive, and retire them in this World.
+
+    Run it again to resume.
+    """
     execute(lambda: moving.export(client(app).world, file, ids or [], keep))
 
 
@@ -115,7 +157,9 @@ def import_archive(file: Path, app: AppOption = None, env_file: EnvFile = None) 
 
 @cli.command()
 def revive(
-    ids: Annotated[list[str], typer.Argument(metavar="ID...")], app: AppOption = None, env_file: EnvFile = None
+    ids: Annotated[list[str], typer.Argument(metavar="ID...")],
+    app: AppOption = None,
+    env_file: EnvFile = None,
 ) -> None:
     """Make retired runs live again, when their archive or copy is lost for good."""
     execute(lambda: moving.revive_runs(client(app).world, ids))
@@ -129,7 +173,9 @@ def run_doctor(app: AppOption = None, env_file: EnvFile = None) -> None:
 
 @cli.command("demo")
 def run_demo(
-    model: Annotated[str | None, typer.Option(help="Such as anthropic/NAME. Scripted by default.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="Such as anthropic/NAME. Scripted by default.")
+    ] = None,
     env_file: EnvFile = None,
 ) -> None:
     """Kill an agent's worker inside a rollback, and watch another finish the turn."""

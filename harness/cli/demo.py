@@ -35,9 +35,15 @@ async def demo(model: str | None) -> None:
     async with Runtime(worker=False, poll=0.1) as client:
         world = client.world
         if not world.persistent:
-            raise Invalid("Two processes cannot share the memory backend. Unset WORKFLOW_TARGET_WORLD to use files.")
+            raise Invalid(
+                "Two processes cannot share the memory backend. Unset WORKFLOW_TARGET_WORLD to "
+                "use files."
+            )
         say(f"World: {world.location}")
-        say(f"Model: {model or 'scripted (pass --model anthropic/NAME or openai/NAME for a real one)'}\n")
+        say(
+            "Model: "
+            f"{model or 'scripted (pass --model anthropic/NAME or openai/NAME for a real one)'}\n"
+        )
         session = await client.session(name, id=name)
         with tempfile.TemporaryDirectory() as folder:
             ledger = Ledger(Path(folder, "ledger"))
@@ -47,14 +53,23 @@ async def demo(model: str | None) -> None:
         entries = await read_log(world, await world.runs.get(session.id))
     say()
     print_timeline(entries)
-    logged = sum(isinstance(record, Result) and is_model_call(record.call) for _, _, record in entries)
+    logged = sum(
+        isinstance(record, Result) and is_model_call(record.call) for _, _, record in entries
+    )
     say(f"\n{reply}\n", "bold")
     say("Counted outside the log:")
     say(f"  model calls: {billed} ({billed - logged} repeated)")
     say(f"  rollbacks:   {rollbacks}")
     # `make demo` does not put the command on PATH.
-    command = "durable-world" if shutil.which("durable-world") else f"{shlex.quote(sys.executable)} -m harness.cli"
-    say(f"It took {time.monotonic() - began:.1f} s. See it again: {command} show {session.id}", "dim")
+    command = (
+        "durable-world"
+        if shutil.which("durable-world")
+        else f"{shlex.quote(sys.executable)} -m harness.cli"
+    )
+    say(
+        f"It took {time.monotonic() - began:.1f} s. See it again: {command} show {session.id}",
+        "dim",
+    )
 
 
 async def _crash_and_resume(session: Session, ledger: Ledger, arguments: list[str]) -> str:
@@ -74,7 +89,10 @@ async def _crash_and_resume(session: Session, ledger: Ledger, arguments: list[st
             say("The model chose not to roll back, so no worker was killed.", "yellow")
             return reply.text
         first.kill()
-        say(f"Worker {first.pid} got SIGKILL inside roll_back (exit status {await first.wait()}).", "bold red")
+        say(
+            f"Worker {first.pid} got SIGKILL inside roll_back (exit status {await first.wait()}).",
+            "bold red",
+        )
     async with _worker(arguments) as second:
         say(f"Worker {second.pid} takes over when the {demo_worker.LEASE:g} s lease runs out.")
         await _watch(second, is_over)
@@ -85,7 +103,9 @@ async def _crash_and_resume(session: Session, ledger: Ledger, arguments: list[st
 async def _worker(arguments: list[str]) -> AsyncIterator[asyncio.subprocess.Process]:
     # -P: a module in the current folder must not stand in for one of ours.
     command = [sys.executable, "-P", "-m", demo_worker.__name__, *arguments]
-    process = await asyncio.create_subprocess_exec(*command, stdin=asyncio.subprocess.PIPE, start_new_session=True)
+    process = await asyncio.create_subprocess_exec(
+        *command, stdin=asyncio.subprocess.PIPE, start_new_session=True
+    )
     try:
         yield process
     finally:
@@ -94,8 +114,12 @@ async def _worker(arguments: list[str]) -> AsyncIterator[asyncio.subprocess.Proc
         await process.wait()
 
 
-async def _watch(worker: asyncio.subprocess.Process, condition: Callable[[], Awaitable[bool]]) -> None:
+async def _watch(
+    worker: asyncio.subprocess.Process, condition: Callable[[], Awaitable[bool]]
+) -> None:
     while not await condition():
         if worker.returncode is not None:
-            raise Unavailable(f"The demo's worker ended by itself, with exit status {worker.returncode}.")
+            raise Unavailable(
+                f"The demo's worker ended by itself, with exit status {worker.returncode}."
+            )
         await asyncio.sleep(0.05)

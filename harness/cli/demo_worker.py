@@ -1,4 +1,7 @@
-"""The demo's on-call agent. The "production system" that it acts on is a file, outside any World."""
+"""The demo's on-call agent.
+
+The "production system" that it acts on is a file, outside any World.
+"""
 
 import asyncio
 import os
@@ -45,7 +48,11 @@ class Metered:
 @tool(replay="safe")
 async def deployment_status(deployment_id: str) -> str:
     """The health of a deployment."""
-    return "rolled back, error rate 0.1%" if current_call().deps.count("rollback") else "live, error rate 34%"
+    return (
+        "rolled back, error rate 0.1%"
+        if current_call().deps.count("rollback")
+        else "live, error rate 34%"
+    )
 
 
 @tool(replay="never")
@@ -54,7 +61,9 @@ async def roll_back(deployment_id: str) -> str:
     ledger = current_call().deps
     ledger.add("rollback")
     if ledger.count("rollback") == 1:
-        await asyncio.sleep(60)  # The effect has happened and no result is stored: the demo kills the worker here.
+        await asyncio.sleep(
+            60
+        )  # The effect has happened and no result is stored: the demo kills the worker here.
     return "rolled back"
 
 
@@ -88,7 +97,8 @@ async def _work(name: str, ledger: Ledger, model: str) -> None:
     )
     try:
         async with Runtime(agent, lease=LEASE, poll=0.1, grace=0, deps=nullcontext(ledger)):
-            # Standard input closes when the demo ends, however it ends, so no worker is left behind.
+            # Standard input closes when the demo ends, however it ends, so no worker is left
+            # behind.
             await asyncio.to_thread(os.read, 0, 1)
     finally:
         await models.close()

@@ -17,27 +17,44 @@ from harness.runtime import Runtime
 from harness.testing import DrillReport, crash_drill
 from world import Invalid
 
-WARNING = "Steps and tools really run, once or twice for every boundary of every call, unless they have a stand-in."
+WARNING = (
+    "Steps and tools really run, once or twice for every boundary of every call, unless they "
+    "have a stand-in."
+)
 
 
 @cli.command()
 def drill(
     app: App,
     inputs: Annotated[
-        list[str] | None, typer.Argument(metavar="[INPUT]...", help="An agent's prompts, or a workflow's arguments.")
+        list[str] | None,
+        typer.Argument(metavar="[INPUT]...", help="An agent's prompts, or a workflow's arguments."),
     ] = None,
-    name: Annotated[str | None, typer.Option(help="Which agent or workflow, if APP has several.")] = None,
-    stand_in: Annotated[list[str] | None, typer.Option(help="NAME=VALUE: that call only returns VALUE.")] = None,
-    setup: Annotated[str | None, typer.Option(help="A file or module with stand_ins, observe or reset.")] = None,
-    signal: Annotated[list[str] | None, typer.Option(help="NAME=VALUE, sent when it is waited for.")] = None,
-    approve: Annotated[bool | None, typer.Option("--approve/--deny", help="The reply to approval requests.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="Which agent or workflow, if APP has several.")
+    ] = None,
+    stand_in: Annotated[
+        list[str] | None, typer.Option(help="NAME=VALUE: that call only returns VALUE.")
+    ] = None,
+    setup: Annotated[
+        str | None, typer.Option(help="A file or module with stand_ins, observe or reset.")
+    ] = None,
+    signal: Annotated[
+        list[str] | None, typer.Option(help="NAME=VALUE, sent when it is waited for.")
+    ] = None,
+    approve: Annotated[
+        bool | None, typer.Option("--approve/--deny", help="The reply to approval requests.")
+    ] = None,
     answer: Annotated[str | None, typer.Option(help="The reply to questions.")] = None,
     context: Annotated[str, typer.Option(help="The run's context, as JSON.")] = "null",
     timeout: Annotated[float, typer.Option(help="Seconds for one run.")] = 120.0,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask before starting.")] = False,
     env_file: EnvFile = None,
 ) -> None:
-    """Crash an agent or a workflow at every boundary of every call, on a throwaway World. Its tools really run."""
+    """Crash an agent or a workflow at every boundary of every call, on a throwaway World.
+
+    Its tools really run.
+    """
     say(f"warning: {WARNING}", "yellow", aside=True)
     if not yes and sys.stdin.isatty():
         typer.confirm("Go on?", abort=True, err=True)
@@ -80,9 +97,15 @@ def _choose(runtime: Runtime, app: str, name: str | None) -> Agent | Workflow[..
 def _setup(source: str | None) -> dict[str, Any]:
     if source is None:
         return {}
-    found = {name: value for name, value in vars(_import(source)).items() if name in ("stand_ins", "observe", "reset")}
+    found = {
+        name: value
+        for name, value in vars(_import(source)).items()
+        if name in ("stand_ins", "observe", "reset")
+    }
     if not found or not isinstance(found.get("stand_ins", {}), dict):
-        raise Invalid(f"{source} must define a dict named stand_ins, or a function named observe or reset.")
+        raise Invalid(
+            f"{source} must define a dict named stand_ins, or a function named observe or reset."
+        )
     return found
 
 
@@ -90,7 +113,9 @@ def _pairs(option: str, texts: list[str] | None) -> list[tuple[str, object]]:
     for text in texts or ():
         if "=" not in text:
             raise Invalid(f"{option} takes NAME=VALUE, not {text!r}.")
-    return [(name, _value(value)) for name, _, value in (text.partition("=") for text in texts or ())]
+    return [
+        (name, _value(value)) for name, _, value in (text.partition("=") for text in texts or ())
+    ]
 
 
 def _value(text: str) -> object:

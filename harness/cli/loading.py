@@ -27,7 +27,10 @@ def load_env_file(path: Path) -> None:
 
 
 def other_world(target: str | None, env_file: Path | None, namespace: str | None) -> World:
-    """A second World. A file's variables replace all the WORKFLOW_ ones, so that none leaks over from the first."""
+    """A second World.
+
+    A file's variables replace all the WORKFLOW_ ones, so that none leaks over from the first.
+    """
     if env_file is None:
         return open_world(target, namespace=namespace)
     original = dict(os.environ)
@@ -40,7 +43,10 @@ def other_world(target: str | None, env_file: Path | None, namespace: str | None
             raise Invalid(f"{env_file} does not set WORKFLOW_TARGET_WORLD.")
         has_namespace = ours.get("WORKFLOW_NAMESPACE", "").strip() not in ("", "default")
         if has_namespace and not (namespace or theirs.get("WORKFLOW_NAMESPACE")):
-            raise Invalid(f"The source has a namespace. Name the target's too, in {env_file} or with --to-namespace.")
+            raise Invalid(
+                f"The source has a namespace. Name the target's too, in {env_file} or with "
+                "--to-namespace."
+            )
         # A blank variable is unset, and also keeps the one in ./.env from being read.
         os.environ.update(dict.fromkeys(ours, "") | theirs | _other_variables(env_file))
         return open_world(target, namespace=namespace)
@@ -66,7 +72,10 @@ def _other_variables(path: Path) -> dict[str, str]:
 
 
 def load_app(app: str) -> Runtime:
-    """The `Runtime` that a file or module holds, or one made of its definitions. `APP:name` picks one object."""
+    """The `Runtime` that a file or module holds, or one made of its definitions.
+
+    `APP:name` picks one object.
+    """
     source, _, name = app.rpartition(":")
     if not source or not name.isidentifier():
         source, name = app, ""
@@ -74,15 +83,25 @@ def load_app(app: str) -> Runtime:
     if name and name not in found:
         raise Invalid(f"{source} has nothing named {name!r}.")
     chosen = found.get(name)
-    objects = list(found.values()) if not name else chosen if isinstance(chosen, list | tuple) else [chosen]
+    objects = (
+        list(found.values())
+        if not name
+        else chosen
+        if isinstance(chosen, list | tuple)
+        else [chosen]
+    )
     runtimes = list(dict.fromkeys(each for each in objects if isinstance(each, Runtime)))
     if len(runtimes) > 1:
         raise Invalid(f"{source} has several Runtimes. Pick one with {source}:NAME.")
     if runtimes:
         return runtimes[0]
-    if definitions := dict.fromkeys(each for each in objects if isinstance(each, Definition | Projection)):
+    if definitions := dict.fromkeys(
+        each for each in objects if isinstance(each, Definition | Projection)
+    ):
         return Runtime(*definitions)
-    raise Invalid(f"{app} holds no Runtime, Agent or @workflow. Define one at the top level of the module.")
+    raise Invalid(
+        f"{app} holds no Runtime, Agent or @workflow. Define one at the top level of the module."
+    )
 
 
 def _import(source: str) -> ModuleType:
@@ -96,8 +115,12 @@ def _import(source: str) -> ModuleType:
         return _import_file(path) if is_file else importlib.import_module(source)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
-            raise Invalid(f"There is no module {source!r}. APP is a Python file or a module's name.") from None
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+            raise Invalid(
+                f"There is no module {source!r}. APP is a Python file or a module's name."
+            ) from None
+        frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"
+        ]
         where = f" (line {frames[-1].lineno} of {frames[-1].filename})" if frames else ""
         raise Invalid(f"Cannot import {source}{where}: {summarise(error)}") from None
 

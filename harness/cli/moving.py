@@ -15,7 +15,10 @@ from world import Invalid, World
 async def copy(source: World, target: World, ids: Sequence[str]) -> None:
     async with source, target:
         if place(source) == place(target):
-            raise Invalid(f"Both sides are {place(source)}. Name another with --to, --to-env-file or --to-namespace.")
+            raise Invalid(
+                f"Both sides are {place(source)}. Name another with --to, --to-env-file or "
+                "--to-namespace."
+            )
         with _reporting(place(source), _lasting(target)) as report:
             await move_runs(source, IntoWorld(target), ids, report)
 
@@ -42,7 +45,10 @@ async def revive_runs(world: World, ids: Sequence[str]) -> None:
 
 def _lasting(target: World) -> str:
     if not target.persistent:
-        raise Invalid(f"{place(target)} ends with this command, so the runs would be lost. Name another World.")
+        raise Invalid(
+            f"{place(target)} ends with this command, so the runs would be lost. Name another "
+            "World."
+        )
     return place(target)
 
 
@@ -53,11 +59,19 @@ def _reporting(source: str, target: str, verb: str = "Moved") -> Iterator[Report
         try:
             yield report
         except OSError as error:
-            raise Invalid(f"Cannot use {error.filename or 'the archive'}: {error.strerror}.") from None
+            raise Invalid(
+                f"Cannot use {error.filename or 'the archive'}: {error.strerror}."
+            ) from None
     earlier = f" {report.earlier} had been moved before." if report.earlier else ""
-    say(f"{verb} and verified {counted(report.delivered, 'run')} from {source} to {target}.{earlier}")
+    say(
+        f"{verb} and verified {counted(report.delivered, 'run')} from {source} to "
+        f"{target}.{earlier}"
+    )
     for where, count in report.elsewhere.items():
-        advice = "If that move was cut off, run it again. If the copy is lost, `durable-world revive` them."
+        advice = (
+            "If that move was cut off, run it again. If the copy is lost, `durable-world revive` "
+            "them."
+        )
         say(
             one_line(f"{counted(count, 'retired run')} went to {where}, not to {target}. {advice}"),
             "yellow",
@@ -66,4 +80,7 @@ def _reporting(source: str, target: str, verb: str = "Moved") -> Iterator[Report
     for id, reason in report.refused.items():
         say(one_line(f"Refused {id!r}: {reason}"), "yellow", aside=True)
     if report.refused:
-        raise Invalid(f"Refused {counted(len(report.refused), 'run')}. Mend the causes, and run this command again.")
+        raise Invalid(
+            f"Refused {counted(len(report.refused), 'run')}. Mend the causes, and run this "
+            "command again."
+        )

@@ -28,7 +28,9 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 def duration(text: str) -> timedelta:
     if not (found := re.fullmatch(r"\s*([0-9]{1,5}(?:\.[0-9]+)?)\s*([smhdw])\s*", text)):
-        raise Invalid(f"{text!r} is not a duration. Give a number and one of s, m, h, d, w, such as 30d.")
+        raise Invalid(
+            f"{text!r} is not a duration. Give a number and one of s, m, h, d, w, such as 30d."
+        )
     return timedelta(seconds=float(found[1]) * _UNITS[found[2]])
 
 
@@ -55,30 +57,42 @@ async def approvals(runtime: Runtime, id: str | None, labels: list[str], as_json
         async with handle_of(runtime, id) as session:
             requests = await session.approvals()
     if as_json:
-        print_json([{**asdict(request), "arguments": pack(request.arguments)} for request in requests])
+        print_json(
+            [{**asdict(request), "arguments": pack(request.arguments)} for request in requests]
+        )
     elif not requests:
         say("Nothing waits for a person.", aside=True)
     else:
         # The arguments are never cut: they are what is being approved.
-        rows = [(each.session_id, each.call_id, each.tool, repr(each.arguments)) for each in requests]
+        rows = [
+            (each.session_id, each.call_id, each.tool, repr(each.arguments)) for each in requests
+        ]
         table([(("SESSION", "CALL", "TOOL", "ARGUMENTS"), "bold"), *((row, "") for row in rows)])
 
 
-async def act(runtime: Runtime, id: str, action: Callable[[Session], Awaitable[object]], done: str) -> None:
+async def act(
+    runtime: Runtime, id: str, action: Callable[[Session], Awaitable[object]], done: str
+) -> None:
     async with session_of(runtime, id) as session:
         await action(session)
     say(done)
 
 
-async def settle(runtime: Runtime, id: str, action: Callable[[Handle], Awaitable[object]], done: str) -> None:
+async def settle(
+    runtime: Runtime, id: str, action: Callable[[Handle], Awaitable[object]], done: str
+) -> None:
     async with handle_of(runtime, id) as handle:
         await action(handle)
     say(done)
 
 
-async def send(runtime: Runtime, id: str, text: str, key: str | None, when_busy: Any, delay: str | None) -> None:
+async def send(
+    runtime: Runtime, id: str, text: str, key: str | None, when_busy: Any, delay: str | None
+) -> None:
     async with session_of(runtime, id) as session:
-        turn = await session.send(text, key=key, when_busy=when_busy, delay=None if delay is None else duration(delay))
+        turn = await session.send(
+            text, key=key, when_busy=when_busy, delay=None if delay is None else duration(delay)
+        )
     say(one_line(turn.id))
 
 
@@ -86,7 +100,9 @@ async def signal(runtime: Runtime, id: str, name: str, value: str, key: str | No
     try:
         parsed = json.loads(value)
     except ValueError:
-        raise Invalid(f"The value must be JSON, such as true, 3 or '\"text\"', not {value!r}.") from None
+        raise Invalid(
+            f"The value must be JSON, such as true, 3 or '\"text\"', not {value!r}."
+        ) from None
     async with runtime:
         run = await runtime.run(id)
         status = await run.status()
@@ -105,12 +121,17 @@ async def cancel(runtime: Runtime, id: str, turn: str | None, queued: bool) -> N
     say("Cancellation is requested.")
 
 
-async def fork(runtime: Runtime, id: str, at: str | None, new_id: str | None, agent: str | None) -> None:
+async def fork(
+    runtime: Runtime, id: str, at: str | None, new_id: str | None, agent: str | None
+) -> None:
     seq = int(at) if at is not None and at.isascii() and at.isdigit() else None
     async with handle_of(runtime, id) as handle:
         if isinstance(handle, Session):
             if at is not None and seq is None:
-                raise Invalid("A session is forked at a seq. `durable-world show` has them in its first column.")
+                raise Invalid(
+                    "A session is forked at a seq. `durable-world show` has them in its first "
+                    "column."
+                )
             made = (await handle.fork(at=seq, id=new_id, agent=agent)).id
         elif agent is not None:
             raise Invalid("--agent is for sessions.")
@@ -121,7 +142,9 @@ async def fork(runtime: Runtime, id: str, at: str | None, new_id: str | None, ag
 
 async def retry(runtime: Runtime, id: str, force: bool) -> None:
     async with runtime:
-        await retrying.retry(runtime._host, check_live(await find_run(runtime.world, id)), force=force)
+        await retrying.retry(
+            runtime._host, check_live(await find_run(runtime.world, id)), force=force
+        )
     say("It is due, and the next worker takes it.")
 
 
@@ -133,10 +156,14 @@ async def delete(runtime: Runtime, id: str, force: bool) -> None:
     say("Deleted.")
 
 
-async def prune(runtime: Runtime, older_than: str, name: str | None, labels: list[str], dry_run: bool) -> None:
+async def prune(
+    runtime: Runtime, older_than: str, name: str | None, labels: list[str], dry_run: bool
+) -> None:
     age = duration(older_than)
     async with runtime:
-        pruned = await runtime.prune(older_than=age, name=name, labels=parse_labels(labels), dry_run=dry_run)
+        pruned = await runtime.prune(
+            older_than=age, name=name, labels=parse_labels(labels), dry_run=dry_run
+        )
     table([((run.id, run.kind, run.name, run.status), "") for run in pruned])
     say(f"{'Would delete' if dry_run else 'Deleted'} {counted(len(pruned), 'run')}.", aside=True)
 
@@ -151,7 +178,10 @@ async def check(runtime: Runtime) -> None:
                 say(one_line(f"{run.id} ({RunInfo.of(run).name}): {reason}"), "red")
         for definition, count in (await unknown_definitions(runtime._host)).items():
             say(
-                one_line(f"APP has no {definition}, which leaves {counted(count, 'open run')} to other workers."),
+                one_line(
+                    f"APP has no {definition}, which leaves {counted(count, 'open run')} to other "
+                    "workers."
+                ),
                 "yellow",
             )
     if blocked:
@@ -166,5 +196,7 @@ async def rebuild(runtime: Runtime, name: str) -> None:
     for id, error in errors.items():
         say(one_line(f"{id}: {error}"), "red")
     if errors:
-        raise Invalid(f"The projection fails on {counted(len(errors), 'run')}. Workers go on trying them.")
+        raise Invalid(
+            f"The projection fails on {counted(len(errors), 'run')}. Workers go on trying them."
+        )
     say("Rebuilt.")

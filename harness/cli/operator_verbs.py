@@ -8,7 +8,18 @@ import typer
 
 from harness.cli import operating, reports
 from harness.cli.loading import load_app
-from harness.cli.options import App, AppOption, EnvFile, Id, Json, Labels, Name, cli, client, execute
+from harness.cli.options import (
+    App,
+    AppOption,
+    EnvFile,
+    Id,
+    Json,
+    Labels,
+    Name,
+    cli,
+    client,
+    execute,
+)
 from harness.cli.terminal import say
 from harness.client.session import Session
 from harness.log.encryption import new_key
@@ -26,7 +37,9 @@ def tree(id: Id, app: AppOption = None, env_file: EnvFile = None) -> None:
 
 @cli.command()
 def approvals(
-    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Only this session and its sub-tasks.")] = None,
+    id: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="Only this session and its sub-tasks.")
+    ] = None,
     labels: Labels = None,
     as_json: Json = False,
     app: AppOption = None,
@@ -37,9 +50,15 @@ def approvals(
 
 
 @cli.command()
-def approve(id: Id, call: Call, by: By = None, app: AppOption = None, env_file: EnvFile = None) -> None:
+def approve(
+    id: Id, call: Call, by: By = None, app: AppOption = None, env_file: EnvFile = None
+) -> None:
     """Let a call run."""
-    execute(lambda: operating.settle(client(app), id, lambda session: session.approve(call, by=_who(by)), "Approved."))
+    execute(
+        lambda: operating.settle(
+            client(app), id, lambda session: session.approve(call, by=_who(by)), "Approved."
+        )
+    )
 
 
 @cli.command()
@@ -53,14 +72,22 @@ def deny(
 ) -> None:
     """Refuse a call."""
     execute(
-        lambda: operating.settle(client(app), id, lambda session: session.deny(call, reason, by=_who(by)), "Denied.")
+        lambda: operating.settle(
+            client(app), id, lambda session: session.deny(call, reason, by=_who(by)), "Denied."
+        )
     )
 
 
 @cli.command()
-def answer(id: Id, call: Call, text: str, by: By = None, app: AppOption = None, env_file: EnvFile = None) -> None:
+def answer(
+    id: Id, call: Call, text: str, by: By = None, app: AppOption = None, env_file: EnvFile = None
+) -> None:
     """Answer an agent's question."""
-    execute(lambda: operating.settle(client(app), id, lambda session: session.answer(call, text, by=_who(by)), "Sent."))
+    execute(
+        lambda: operating.settle(
+            client(app), id, lambda session: session.answer(call, text, by=_who(by)), "Sent."
+        )
+    )
 
 
 @cli.command()
@@ -84,7 +111,9 @@ def withdraw(id: Id, turn: str, app: AppOption = None, env_file: EnvFile = None)
     async def action(session: Session) -> None:
         await (await session.turn(turn)).withdraw()
 
-    execute(lambda: operating.act(client(app), id, action, "It is withdrawn, unless it has started."))
+    execute(
+        lambda: operating.act(client(app), id, action, "It is withdrawn, unless it has started.")
+    )
 
 
 @cli.command()
@@ -115,13 +144,20 @@ def cancel(
 @cli.command()
 def compact(id: Id, app: AppOption = None, env_file: EnvFile = None) -> None:
     """Have a worker summarise a session's conversation."""
-    execute(lambda: operating.act(client(app), id, lambda session: session.compact(wait=False), "It is queued."))
+    execute(
+        lambda: operating.act(
+            client(app), id, lambda session: session.compact(wait=False), "It is queued."
+        )
+    )
 
 
 @cli.command()
 def fork(
     id: Id,
-    at: Annotated[str | None, typer.Option(help="A seq, or the name of a workflow's step. The end by default.")] = None,
+    at: Annotated[
+        str | None,
+        typer.Option(help="A seq, or the name of a workflow's step. The end by default."),
+    ] = None,
     new_id: Annotated[str | None, typer.Option("--id", help="The fork's id.")] = None,
     agent: Annotated[str | None, typer.Option(help="Another agent for the fork.")] = None,
     app: AppOption = None,
@@ -133,12 +169,17 @@ def fork(
 
 @cli.command()
 def check(app: App, env_file: EnvFile = None) -> None:
-    """Replay the open runs against APP, and list those that would block. Runs no step and writes nothing."""
+    """Replay the open runs against APP, and list those that would block.
+
+    Runs no step and writes nothing.
+    """
     execute(lambda: operating.check(client(app)))
 
 
 @cli.command()
-def rebuild(app: App, name: Annotated[str, typer.Argument(help="The projection.")], env_file: EnvFile = None) -> None:
+def rebuild(
+    app: App, name: Annotated[str, typer.Argument(help="The projection.")], env_file: EnvFile = None
+) -> None:
     """Replay all runs into a projection. This process is a worker of APP meanwhile."""
     execute(lambda: operating.rebuild(load_app(app), name))
 
@@ -146,7 +187,9 @@ def rebuild(app: App, name: Annotated[str, typer.Argument(help="The projection."
 @cli.command()
 def retry(
     id: Id,
-    force: Annotated[bool, typer.Option("--force", help="Also a step that starts at most once.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Also a step that starts at most once.")
+    ] = False,
     app: AppOption = None,
     env_file: EnvFile = None,
 ) -> None:
@@ -179,7 +222,9 @@ def prune(
 
 
 @cli.command()
-def keygen(name: Annotated[str, typer.Argument(help="Stored with what the key encrypts.")] = "key1") -> None:
+def keygen(
+    name: Annotated[str, typer.Argument(help="Stored with what the key encrypts.")] = "key1",
+) -> None:
     """Print a new key for WORKFLOW_ENCRYPTION_KEYS."""
     say(new_key(name))
 

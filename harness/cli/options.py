@@ -12,7 +12,12 @@ import typer
 from harness.cli.loading import load_app, load_env_file
 from harness.runtime import Runtime
 
-cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+cli = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 
 
 def _load(path: Path | None) -> None:
@@ -20,12 +25,21 @@ def _load(path: Path | None) -> None:
         load_env_file(path)
 
 
-App = Annotated[str, typer.Argument(metavar="APP", help="A Python file or module, optionally with :name.")]
-AppOption = Annotated[str | None, typer.Option("--app", help="Use the World of this APP's Runtime.")]
-EnvFile = Annotated[Path | None, typer.Option(callback=_load, help="Read variables from this file, ahead of ./.env.")]
+App = Annotated[
+    str, typer.Argument(metavar="APP", help="A Python file or module, optionally with :name.")
+]
+AppOption = Annotated[
+    str | None, typer.Option("--app", help="Use the World of this APP's Runtime.")
+]
+EnvFile = Annotated[
+    Path | None,
+    typer.Option(callback=_load, help="Read variables from this file, ahead of ./.env."),
+]
 Id = Annotated[str, typer.Argument(metavar="ID")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Labels = Annotated[list[str] | None, typer.Option("--label", help="Only with this NAME=VALUE. Can be repeated.")]
+Labels = Annotated[
+    list[str] | None, typer.Option("--label", help="Only with this NAME=VALUE. Can be repeated.")
+]
 Name = Annotated[str | None, typer.Option(help="Only this agent or workflow.")]
 
 

@@ -18,10 +18,17 @@ _STYLES = {Status.BLOCKED: "bold red", Status.FAILED: "red", Status.RUNNING: "cy
 
 
 async def print_runs(
-    runtime: Runtime, statuses: list[str] | None, name: str | None, labels: list[str], limit: int, as_json: bool
+    runtime: Runtime,
+    statuses: list[str] | None,
+    name: str | None,
+    labels: list[str],
+    limit: int,
+    as_json: bool,
 ) -> None:
     async with runtime:
-        runs = await runtime.list(status=statuses, name=name, labels=parse_labels(labels), limit=limit + 1)
+        runs = await runtime.list(
+            status=statuses, name=name, labels=parse_labels(labels), limit=limit + 1
+        )
     if as_json:
         print_json([asdict(run) for run in runs[:limit]])
     elif not runs:
@@ -41,14 +48,27 @@ async def print_run(runtime: Runtime, id: str, as_json: bool) -> None:
     info = RunInfo.of(run)
     if as_json:
         events = [
-            {"seq": seq, "token": token, "type": record.type, **vars(record), "at": moment(record.at)}
+            {
+                "seq": seq,
+                "token": token,
+                "type": record.type,
+                **vars(record),
+                "at": moment(record.at),
+            }
             for seq, token, record in entries
         ]
         print_json({**asdict(info), "events": events})
         return
-    say(f"{info.id}: {info.kind} {info.name}, {info.status}, created {info.created_at.astimezone():%F %T %Z}", "bold")
+    say(
+        f"{info.id}: {info.kind} {info.name}, {info.status}, created "
+        f"{info.created_at.astimezone():%F %T %Z}",
+        "bold",
+    )
     for parent, seq in parents[:1]:
-        say(one_line(f"Forked from {parent.labels.get(ORIGINAL_ID, parent.id)} at seq {seq}."), "dim")
+        say(
+            one_line(f"Forked from {parent.labels.get(ORIGINAL_ID, parent.id)} at seq {seq}."),
+            "dim",
+        )
     print_timeline(entries)
     if unread := run.inbox_length - run.acknowledged:
         say(f"Messages that no worker has taken in yet: {unread}", "dim")
@@ -59,9 +79,15 @@ async def print_tree(runtime: Runtime, id: str) -> None:
         asked = await find_run(runtime.world, id)
         async for run, ends in family_tree(runtime.world, asked):
             info, how = RunInfo.of(run), [f"forked at {run.parent.seq}"] if run.parent else []
-            notes = [info.name, "deleted" if run.deleted else info.status, *(["sub-task"] if info.owner else []), *how]
+            notes = [
+                info.name,
+                "deleted" if run.deleted else info.status,
+                *(["sub-task"] if info.owner else []),
+                *how,
+            ]
             branch = "".join(
-                ["   " if end else "│  " for end in ends[:-1]] + ["└─ " if end else "├─ " for end in ends[-1:]]
+                ["   " if end else "│  " for end in ends[:-1]]
+                + ["└─ " if end else "├─ " for end in ends[-1:]]
             )
             line = f"{branch}{run.labels.get(ORIGINAL_ID, run.id)}  ({', '.join(notes)})"
             say(one_line(line), "bold" * (run.uid == asked.uid))
@@ -77,11 +103,15 @@ async def find_run(world: World, id: str) -> Run:
     try:
         return await world.runs.get(id)
     except NotFound:
-        raise NotFound(f"There is no run {id!r} in {place(world)}. `durable-world list` shows the ids.") from None
+        raise NotFound(
+            f"There is no run {id!r} in {place(world)}. `durable-world list` shows the ids."
+        ) from None
 
 
 def _remark(run: RunInfo) -> str:
-    return " (asking)" * run.is_asking + (f" (failing: {run.failing_projections})" if run.failing_projections else "")
+    return " (asking)" * run.is_asking + (
+        f" (failing: {run.failing_projections})" if run.failing_projections else ""
+    )
 
 
 def _row(run: RunInfo) -> list[str]:

@@ -22,13 +22,16 @@ TOKEN_VARIABLE = "DURABLE_WORLD_TOKEN"
 Host = Annotated[str, typer.Option(help=f"Clients need the printed token, or {TOKEN_VARIABLE}.")]
 Port = Annotated[int, typer.Option(min=0, max=65535)]
 Names = Annotated[
-    list[str] | None, typer.Option("--allow-host", help="A host name that it is reached by. Can be repeated.")
+    list[str] | None,
+    typer.Option("--allow-host", help="A host name that it is reached by. Can be repeated."),
 ]
 
 
 @cli.command()
 def ui(
-    app: Annotated[str | None, typer.Argument(metavar="[APP]", help="Use the World of this APP's Runtime.")] = None,
+    app: Annotated[
+        str | None, typer.Argument(metavar="[APP]", help="Use the World of this APP's Runtime.")
+    ] = None,
     host: Host = "127.0.0.1",
     port: Port = 8750,
     names: Names = None,
@@ -41,7 +44,9 @@ def ui(
 @cli.command()
 def serve(
     app: App,
-    agent: Annotated[str | None, typer.Option(help="The agent at /chat/, if APP has several.")] = None,
+    agent: Annotated[
+        str | None, typer.Option(help="The agent at /chat/, if APP has several.")
+    ] = None,
     host: Host = "127.0.0.1",
     port: Port = 8750,
     names: Names = None,
@@ -51,7 +56,11 @@ def serve(
 
     async def run() -> None:
         runtime = load_app(app)
-        agents = [each for each in runtime.definitions if isinstance(each, Agent) and agent in (None, each.name)]
+        agents = [
+            each
+            for each in runtime.definitions
+            if isinstance(each, Agent) and agent in (None, each.name)
+        ]
         if len(agents) > 1 or (agent is not None and not agents):
             raise Invalid(f"Name one of the agents of {app} with --agent.")
         await _serve(runtime, agents[0] if agents else None, host, port, names or [])
@@ -67,12 +76,17 @@ async def work(runtime: Runtime, health_address: str | None) -> None:
     host, _, port = health_address.rpartition(":")
     if not (port.isascii() and port.isdigit() and int(port) < 2**16):
         raise Invalid("--health takes PORT or HOST:PORT.")
-    async with runtime, _listening(health_app(runtime), host.strip("[]") or "127.0.0.1", int(port)) as url:
+    async with (
+        runtime,
+        _listening(health_app(runtime), host.strip("[]") or "127.0.0.1", int(port)) as url,
+    ):
         say(f"Health at {url}/health", aside=True)
         return await runtime.serve()
 
 
-async def _serve(runtime: Runtime, agent: Agent | None, host: str, port: int, names: list[str]) -> None:
+async def _serve(
+    runtime: Runtime, agent: Agent | None, host: str, port: int, names: list[str]
+) -> None:
     from harness.web import Access, Grant, chat_app, guard, health, problems, viewer
     from harness.web.access import operator_grant
 
@@ -116,8 +130,12 @@ async def _listening(app: Any, host: str, port: int) -> AsyncIterator[str]:
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
         )
     except OSError as error:
-        raise Invalid(f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another.") from None
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="error", timeout_graceful_shutdown=1))
+        raise Invalid(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another."
+        ) from None
+    server = uvicorn.Server(
+        uvicorn.Config(app, lifespan="off", log_level="error", timeout_graceful_shutdown=1)
+    )
     # The worker has the signals.
     server.capture_signals = nullcontext  # type: ignore[method-assign,assignment]
     with listener:

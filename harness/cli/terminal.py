@@ -1,4 +1,7 @@
-"""Printing. Text from users, models and tools stays text: it can neither style nor steer the terminal."""
+"""Printing.
+
+Text from users, models and tools stays text: it can neither style nor steer the terminal.
+"""
 
 import logging
 import re
@@ -35,12 +38,17 @@ def say(text: str = "", style: str = "", *, aside: bool = False) -> None:
 
 
 def table(rows: Sequence[tuple[Sequence[str], str]]) -> None:
-    """Print rows of cells, each row with its style, in columns. Nothing is wrapped, so ids can be copied and piped."""
+    """Print rows of cells, each row with its style, in columns.
+
+    Nothing is wrapped, so ids can be copied and piped.
+    """
     cells = [[one_line(cell) for cell in row] for row, _ in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     console = Console(soft_wrap=True)
     for row, (_, style) in zip(cells, rows, strict=True):
-        line = "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        line = "  ".join(
+            cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)
+        )
         console.print(Text(line.rstrip(), style))
 
 
@@ -51,13 +59,18 @@ def print_json(data: object) -> None:
 
 @contextmanager
 def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
-    """Gives a function of a phase, a count and a total. Without a terminal, a line is printed every few seconds."""
+    """Gives a function of a phase, a count and a total.
+
+    Without a terminal, a line is printed every few seconds.
+    """
     from rich.progress import MofNCompleteColumn, Progress, TaskID
 
     console, shown_at = Console(stderr=True), time.monotonic()
     phases: dict[str, TaskID] = {}
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bars:
 
         def show(phase: str, done: int, total: int) -> None:
             nonlocal shown_at

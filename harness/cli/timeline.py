@@ -33,7 +33,11 @@ class _Timeline:
     def _describe(self, record: events.Record) -> tuple[str, str, str]:
         match record:
             case events.Claimed(takeover=True):
-                return "TAKEOVER", f"by {record.worker}; the last worker stopped without releasing the run", _ALARMING
+                return (
+                    "TAKEOVER",
+                    f"by {record.worker}; the last worker stopped without releasing the run",
+                    _ALARMING,
+                )
             case events.Claimed():
                 return "claimed", f"by {record.worker}", "dim"
             case events.Started():
@@ -52,7 +56,9 @@ class _Timeline:
             case events.Input():
                 if record.text is None:
                     return (
-                        ("merge asked", record.merge[0], "bold") if record.merge else ("compaction asked", "", "bold")
+                        ("merge asked", record.merge[0], "bold")
+                        if record.merge
+                        else ("compaction asked", "", "bold")
                     )
                 notes = [f" [{len(record.images)} images]"] if record.images else []
                 notes += [f" [not before {_date(record.not_before)}]"] if record.not_before else []
@@ -67,15 +73,24 @@ class _Timeline:
             case events.Replied():
                 return f"child {record.status}", _cut(record.message) or _value(record.value), ""
             case events.Verified():
-                return "verified", f"{self._names.get(record.call, '')}: {record.verdict.replace('_', ' ')}", "bold"
+                return (
+                    "verified",
+                    f"{self._names.get(record.call, '')}: {record.verdict.replace('_', ' ')}",
+                    "bold",
+                )
             case events.Command():
-                name = record.value[1] if isinstance(record.value, list) and record.value[:1] in _OBJECTS else ""
+                name = (
+                    record.value[1]
+                    if isinstance(record.value, list) and record.value[:1] in _OBJECTS
+                    else ""
+                )
                 return "command", f"{name} {_value(record.value)}".strip(), "bold"
             case events.Decided(error=""):
                 made = enumerate(record.events or (), record.seq - len(record.events or ()) + 1)
                 return (
                     "events",
-                    "; ".join(f"#{seq} {name} {_value(fields)}" for seq, (name, _, fields) in made) or "none",
+                    "; ".join(f"#{seq} {name} {_value(fields)}" for seq, (name, _, fields) in made)
+                    or "none",
                     "green",
                 )
             case events.Decided():
@@ -109,7 +124,11 @@ class _Timeline:
             case events.Finished():
                 return record.status, f"{record.error}: {record.message}", "bold red"
             case events.TurnEnded():
-                return f"turn {record.status}", record.message, "bold red" if record.error else "green"
+                return (
+                    f"turn {record.status}",
+                    record.message,
+                    "bold red" if record.error else "green",
+                )
         return record.type.replace("_", " "), "", "dim"
 
     def _intent(self, intent: events.Intent) -> str:
@@ -134,7 +153,12 @@ class _Timeline:
                 return "result", f"summary: {_cut(summary.text)}", ""
             case events.Result(value={"text": text}) if outcome.call.startswith(("tool:", "merge")):
                 changed = unpack(outcome.value).get("files", {}).get("entries", ())
-                return "result", f"{name}: {_value(text)}" + (f" [{_cut(', '.join(changed))}]" if changed else ""), ""
+                return (
+                    "result",
+                    f"{name}: {_value(text)}"
+                    + (f" [{_cut(', '.join(changed))}]" if changed else ""),
+                    "",
+                )
             case events.Result():
                 return "result", f"{name}: {_value(outcome.value)}", ""
             case events.Abandoned() if outcome.call.startswith(("model:", "summary:")):

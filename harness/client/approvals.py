@@ -19,11 +19,18 @@ from harness.log.reader import last_entry, last_of, read_current
 from world import Conflict, Corrupt, Invalid, NotFound, Run, RunQuery, check_name
 
 
-async def waiting(host: Host, labels: Mapping[str, str], statuses: list[str] | None = None) -> list[ApprovalRequest]:
-    """A damaged session is left out with a warning. A key that opens none of them is the caller's to mend."""
+async def waiting(
+    host: Host, labels: Mapping[str, str], statuses: list[str] | None = None
+) -> list[ApprovalRequest]:
+    """A damaged session is left out with a warning.
+
+    A key that opens none of them is the caller's to mend.
+    """
     found: list[ApprovalRequest] = []
     errors: list[Corrupt] = []
-    async for run in all_runs(host.world, RunQuery(statuses=statuses, labels={**labels, ASKING: "yes"})):
+    async for run in all_runs(
+        host.world, RunQuery(statuses=statuses, labels={**labels, ASKING: "yes"})
+    ):
         try:
             with suppress(NotFound):
                 found += await waiting_in(host, check_live(run))
@@ -44,15 +51,23 @@ async def waiting_in(host: Host, run: Run) -> list[ApprovalRequest]:
     for record in mail:
         if isinstance(record, Answered | CancelRequested):
             SESSION.apply(state, record)
-    return [ApprovalRequest.of(run, request) for request in state.requests() if not _is_late(host, request)]
+    return [
+        ApprovalRequest.of(run, request)
+        for request in state.requests()
+        if not _is_late(host, request)
+    ]
 
 
-async def answer(host: Host, run: Run, call_id: str, verdict: str, by: str | None, text: Packed) -> None:
+async def answer(
+    host: Host, run: Run, call_id: str, verdict: str, by: str | None, text: Packed
+) -> None:
     if not isinstance(call_id, str):
         raise Invalid(f"Name the request by its call_id, not by a {type(call_id).__name__}.")
     if by is not None:
         check_name("value of by=", by)
-    unknown = NotFound(f"The session {run.id!r} has no request {call_id!r}. approvals() lists those that wait.")
+    unknown = NotFound(
+        f"The session {run.id!r} has no request {call_id!r}. approvals() lists those that wait."
+    )
     if (asker := call_id.partition("@")[2]) and asker != run.id:
         owner, run = run, await patiently(partial(host.world.runs.get, asker))
         if not is_under(check_live(run), owner):
@@ -61,13 +76,17 @@ async def answer(host: Host, run: Run, call_id: str, verdict: str, by: str | Non
     if request is None:
         raise unknown
     if verdict != "denied" and request.is_question != (verdict == "answered"):
-        raise Invalid(f"{call_id!r} takes {'answer()' if request.is_question else 'approve()'} or deny().")
+        raise Invalid(
+            f"{call_id!r} takes {'answer()' if request.is_question else 'approve()'} or deny()."
+        )
     mine = Answered(call_id, verdict, by, text)
-    if not any(each.call_id == call_id for each in await waiting_in(host, run)) and not await _winner(
-        host, run, call_id
-    ):
+    if not any(
+        each.call_id == call_id for each in await waiting_in(host, run)
+    ) and not await _winner(host, run, call_id):
         if not _is_late(host, request):
-            raise Conflict(f"The request {call_id!r} was cancelled with its turn, and the call did not run.")
+            raise Conflict(
+                f"The request {call_id!r} was cancelled with its turn, and the call did not run."
+            )
         await send_answer(host, run, Answered(call_id, "expired", None, ""))
     receipt = await send_answer(host, run, mine)
     check_live(await patiently(partial(host.world.runs.get_by_uid, run.uid)))
@@ -85,7 +104,9 @@ async def _winner(host: Host, run: Run, call_id: str) -> Answered | None:
         if isinstance(record, Answered) and record.id == call_id:
             return record
     kinds = Answered, ApprovalRequested
-    entry = await last_entry(host.world, run, lambda record: isinstance(record, kinds) and record.id == call_id)
+    entry = await last_entry(
+        host.world, run, lambda record: isinstance(record, kinds) and record.id == call_id
+    )
     return entry.record if entry is not None and isinstance(entry.record, Answered) else None
 
 

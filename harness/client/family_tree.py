@@ -9,7 +9,10 @@ from world import NotFound, Run, World
 
 
 async def family_tree(world: World, run: Run) -> AsyncIterator[tuple[Run, list[bool]]]:
-    """Depth first from the root. With each run comes, for each level down to it, whether that is its last branch."""
+    """Depth first from the root.
+
+    With each run comes, for each level down to it, whether that is its last branch.
+    """
     below: dict[str, Run] = {}
     while (above := await _above(world, run)) is not None:
         below[above.uid], run = run, above

@@ -41,7 +41,9 @@ class BaseHandle:
 
     async def children(self) -> list[RunInfo]:
         """Its forks, sub-tasks and child runs, oldest first."""
-        return [RunInfo.of(run) for run in await children_of(self._host.world, await self._refresh())]
+        return [
+            RunInfo.of(run) for run in await children_of(self._host.world, await self._refresh())
+        ]
 
     async def delete(self, *, force: bool = False) -> None:
         """Delete the run, and a session's sub-tasks. Its forks keep working.
@@ -59,14 +61,22 @@ class BaseHandle:
         await erasure.finish_erasures(world, self.id)
 
     async def retry(self, *, force: bool = False) -> None:
-        """Wake a blocked run, or give a failed workflow a new attempt at the call that it failed of.
+        """Wake a blocked run, or give a failed workflow a new attempt at the call that it failed
+        of.
 
-        `force` is needed for a `never` step, and if the workflow made other calls after the failure.
+        `force` is needed for a `never` step, and if the workflow made other calls after the
+        failure.
         """
         await retrying.retry(self._host, await self._refresh(), force=force)
 
     async def _fork(
-        self, at: int | None, id: str | None, definition: str | None, status: Status, *, given: int | None = None
+        self,
+        at: int | None,
+        id: str | None,
+        definition: str | None,
+        status: Status,
+        *,
+        given: int | None = None,
     ) -> Run:
         """`given` is the point as the caller named it, by which a repeat is known."""
         host, parent = self._host, await self._refresh()
@@ -74,9 +84,18 @@ class BaseHandle:
             check_number("seq to fork at", at, 0, parent.last_seq)
         first, name = await started_of(host.world, parent), definition or parent.definition
         started = Started(host.ids(), first.context, first.arguments)
-        message = new_message(host, Started.type, started, [address(parent), at if given is None else given, name])
+        message = new_message(
+            host, Started.type, started, [address(parent), at if given is None else given, name]
+        )
         point = Parent(parent.uid, parent.last_seq if at is None else at)
-        new = NewRun(host.ids() if id is None else id, name, status.value, own_labels(parent.labels), message, point)
+        new = NewRun(
+            host.ids() if id is None else id,
+            name,
+            status.value,
+            own_labels(parent.labels),
+            message,
+            point,
+        )
         created = await patiently(lambda: host.world.runs.create(new))
         if not created.new and await first_digest(host, check_live(created.run)) != message.digest:
             raise Conflict(f"The id {id!r} belongs to another run than this fork. Use another id.")
@@ -92,8 +111,8 @@ class BaseHandle:
 
     async def _send(self, key: str, record: Record, content: Packed) -> int:
         position = await send(self._host, self._run, key, record, content)
-        # A lease does not fence senders. If the run is still here now, a move will take the message along.
-        # One that is being deleted is kept after all, if the deleter sees this message.
+        # A lease does not fence senders. If the run is still here now, a move will take the message
+        # along. One that is being deleted is kept after all, if the deleter sees this message.
         for _ in range(LEASE_MS // 20):
             try:
                 run = await patiently(lambda: self._host.world.runs.get_by_uid(self._run.uid))
@@ -142,19 +161,28 @@ class Handle(BaseHandle):
     async def approvals(self) -> list[ApprovalRequest]:
         """The requests that wait for a person, here and in sub-tasks."""
         run = await self._refresh()
-        return await approvals.waiting_in(self._host, run) + await approvals.waiting(self._host, under(run))
+        return await approvals.waiting_in(self._host, run) + await approvals.waiting(
+            self._host, under(run)
+        )
 
     async def approve(self, call_id: str, *, by: str | None = None) -> None:
-        """Let the call run. The first answer wins: a repeat is quiet, and the opposite raises `Conflict`."""
+        """Let the call run.
+
+        The first answer wins: a repeat is quiet, and the opposite raises `Conflict`.
+        """
         await approvals.answer(self._host, await self._refresh(), call_id, "approved", by, "")
 
     async def deny(self, call_id: str, reason: str = "", *, by: str | None = None) -> None:
         """The call does not run, and the model is told the reason."""
-        await approvals.answer(self._host, await self._refresh(), call_id, "denied", by, _text("reason", reason))
+        await approvals.answer(
+            self._host, await self._refresh(), call_id, "denied", by, _text("reason", reason)
+        )
 
     async def answer(self, call_id: str, text: str, *, by: str | None = None) -> None:
         """Answer a question of `ask_user`."""
-        await approvals.answer(self._host, await self._refresh(), call_id, "answered", by, _text("answer", text))
+        await approvals.answer(
+            self._host, await self._refresh(), call_id, "answered", by, _text("answer", text)
+        )
 
 
 def _text(what: str, text: str) -> object:

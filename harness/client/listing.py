@@ -16,7 +16,11 @@ KINDS = ("workflow", "agent", "entity", "schedule")
 
 
 async def list_runs(
-    world: World, status: str | Iterable[str] | None, name: str | None, labels: Mapping[str, str], limit: int | None
+    world: World,
+    status: str | Iterable[str] | None,
+    name: str | None,
+    labels: Mapping[str, str],
+    limit: int | None,
 ) -> list[RunInfo]:
     if limit is not None:
         check_number("limit", limit, 1)
@@ -39,7 +43,9 @@ async def list_runs(
     return found
 
 
-async def all_runs(world: World, query: RunQuery, patience: float = CLIENT_PATIENCE) -> AsyncIterator[Run]:
+async def all_runs(
+    world: World, query: RunQuery, patience: float = CLIENT_PATIENCE
+) -> AsyncIterator[Run]:
     while True:
         page = await patiently(partial(world.runs.list, query), patience)
         for run in page.runs:
@@ -51,7 +57,11 @@ async def all_runs(world: World, query: RunQuery, patience: float = CLIENT_PATIE
 
 async def children_of(world: World, run: Run) -> list[Run]:
     queries = RunQuery(parent_uid=run.uid), RunQuery(labels={**under(run), OWNER: run.id})
-    found = {child.uid: child for query in queries for child in [each async for each in all_runs(world, query)]}
+    found = {
+        child.uid: child
+        for query in queries
+        for child in [each async for each in all_runs(world, query)]
+    }
     return sorted(found.values(), key=lambda child: child.created_at)
 
 
@@ -61,6 +71,10 @@ def definitions_named(name: str | None) -> list[str] | None:
 
 def statuses_of(status: str | Iterable[str] | None) -> set[Status]:
     try:
-        return set(Status) if status is None else set(map(Status, [status] if isinstance(status, str) else status))
+        return (
+            set(Status)
+            if status is None
+            else set(map(Status, [status] if isinstance(status, str) else status))
+        )
     except (TypeError, ValueError) as error:
         raise Invalid(f"{error}. The statuses are: {', '.join(Status)}.") from None

@@ -20,7 +20,9 @@ def pack_input(what: str, value: object, classes: Classes = NO_CLASSES) -> Packe
 
 
 def inbox_key(kind: str, key: str) -> str:
-    """A digest, so that keys of different kinds never collide and a caller's key can use the whole length limit."""
+    """A digest, so that keys of different kinds never collide and a caller's key can use the whole
+    length limit.
+    """
     check_name("key", key)
     return f"{kind}:{digest(key)}"
 
@@ -32,24 +34,34 @@ def new_message(host: Host, key: str, record: Record, content: Packed) -> NewMes
 
 
 async def send(host: Host, run: Run, key: str, record: Record, content: Packed) -> int:
-    """Return the message's position once it is stored. Raises `Conflict` if the key was used for other content."""
+    """Return the message's position once it is stored.
+
+    Raises `Conflict` if the key was used for other content.
+    """
     message = new_message(host, inbox_key(record.type, key), record, content)
     try:
         receipt = await patiently(lambda: host.world.queue.send(run.uid, message))
     except NotFound:
         raise deleted(run) from None
     if check_readable(receipt.digest) != message.digest:
-        raise Conflict(f"The key {key!r} was used for another {record.type} to {run.id!r}. Use a new key.")
+        raise Conflict(
+            f"The key {key!r} was used for another {record.type} to {run.id!r}. Use a new key."
+        )
     return receipt.position
 
 
 async def first_digest(host: Host, run: Run, patience: float = CLIENT_PATIENCE) -> str:
-    """Of what the run was created with. Reading it also shows that this process has the run's encryption key."""
+    """Of what the run was created with.
+
+    Reading it also shows that this process has the run's encryption key.
+    """
     try:
         [first] = await patiently(lambda: host.world.queue.inbox(run.uid, 0, 1), patience)
         # A run from before encryption shows the key only in its later messages.
         if run.inbox_length > 1:
-            [last] = await patiently(lambda: host.world.queue.inbox(run.uid, run.inbox_length - 1, 1), patience)
+            [last] = await patiently(
+                lambda: host.world.queue.inbox(run.uid, run.inbox_length - 1, 1), patience
+            )
             check_readable(last.digest)
     except NotFound:
         raise deleted(run) from None

@@ -1,4 +1,6 @@
-"""Deleting runs, without breaking one that is open and without losing a message that was acknowledged."""
+"""Deleting runs, without breaking one that is open and without losing a message that was
+acknowledged.
+"""
 
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -20,7 +22,18 @@ from harness.log.holding import claim, holding
 from harness.log.patience import patiently
 from harness.log.reader import read_current
 from harness.status import FINISHED, Status
-from world import MAX_BATCH, Batch, Conflict, Corrupt, LeaseLost, NotFound, Release, Run, RunQuery, World
+from world import (
+    MAX_BATCH,
+    Batch,
+    Conflict,
+    Corrupt,
+    LeaseLost,
+    NotFound,
+    Release,
+    Run,
+    RunQuery,
+    World,
+)
 
 
 def is_open(run: Run) -> bool:
@@ -45,7 +58,9 @@ async def delete(host: Host, run: Run, *, force: bool) -> None:
         return
     reason = await _delete_if_closed(host, run, subtasks, outwait=True)
     if reason is not None:
-        raise Conflict(f"The run {run.id!r} was not deleted: {reason}. Cancel that first, or use force.")
+        raise Conflict(
+            f"The run {run.id!r} was not deleted: {reason}. Cancel that first, or use force."
+        )
 
 
 async def prune(host: Host, before: int, query: RunQuery, *, dry_run: bool) -> AsyncIterator[Run]:
@@ -192,20 +207,32 @@ async def _notify_related_runs(host: Host, run: Run) -> None:
         # A reply that was sent has the same key, and stands.
         for record in await _readable(host.world, run):
             if isinstance(record, Started | Input | Command) and record.reply_to is not None:
-                gone = Replied(record.reply_to[2], Status.FAILED, None, "Deleted", f"The run {run.id!r} was deleted.")
+                gone = Replied(
+                    record.reply_to[2],
+                    Status.FAILED,
+                    None,
+                    "Deleted",
+                    f"The run {run.id!r} was deleted.",
+                )
                 await effects.reply(host, record.reply_to, gone)
 
 
 async def _readable(world: World, run: Run) -> list[Record]:
-    """Its mail and its events, less those that are damaged: deleting is the way to be rid of a damaged run."""
+    """Its mail and its events, less those that are damaged: deleting is the way to be rid of a
+    damaged run.
+    """
     payloads: list[bytes | None] = []
     run = await patiently(partial(world.runs.get_by_uid, run.uid))
     for after in range(run.acknowledged, run.inbox_length, MAX_BATCH):
-        payloads += (each.payload for each in await patiently(partial(world.queue.inbox, run.uid, after)))
+        payloads += (
+            each.payload for each in await patiently(partial(world.queue.inbox, run.uid, after))
+        )
     # After the mail, so that a message that is acknowledged meanwhile is found here.
     run = await patiently(partial(world.runs.get_by_uid, run.uid))
     for after in range(0, run.last_seq, MAX_BATCH):
-        payloads += (each.payload for each in await patiently(partial(world.events.read, run.uid, after)))
+        payloads += (
+            each.payload for each in await patiently(partial(world.events.read, run.uid, after))
+        )
     records = []
     for payload in filter(None, payloads):
         try:

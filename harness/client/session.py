@@ -33,7 +33,9 @@ from world.limits import check_number
 class Session(Handle):
     def __init__(self, host: Host, run: Run, agent: object = None) -> None:
         super().__init__(host, run)
-        self._agent: Agent | None = agent if isinstance(agent, Agent) else host.definitions.get(run.definition)
+        self._agent: Agent | None = (
+            agent if isinstance(agent, Agent) else host.definitions.get(run.definition)
+        )
 
     async def send(
         self,
@@ -46,13 +48,19 @@ class Session(Handle):
     ) -> Turn:
         """Store a message, and return its turn. The same key is the same turn.
 
-        If a turn is open, the message waits behind it, joins it before its next model call (`steer`), or raises
-        `Busy`. With `delay`, a duration or a time, it is held back until then.
+        If a turn is open, the message waits behind it, joins it before its next model call
+        (`steer`), or raises `Busy`. With `delay`, a duration or a time, it is held back until then.
         """
-        if when_busy not in ("queue", "steer", "reject") or (when_busy == "reject" and delay is not None):
-            raise Invalid('when_busy= is "queue", "steer" or, for a message with no delay=, "reject".')
+        if when_busy not in ("queue", "steer", "reject") or (
+            when_busy == "reject" and delay is not None
+        ):
+            raise Invalid(
+                'when_busy= is "queue", "steer" or, for a message with no delay=, "reject".'
+            )
         packed, pictures = pack_message(text, images)
-        not_before = 0 if delay is None else round(instant("delay=", delay, self._host.clock()) * 1000)
+        not_before = (
+            0 if delay is None else round(instant("delay=", delay, self._host.clock()) * 1000)
+        )
         if when_busy == "reject" and await self._open_ids(due_only=True):
             with suppress(NotFound):
                 if key is not None and await self.turn(key):
@@ -62,7 +70,10 @@ class Session(Handle):
         return await self._begin(Input(id, packed, pictures, when_busy, not_before))
 
     async def turn(self, id: str) -> Turn:
-        """An earlier turn, by its `id`, which is its key if it was sent with one. Raises `NotFound`."""
+        """An earlier turn, by its `id`, which is its key if it was sent with one.
+
+        Raises `NotFound`.
+        """
         key, run = inbox_key(Input.type, id), await self._refresh()
         for after in range(run.inbox_length // MAX_BATCH * MAX_BATCH, -1, -MAX_BATCH):
             for message in await patiently(partial(self._host.world.queue.inbox, run.uid, after)):
@@ -75,7 +86,10 @@ class Session(Handle):
         return [await self.turn(id) for id in await self._open_ids(due_only=False)]
 
     async def cancel(self, *, queued: bool = False) -> None:
-        """Stop the running turn, or else the next that is due, with its sub-tasks. `queued` stops all that wait."""
+        """Stop the running turn, or else the next that is due, with its sub-tasks.
+
+        `queued` stops all that wait.
+        """
         if queued:
             await self._send(self._host.ids(), CancelRequested(), None)
         elif ids := await self._open_ids(due_only=True):
@@ -86,17 +100,25 @@ class Session(Handle):
         if not full:
             return (await self._state()).transcript()
         run, state = await self._refresh(), SessionState(keeps_all=True)
-        for record in (await read_tail(self._host.world, run, run.last_seq, lambda snapshot: None)).records:
+        for record in (
+            await read_tail(self._host.world, run, run.last_seq, lambda snapshot: None)
+        ).records:
             SESSION.apply(state, record)
         return state.transcript()
 
     async def usage(self, *, subtasks: bool = True) -> Usage:
-        """Of the model calls that have finished here, and in the sub-tasks that have replied. A fork starts at zero."""
+        """Of the model calls that have finished here, and in the sub-tasks that have replied.
+
+        A fork starts at zero.
+        """
         state = await self._state()
         return state.usage + state.subtask_usage if subtasks else state.usage
 
     async def compact(self, *, wait: bool = True, timeout: Duration | None = None) -> None:
-        """Have the conversation summarised, as a turn behind any that are open. The log loses nothing."""
+        """Have the conversation summarised, as a turn behind any that are open.
+
+        The log loses nothing.
+        """
         turn = await self._begin(Input(self._host.ids(), None))
         if wait:
             await turn.result(timeout)
@@ -104,11 +126,20 @@ class Session(Handle):
     async def fork(
         self, *, at: int | None = None, id: str | None = None, agent: Agent | str | None = None
     ) -> "Session":
-        """A new, idle session with this one's conversation up to the seq `at`, or up to now. Nothing is copied."""
+        """A new, idle session with this one's conversation up to the seq `at`, or up to now.
+
+        Nothing is copied.
+        """
         if not isinstance(agent, Agent | str | None):
             raise Invalid(f"agent= takes an Agent or its name, not {agent!r}.")
-        name = None if agent is None else stored_name(Agent.kind, agent if isinstance(agent, str) else agent.name)
-        return Session(self._host, await self._fork(at, id, name, Status.IDLE), agent or self._agent)
+        name = (
+            None
+            if agent is None
+            else stored_name(Agent.kind, agent if isinstance(agent, str) else agent.name)
+        )
+        return Session(
+            self._host, await self._fork(at, id, name, Status.IDLE), agent or self._agent
+        )
 
     async def files(self, *, at: int | None = None) -> Files:
         """Its workspace's files as of the seq `at`, or now. It needs no worker."""
@@ -121,22 +152,34 @@ class Session(Handle):
         """Bring in what a fork has done to its files so far, as a turn behind any that are open."""
         if not isinstance(fork, Session):
             raise Invalid(f"merge() takes the handle of a fork, not {fork!r}.")
-        turn = await self._begin(Input(self._host.ids(), None, merge=[fork.id, (await fork._refresh()).last_seq]))
+        turn = await self._begin(
+            Input(self._host.ids(), None, merge=[fork.id, (await fork._refresh()).last_seq])
+        )
         return Merged(**json.loads((await turn.result(timeout)).text))
 
     async def _begin(self, sent: Input) -> Turn:
         before = self._run
-        position = await self._send(sent.turn, sent, [sent.text, sent.images] if sent.images else sent.text)
-        if before.acknowledged < position <= self._run.acknowledged and self._run.last_seq - before.last_seq < 100:
+        position = await self._send(
+            sent.turn, sent, [sent.text, sent.images] if sent.images else sent.text
+        )
+        if (
+            before.acknowledged < position <= self._run.acknowledged
+            and self._run.last_seq - before.last_seq < 100
+        ):
             return Turn(self, sent.turn, before.last_seq)
         return Turn(self, sent.turn, await self._before(sent.turn, position))
 
     async def _before(self, id: str, position: int) -> int:
-        """A seq ahead of the turn. It is looked for from the end, so a recent turn is found in a short read."""
+        """A seq ahead of the turn.
+
+        It is looked for from the end, so a recent turn is found in a short read.
+        """
         run = self._run
         if position > run.acknowledged:
             return run.last_seq
-        entry = await last_entry(self._host.world, run, lambda record: isinstance(record, Input) and record.turn == id)
+        entry = await last_entry(
+            self._host.world, run, lambda record: isinstance(record, Input) and record.turn == id
+        )
         return 0 if entry is None else entry.seq
 
     async def _open_ids(self, *, due_only: bool) -> list[str]:
@@ -145,8 +188,12 @@ class Session(Handle):
         for record in mail:
             if isinstance(record, Input | CancelRequested):
                 SESSION.apply(state, record)
-        running = [state.turn.id] if state.turn and not (due_only and state.turn.is_cancelled) else []
-        return running + [sent.turn for sent in state.ready(self._host.now() if due_only else MAX_NUMBER * 100)]
+        running = (
+            [state.turn.id] if state.turn and not (due_only and state.turn.is_cancelled) else []
+        )
+        return running + [
+            sent.turn for sent in state.ready(self._host.now() if due_only else MAX_NUMBER * 100)
+        ]
 
     async def _state(self) -> SessionState:
         return await SESSION.read(self._host.world, await self._refresh())

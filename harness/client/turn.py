@@ -18,7 +18,7 @@ from harness.log.patience import patiently
 from harness.log.reader import read_pages
 from harness.models import Message, ModelResponse, Text, Usage
 from harness.status import Status
-from world import MAX_BATCH, Bell, Invalid, NotFound, run_topic
+from world import MAX_BATCH, Invalid, NotFound, WakeUp, run_topic
 
 if TYPE_CHECKING:
     from harness.client.session import Session
@@ -69,29 +69,42 @@ class Turn:
         self._progress = _Progress(id, after)
 
     async def result(self, timeout: Duration | None = None) -> Reply:
-        """Wait for the reply. Raises `TurnFailed`. A timeout or a cancellation leaves the turn alone."""
-        bell, progress = Bell(), self._progress
+        """Wait for the reply.
+
+        Raises `TurnFailed`. A timeout or a cancellation leaves the turn alone.
+        """
+        wake_up, progress = WakeUp(), self._progress
         async with self._session._within(timeout):
-            with self._host.world.hints.listen(run_topic(self._session._run.uid), bell.ring):
+            with self._host.world.hints.listen(run_topic(self._session._run.uid), wake_up.notify):
                 while (ended := await self._catch_up()) is None:
-                    await bell.wait(self._host.poll)
+                    await wake_up.wait(self._host.poll)
         if ended.status != Status.COMPLETED:
             failure = TurnFailed(self._session.id, ended.error, ended.message)
             failure.partial = progress.text
             raise failure
         agent = self._session._agent
-        return reply_from(agent, progress.text, Usage(**ended.usage or {}), progress.seq, progress.response.stop)
+        return reply_from(
+            agent, progress.text, Usage(**ended.usage or {}), progress.seq, progress.response.stop
+        )
 
     async def cancel(self) -> None:
         """Stop this turn, running or queued. One that has ended is unchanged."""
         await self._session._send(f"cancel:{digest(self.id)}", CancelRequested(self.id), None)
 
     async def withdraw(self) -> None:
-        """Take the message back unless its turn has started. `result()` then fails with the type `Withdrawn`."""
-        await self._session._send(f"withdraw:{digest(self.id)}", CancelRequested(self.id, unless_started=True), None)
+        """Take the message back unless its turn has started.
+
+        `result()` then fails with the type `Withdrawn`.
+        """
+        await self._session._send(
+            f"withdraw:{digest(self.id)}", CancelRequested(self.id, unless_started=True), None
+        )
 
     async def stream(self, *, after: str | None = None) -> AsyncGenerator[Chunk, None]:
-        """The turn's chunks from the start or from a cursor, live, until it ends. `result()` says how it ended."""
+        """The turn's chunks from the start or from a cursor, live, until it ends.
+
+        `result()` says how it ended.
+        """
         if after not in (None, _REWOUND, _END) and not _is_position(after):
             raise Invalid(f"{after!r} is not a cursor; pass the `cursor` of a chunk.")
         if after not in (_REWOUND, _END):
@@ -109,9 +122,14 @@ class Turn:
             yield Chunk("text", self._progress.text, cursor=_END)
 
     async def _stored_chunks(self, position: int) -> AsyncGenerator[Chunk, None]:
-        bell, world, uid, progress = Bell(), self._host.world, self._session._run.uid, self._progress
+        wake_up, world, uid, progress = (
+            WakeUp(),
+            self._host.world,
+            self._session._run.uid,
+            self._progress,
+        )
         clock = asyncio.get_running_loop().time
-        with world.hints.listen(run_topic(uid), bell.ring):
+        with world.hints.listen(run_topic(uid), wake_up.notify):
             while True:
                 ended, id = progress.ended, progress.id
                 if ended is not None and position >= ended.chunks:
@@ -123,8 +141,12 @@ class Turn:
                     yield decode_chunk(position, stored.payload)
                 if not page.chunks and ended is not None:
                     raise NotFound("The rest of the stream is gone.")
-                if len(page.chunks) < MAX_BATCH and await self._catch_up() is None and id == progress.id:
-                    await bell.wait(max(poll_at - clock(), 0))
+                if (
+                    len(page.chunks) < MAX_BATCH
+                    and await self._catch_up() is None
+                    and id == progress.id
+                ):
+                    await wake_up.wait(max(poll_at - clock(), 0))
 
     async def _catch_up(self) -> TurnEnded | None:
         """Read on in the log. Several tasks may do so at once; each event counts once."""

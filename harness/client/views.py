@@ -58,7 +58,9 @@ class RunInfo:
 
     @classmethod
     def of(cls, run: Run) -> "RunInfo":
-        kind, _, name = (run.definition.removeprefix(DOOMED) if run.deleted else run.definition).partition(":")
+        kind, _, name = (
+            run.definition.removeprefix(DOOMED) if run.deleted else run.definition
+        ).partition(":")
         times = moment(run.created_at), moment(run.updated_at)
         return cls(
             run.id,
@@ -86,7 +88,11 @@ def arguments_of(record: Any) -> Any:
     """The `arguments` of a record as plain data."""
     if isinstance(record, Started):
         return _unpack_pair(record.arguments)
-    if isinstance(record, Intent) and (record.kind, record.name) == ("message", "spawn") and record.arguments:
+    if (
+        isinstance(record, Intent)
+        and (record.kind, record.name) == ("message", "spawn")
+        and record.arguments
+    ):
         others = {name: tree for name, tree in record.arguments.items() if name != "input"}
         return {**unpack(others), "input": _unpack_pair(record.arguments.get("input"))}
     return unpack(record.arguments)
@@ -101,7 +107,8 @@ def _unpack_pair(stored: Packed) -> Any:
 
 
 def status_of(run: Run) -> Status:
-    # Only a worker can write the status, but a session that was just sent a message is no longer idle.
+    # Only a worker can write the status, but a session that was just sent a message is no longer
+    # idle.
     has_mail = run.inbox_length > max(run.acknowledged, 1)
     return Status.PENDING if run.status == Status.IDLE and has_mail else Status(run.status)
 

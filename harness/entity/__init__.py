@@ -1,1 +1,3 @@
-"""Plain event sourcing: the user's own events and commands, on the inbox, fold, snapshots and forks of any run."""
+"""Plain event sourcing: the user's own events and commands, on the inbox, fold, snapshots and forks
+of any run.
+"""

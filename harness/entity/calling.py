@@ -1,4 +1,6 @@
-"""Commands from workflows, steps and tools, keyed so that a repeat after a crash is the same command."""
+"""Commands from workflows, steps and tools, keyed so that a repeat after a crash is the same
+command.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -20,25 +22,42 @@ if TYPE_CHECKING:
 
 
 async def execute(
-    entity: "Entity[Any, Any, Any]", id: str, command: object, expected_seq: int | None, key: str | None
+    entity: "Entity[Any, Any, Any]",
+    id: str,
+    command: object,
+    expected_seq: int | None,
+    key: str | None,
 ) -> Executed[Any]:
     check_name("entity's id", id)
     check_name("key", "-" if key is None else key)
     check_number("expected seq", 0 if expected_seq is None else expected_seq)
     packed = entity.pack_command(command)
-    known = {"entity": entity.name, "id": id, "command": pack_call(command), "expected_seq": expected_seq}
+    known = {
+        "entity": entity.name,
+        "id": id,
+        "command": pack_call(command),
+        "expected_seq": expected_seq,
+    }
     if (program := running_workflow()) is None:
-        # Not by the command itself: one that differs on a rerun must be a conflict, not a second command.
+        # Not by the command itself: one that differs on a rerun must be a conflict, not a second
+        # command.
         call, identity = _current(), digest([entity.name, id, key])
         call._occurrences[identity] = call._occurrences.get(identity, 0) + 1
         own = digest([call.idempotency_key, identity, call._occurrences[identity]])
-        return await (await _handle(call, entity, id, create=True)).execute(command, key=own, expected_seq=expected_seq)
+        return await (await _handle(call, entity, id, create=True)).execute(
+            command, key=own, expected_seq=expected_seq
+        )
     journal = program.journal
 
     async def send(token: str) -> None:
         host, key = journal.tenure.host, digest([journal.seed, token])
         run = await open_run(host, entity.name, id, {}, patience=FOREVER)
-        await effects.post(host, run, key, Command(key, packed, expected_seq, [*address(journal.tenure.run), token]))
+        await effects.post(
+            host,
+            run,
+            key,
+            Command(key, packed, expected_seq, [*address(journal.tenure.run), token]),
+        )
 
     replied = await program.reply((await program.message("execute", known, send))[0])
     fields = unpack(replied.value) or {"seq": 0, "events": None, "details": None}
@@ -56,11 +75,15 @@ async def state(entity: "Entity[Any, Any, Any]", id: str) -> Any:
 
 def _current() -> CurrentCall:
     if (call := CURRENT.get(None)) is None:
-        raise RuntimeError("This works only in a workflow, a step or a tool. Elsewhere, use runtime.entity().")
+        raise RuntimeError(
+            "This works only in a workflow, a step or a tool. Elsewhere, use runtime.entity()."
+        )
     return call
 
 
 async def _handle(
     call: CurrentCall, entity: "Entity[Any, Any, Any]", id: str, *, create: bool
 ) -> EntityHandle[Any, Any, Any]:
-    return EntityHandle(call._host, await open_run(call._host, entity.name, id, {}, create=create), entity)
+    return EntityHandle(
+        call._host, await open_run(call._host, entity.name, id, {}, create=create), entity
+    )

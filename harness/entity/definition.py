@@ -25,10 +25,13 @@ C = TypeVar("C")
 
 
 class Entity(Definition, Generic[S, E, C]):
-    """`evolve(state, event)` returns the next state. `decide(state, command)` returns events, or raises `Refused`.
+    """`evolve(state, event)` returns the next state.
 
-    Both are pure. `initial` is the first state, or a function that makes it. Raise `version` when `evolve` changes its
-    meaning, so that snapshots are passed over. `commands` lists their classes, if `decide` does not name them.
+    `decide(state, command)` returns events, or raises `Refused`.
+
+    Both are pure. `initial` is the first state, or a function that makes it. Raise `version` when
+    `evolve` changes its meaning, so that snapshots are passed over. `commands` lists their classes,
+    if `decide` does not name them.
     """
 
     kind = "entity"
@@ -57,7 +60,9 @@ class Entity(Definition, Generic[S, E, C]):
     async def execute(
         self, id: str, command: C, *, expected_seq: int | None = None, key: str | None = None
     ) -> Executed[E]:
-        """Execute a command from workflow code, a step or a tool. It counts once, however often that is repeated.
+        """Execute a command from workflow code, a step or a tool.
+
+        It counts once, however often that is repeated.
 
         `key` tells apart commands that one step or tool sends to one entity in no fixed order.
         """
@@ -85,7 +90,10 @@ class Entity(Definition, Generic[S, E, C]):
     def pack_command(self, command: object) -> Packed:
         classes, cls = self._command_classes, type(command)
         if kind_of(cls) is not None and not issubclass(cls, tuple(classes.reachable)):
-            raise Invalid(f"The entity {self.name!r} does not know the command {cls.__name__}. Add it to commands=.")
+            raise Invalid(
+                f"The entity {self.name!r} does not know the command {cls.__name__}. Add it to "
+                "commands=."
+            )
         return pack_input("The command", command, classes)
 
     def unpack_command(self, packed: Packed) -> Any:
@@ -104,5 +112,9 @@ def _named_by(function: Callable[..., Any]) -> list[Any]:
     found: list[Any] = list(annotations_of(function).values())
     if inspect.isfunction(function) or inspect.ismethod(function):
         used = inspect.getclosurevars(function)
-        found += (value for value in (*used.globals.values(), *used.nonlocals.values()) if isinstance(value, type))
+        found += (
+            value
+            for value in (*used.globals.values(), *used.nonlocals.values())
+            if isinstance(value, type)
+        )
     return found

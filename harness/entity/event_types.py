@@ -28,8 +28,12 @@ class _Stored:
     upcast: Mapping[int, Upcaster] = field(default_factory=dict)
 
 
-def event(name: str, *, version: int = 1, upcast: Mapping[int, Upcaster] | None = None) -> Callable[[type[T]], type[T]]:
-    """Give an event's class the name that it is stored under. Without this, that is the class's own name.
+def event(
+    name: str, *, version: int = 1, upcast: Mapping[int, Upcaster] | None = None
+) -> Callable[[type[T]], type[T]]:
+    """Give an event's class the name that it is stored under.
+
+    Without this, that is the class's own name.
 
     `upcast` maps each older version to a function that turns its fields into those of the next.
     """
@@ -50,7 +54,9 @@ class EventTypes:
         self._by_name: dict[str, tuple[type, Classes]] = {}
         for cls in classes:
             if not isinstance(cls, type) or not (dataclasses.is_dataclass(cls) or is_model(cls)):
-                raise Invalid(f"An event is a dataclass or a pydantic model, and {cls!r} is neither.")
+                raise Invalid(
+                    f"An event is a dataclass or a pydantic model, and {cls!r} is neither."
+                )
             stored = self._stored[cls] = vars(cls).get(_MARK) or _Stored(cls.__name__)
             if self._by_name.setdefault(stored.name, (cls, Classes(cls, cls)))[0] is not cls:
                 raise Invalid(f"Two events of the entity {entity!r} are named {stored.name!r}.")
@@ -61,7 +67,10 @@ class EventTypes:
 
     def dump(self, value: object) -> list[Packed]:
         if (stored := self._stored.get(type(value))) is None:
-            raise Invalid(f"decide gave a {type(value).__name__}, which is not in events= of {self._entity!r}.")
+            raise Invalid(
+                f"decide gave a {type(value).__name__}, which is not in events= of "
+                f"{self._entity!r}."
+            )
         _tag, _name, _reference, *flat = pack(value, self._by_name[stored.name][1])
         return [stored.name, stored.version, dict(zip(flat[::2], flat[1::2], strict=True))]
 
@@ -70,13 +79,22 @@ class EventTypes:
         name, version, fields = dumped
         what = f"The entity {self._entity!r} has a stored event {name!r}"
         if name not in self._by_name:
-            raise UnknownEvent(f"{what} that is not in events=. Add it, or mark a renamed class @event({name!r}).")
+            raise UnknownEvent(
+                f"{what} that is not in events=. Add it, or mark a renamed class @event({name!r})."
+            )
         cls, classes = self._by_name[name]
         stored = self._stored[cls]
         if version > stored.version:
-            raise UnknownEvent(f"{what} of version {version}, and this code has {stored.version}. Deploy newer code.")
-        if lacking := [older for older in range(version, stored.version) if older not in stored.upcast]:
-            raise UnknownEvent(f"{what} of version {version}. Give its class upcast={{{lacking[0]}: function}}.")
+            raise UnknownEvent(
+                f"{what} of version {version}, and this code has {stored.version}. Deploy newer "
+                "code."
+            )
+        if lacking := [
+            older for older in range(version, stored.version) if older not in stored.upcast
+        ]:
+            raise UnknownEvent(
+                f"{what} of version {version}. Give its class upcast={{{lacking[0]}: function}}."
+            )
         try:
             if version == stored.version:
                 return _rebuilt(cls, classes, fields)

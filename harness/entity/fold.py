@@ -36,7 +36,10 @@ class EntityFold(Fold[EntityState]):
     def __init__(self, entity: "Entity[Any, Any, Any]", annotations: list[Any]) -> None:
         self._entity = entity
         self.classes = Classes.of([EntityState, *annotations], entity.evolve)
-        self.version = f"entity 1 {digest(pack([entity.version, entity.events.versions, self.classes.shape()]))}"
+        self.version = (
+            "entity 1 "
+            f"{digest(pack([entity.version, entity.events.versions, self.classes.shape()]))}"
+        )
 
     def initial(self) -> EntityState:
         return EntityState(self._entity.initial())
@@ -46,7 +49,8 @@ class EntityFold(Fold[EntityState]):
         if isinstance(record, Command):
             state.commands[record.key] = record
         elif isinstance(record, Decided):
-            # The worker that decides has evolved the state already, to be sure that the events can be folded.
+            # The worker that decides has evolved the state already, to be sure that the events can
+            # be folded.
             if state.seq < record.seq:
                 self.evolve(state, record.events or [])
             state.book.count = state.seq
@@ -69,6 +73,9 @@ class EntityFold(Fold[EntityState]):
                 if value is None and state.value is not None:
                     raise TypeError("It returned None instead of the next state.")
             except Exception as error:
-                where = f"evolve of the entity {self._entity.name!r} fails on event {state.seq + 1}, {dumped[0]!r}"
+                where = (
+                    f"evolve of the entity {self._entity.name!r} fails on event {state.seq + 1}, "
+                    f"{dumped[0]!r}"
+                )
                 raise UnknownEvent(f"{where}. {summarise(error)}") from error
             state.value, state.seq = value, state.seq + 1

@@ -20,7 +20,7 @@ from harness.log.patience import CLIENT_PATIENCE, patiently
 from harness.log.reader import last_entry, last_of
 from harness.replay.program import stored_name
 from harness.status import Status
-from world import Bell, Conflict, Invalid, NewRun, Run, run_topic
+from world import Conflict, Invalid, NewRun, Run, WakeUp, run_topic
 from world.limits import check_number
 
 if TYPE_CHECKING:
@@ -32,12 +32,22 @@ C = TypeVar("C")
 
 
 async def open_run(
-    host: Host, name: str, id: str, labels: Any, *, create: bool = True, patience: float = CLIENT_PATIENCE
+    host: Host,
+    name: str,
+    id: str,
+    labels: Any,
+    *,
+    create: bool = True,
+    patience: float = CLIENT_PATIENCE,
 ) -> Run:
     definition = stored_name("entity", name)
     if create:
         new = NewRun(
-            id, definition, Status.IDLE.value, labels, new_message(host, Started.type, Started(host.ids(), None), None)
+            id,
+            definition,
+            Status.IDLE.value,
+            labels,
+            new_message(host, Started.type, Started(host.ids(), None), None),
         )
         run = (await patiently(partial(host.world.runs.create, new), patience)).run
     else:
@@ -58,36 +68,51 @@ class EntityHandle(BaseHandle, Generic[S, E, C]):
         self._entity = entity
 
     async def execute(
-        self, command: C, *, key: str | None = None, expected_seq: int | None = None, timeout: Duration | None = None
+        self,
+        command: C,
+        *,
+        key: str | None = None,
+        expected_seq: int | None = None,
+        timeout: Duration | None = None,
     ) -> Executed[E]:
         """Have a worker decide the command, and wait. A repeated `key` gives the first outcome.
 
-        Raises what `decide` refused with, or `Conflict` if the entity is not at `expected_seq`. After a timeout or a
-        cancellation the command may still be executed.
+        Raises what `decide` refused with, or `Conflict` if the entity is not at `expected_seq`.
+        After a timeout or a cancellation the command may still be executed.
         """
         if expected_seq is not None:
             check_number("expected seq", expected_seq)
-        sent = Command(self._host.ids() if key is None else key, self._entity.pack_command(command), expected_seq)
-        bell, world = Bell(), self._host.world
+        sent = Command(
+            self._host.ids() if key is None else key,
+            self._entity.pack_command(command),
+            expected_seq,
+        )
+        wake_up, world = WakeUp(), self._host.world
 
         def is_ours(record: Record) -> bool:
             return isinstance(record, Command | Decided) and record.key == sent.key
 
         async with self._within(timeout):
-            with world.hints.listen(run_topic(self._run.uid), bell.ring):
+            with world.hints.listen(run_topic(self._run.uid), wake_up.notify):
                 place = await self._send(sent.key, sent, [pack(command), expected_seq])
                 while True:
                     run = self._run
-                    entry = await last_entry(world, run, is_ours) if run.acknowledged >= place else None
+                    entry = (
+                        await last_entry(world, run, is_ours) if run.acknowledged >= place else None
+                    )
                     if entry is not None and isinstance(entry.record, Decided):
-                        return outcome(self._entity.events, self._entity.refusals, self.id, entry.record)
-                    await bell.wait(self._host.poll)
+                        return outcome(
+                            self._entity.events, self._entity.refusals, self.id, entry.record
+                        )
+                    await wake_up.wait(self._host.poll)
                     await self._refresh()
 
     async def state(self, *, at: int | None = None) -> S:
         """The state now, or after the event `at`. It needs no worker."""
         world, run, fold = self._host.world, await self._refresh(), self._entity.fold
-        state = await (fold.read(world, run) if at is None else fold.read(world, *await self._locate(run, at)))
+        state = await (
+            fold.read(world, run) if at is None else fold.read(world, *await self._locate(run, at))
+        )
         if at is not None and state.seq < at:
             for found in await self.events(after=state.seq, limit=at - state.seq):
                 state.value = self._entity.evolve(state.value, found.event)
@@ -104,38 +129,53 @@ class EntityHandle(BaseHandle, Generic[S, E, C]):
         check_number("seq to read after", after)
         check_number("limit", limit or 0)
         found: list[EntityEvent[E]] = []
-        async for each in read_events(self._host.world, await self._refresh(), self._entity.events, after):
+        async for each in read_events(
+            self._host.world, await self._refresh(), self._entity.events, after
+        ):
             if len(found) == limit:
                 break
             found.append(each)
         return found
 
     async def follow(self, *, after: int = 0) -> AsyncGenerator[EntityEvent[E], None]:
-        """Those events, and then each new one as it is stored. Raises `NotFound` once the entity is deleted."""
+        """Those events, and then each new one as it is stored.
+
+        Raises `NotFound` once the entity is deleted.
+        """
         check_number("seq to read after", after)
-        bell, world, seen = Bell(), self._host.world, -1
-        with world.hints.listen(run_topic(self._run.uid), bell.ring):
+        wake_up, world, seen = WakeUp(), self._host.world, -1
+        with world.hints.listen(run_topic(self._run.uid), wake_up.notify):
             while True:
                 if (run := await self._refresh()).last_seq > seen:
                     seen = run.last_seq
                     async for each in read_events(world, run, self._entity.events, after):
                         after = each.seq
                         yield each
-                await bell.wait(self._host.poll)
+                await wake_up.wait(self._host.poll)
 
-    async def fork(self, *, at: int | None = None, id: str | None = None) -> "EntityHandle[S, E, C]":
+    async def fork(
+        self, *, at: int | None = None, id: str | None = None
+    ) -> "EntityHandle[S, E, C]":
         """A new entity with this one's events up to `at`, or up to now. Nothing is copied."""
         place = None
         if at is not None:
             run = await self._refresh()
             found, place = await self._locate(run, at)
             if found.uid != run.uid or await self._seq_at(run, place) != at:
-                raise Invalid(f"Seq {at} of {self.id!r} is inherited, or is in the middle of one command's events.")
-        return EntityHandle(self._host, await self._fork(place, id, None, Status.IDLE, given=at), self._entity)
+                raise Invalid(
+                    f"Seq {at} of {self.id!r} is inherited, or is in the middle of one command's "
+                    "events."
+                )
+        return EntityHandle(
+            self._host, await self._fork(place, id, None, Status.IDLE, given=at), self._entity
+        )
 
     async def ancestry(self) -> list[Ancestor]:
         above = (await segments(self._host.world, await self._refresh()))[-2::-1]
-        return [Ancestor(run.labels.get(ORIGINAL_ID, run.id), await self._seq_at(run, until)) for run, until in above]
+        return [
+            Ancestor(run.labels.get(ORIGINAL_ID, run.id), await self._seq_at(run, until))
+            for run, until in above
+        ]
 
     async def _locate(self, run: Run, seq: int) -> tuple[Run, int]:
         """The latest place in its lineage where it has at most `seq` events."""

@@ -1,4 +1,7 @@
-"""Deciding an entity's commands, one at a time, under its lease. All the events of one are stored as one record."""
+"""Deciding an entity's commands, one at a time, under its lease.
+
+All the events of one are stored as one record.
+"""
 
 import asyncio
 from collections.abc import Iterable
@@ -38,7 +41,10 @@ class EntityProgram(ProjectingProgram[EntityState]):
         if owed := dict(state.owed):
             await journal.log.commit()
             await asyncio.gather(
-                *(effects.reply(self.tenure.host, each.reply_to, each.reply) for each in owed.values())
+                *(
+                    effects.reply(self.tenure.host, each.reply_to, each.reply)
+                    for each in owed.values()
+                )
             )
             journal.record(Delivered(list(owed)))
         self.note_projections()
@@ -49,17 +55,28 @@ class EntityProgram(ProjectingProgram[EntityState]):
 
     async def unprojected(self, progress: Progress, until: int) -> Source:
         run = replace(self.tenure.run, last_seq=until)
-        async for found in read_events(self.tenure.host.world, run, self._entity.events, progress.count, FOREVER):
+        async for found in read_events(
+            self.tenure.host.world, run, self._entity.events, progress.count, FOREVER
+        ):
             yield found.seq, found.seq, found.at, found.event
 
     async def _decide(self, state: EntityState, command: Command) -> Decided:
         entity, seq = self._entity, state.seq
         if command.expected_seq not in (None, seq):
-            message = f"The entity {self.tenure.run.id!r} is at seq {seq}, not {command.expected_seq}. Read it again."
+            message = (
+                f"The entity {self.tenure.run.id!r} is at seq {seq}, not {command.expected_seq}. "
+                "Read it again."
+            )
             return Decided(command.key, seq, None, outcomes.WRONG_SEQ, message)
         try:
             made = entity.decide(state.value, entity.unpack_command(command.value))
-            many = () if made is None else made if isinstance(made, Iterable) and not is_model(type(made)) else [made]
+            many = (
+                ()
+                if made is None
+                else made
+                if isinstance(made, Iterable) and not is_model(type(made))
+                else [made]
+            )
             events = list(map(entity.events.dump, many))
             pack(events)
         except Exception as error:
@@ -67,9 +84,12 @@ class EntityProgram(ProjectingProgram[EntityState]):
         try:
             entity.fold.evolve(state, events)
         except UnknownEvent as error:
-            # Stored, these events would block the entity for good. `evolve` may have changed the state in place.
+            # Stored, these events would block the entity for good. `evolve` may have changed the
+            # state in place.
             await self.journal.log.commit()
-            stored = await entity.fold.read(self.tenure.host.world, self.tenure.run, self.journal.log.length)
+            stored = await entity.fold.read(
+                self.tenure.host.world, self.tenure.run, self.journal.log.length
+            )
             state.value, state.seq = stored.value, stored.seq
             return outcomes.failed(entity.refusals, command.key, seq, error)
         return Decided(command.key, state.seq, events or None)

@@ -1,4 +1,7 @@
-"""Finding domain events in a log. Their seqs count domain events only, from 1, and go on through a fork."""
+"""Finding domain events in a log.
+
+Their seqs count domain events only, from 1, and go on through a fork.
+"""
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -27,13 +30,19 @@ class EntityEvent(Generic[E]):
     at: datetime
 
 
-async def segments(world: World, run: Run, patience: float = CLIENT_PATIENCE) -> list[tuple[Run, int]]:
+async def segments(
+    world: World, run: Run, patience: float = CLIENT_PATIENCE
+) -> list[tuple[Run, int]]:
     """The logs that make up the entity, oldest first, each with the seq that it counts up to."""
     return [(run, run.last_seq), *[each async for each in ancestors(world, run, patience)]][::-1]
 
 
-async def position(world: World, run: Run, until: int, seq: int, patience: float = CLIENT_PATIENCE) -> int:
-    """The last place in this log, up to `until`, at which the entity has at most `seq` events of it."""
+async def position(
+    world: World, run: Run, until: int, seq: int, patience: float = CLIENT_PATIENCE
+) -> int:
+    """The last place in this log, up to `until`, at which the entity has at most `seq` events of
+    it.
+    """
     low, high, reach = 0, until, _WINDOW
     while low < high:
         # Most readers want the end, so the search starts there.
@@ -56,12 +65,16 @@ async def read_events(
         async for page in read_pages(world, each, start, until, patience):
             for _, _, record in page:
                 if isinstance(record, Decided) and record.events:
-                    for seq, dumped in enumerate(record.events, record.seq - len(record.events) + 1):
+                    for seq, dumped in enumerate(
+                        record.events, record.seq - len(record.events) + 1
+                    ):
                         if seq > after:
                             yield EntityEvent(seq, dumped[0], types.load(dumped), moment(record.at))
 
 
-async def _next_decision(world: World, run: Run, after: int, until: int, patience: float) -> Entry | None:
+async def _next_decision(
+    world: World, run: Run, after: int, until: int, patience: float
+) -> Entry | None:
     for start in range(after, until, _WINDOW):
         for entry in await read_log(world, run, start, min(start + _WINDOW, until), patience):
             if isinstance(entry.record, Decided):

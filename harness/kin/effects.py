@@ -15,7 +15,12 @@ from world import Conflict, NewRun, NotFound, Parent, Run
 
 
 async def create_child(
-    host: Host, owner: Run, id: str, definition: str, started: Started, fork_of: Parent | None = None
+    host: Host,
+    owner: Run,
+    id: str,
+    definition: str,
+    started: Started,
+    fork_of: Parent | None = None,
 ) -> Run:
     status = Status.PENDING if definition.startswith("workflow:") else Status.IDLE
     message = new_message(host, Started.type, started, started.seed)

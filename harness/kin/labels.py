@@ -1,4 +1,7 @@
-"""The labels that the engine keeps on runs. Ownership is in them, so that a tree is found with one listing."""
+"""The labels that the engine keeps on runs.
+
+Ownership is in them, so that a tree is found with one listing.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -36,7 +39,11 @@ def is_under(run: Run, owner: Run) -> bool:
 
 def child_labels(owner: Run, depth: int) -> dict[str, str]:
     """In a chain deeper than `MAX_REACH`, the count of owners starts again."""
-    above = {name: value for name, value in owner.labels.items() if name.startswith(_UNDER) and depth % MAX_REACH}
+    above = {
+        name: value
+        for name, value in owner.labels.items()
+        if name.startswith(_UNDER) and depth % MAX_REACH
+    }
     return {**own_labels(owner.labels), **above, **under(owner), OWNER: owner.id}
 
 

@@ -87,7 +87,9 @@ def annotations_of(owner: Any) -> dict[str, Any]:
         for name, annotation in getattr(source, "__annotations__", {}).items():
             holder = type("Holder", (), {"__annotations__": {name: annotation}})
             try:
-                hints = typing.get_type_hints(holder, namespace_of(source), own_name, include_extras=True)
+                hints = typing.get_type_hints(
+                    holder, namespace_of(source), own_name, include_extras=True
+                )
             except Exception:
                 continue
             resolved[name] = hints[name]

@@ -1,4 +1,6 @@
-"""The folded states of the runs that a worker left last, so that the next turn reads only what is new."""
+"""The folded states of the runs that a worker left last, so that the next turn reads only what is
+new.
+"""
 
 from collections import OrderedDict
 from typing import Any

@@ -83,7 +83,9 @@ class Place:
     def mark(self, cls: type) -> int:
         """A checksum of the other classes' names, which stays the same if this one is renamed."""
         kind = kind_of(cls)
-        others = [each.__name__ for each in self.classes if each is not cls and kind_of(each) == kind]
+        others = [
+            each.__name__ for each in self.classes if each is not cls and kind_of(each) == kind
+        ]
         return zlib.crc32(" ".join(sorted(others)).encode())
 
 
@@ -220,7 +222,9 @@ class Classes:
 
     def renamed(self, mark: int, kind: Kind, place: Place) -> type | None:
         """The class that has taken the place of one that is gone, while the others are unchanged."""
-        return _only(cls for cls in place.classes if kind_of(cls) == kind and self._mark(cls, place) == mark)
+        return _only(
+            cls for cls in place.classes if kind_of(cls) == kind and self._mark(cls, place) == mark
+        )
 
     def _find_at(self, name: str, address: str, place: Place) -> type | None:
         module, _, path = address.partition(":")
@@ -333,7 +337,9 @@ def subclasses(cls: type) -> Iterator[type]:
         yield from subclasses(child)
 
 
-def by_bare_name(name: str, candidates: Sequence[type], fits: Callable[[type], bool]) -> type | None:
+def by_bare_name(
+    name: str, candidates: Sequence[type], fits: Callable[[type], bool]
+) -> type | None:
     """Find the class of an object that was stored with a name and no reference, as 0.1.0 did."""
     named = [cls for cls in candidates if cls.__name__ == name]
     if not named:

@@ -58,7 +58,9 @@ def unpack_with(unpacker: Unpacker, tree: Packed, classes: Classes) -> Any:
     try:
         return unpacker.unpack(tree, classes.top)
     except (*_DAMAGE, ImportError, RecursionError) as error:
-        raise Corrupt(f"A stored value is damaged, or cannot be rebuilt here. {summarise(error)}") from None
+        raise Corrupt(
+            f"A stored value is damaged, or cannot be rebuilt here. {summarise(error)}"
+        ) from None
 
 
 def digest(tree: Packed) -> str:

@@ -1,4 +1,7 @@
-"""Records to payloads and back. Decoding checks the type of each field, so damage never reaches a fold."""
+"""Records to payloads and back.
+
+Decoding checks the type of each field, so damage never reaches a fold.
+"""
 
 from collections.abc import Callable
 from dataclasses import fields
@@ -8,7 +11,11 @@ from harness.log.envelope import seal, unseal
 from harness.log.events import Outcome, Record
 from world import Corrupt
 
-KINDS = {cls.type: cls for cls in (*Record.__subclasses__(), *Outcome.__subclasses__()) if cls is not Outcome}
+KINDS = {
+    cls.type: cls
+    for cls in (*Record.__subclasses__(), *Outcome.__subclasses__())
+    if cls is not Outcome
+}
 _LAST_TIME = 253_402_300_799_999
 """The end of the year 9999, which is the last that a datetime has."""
 
@@ -27,14 +34,23 @@ def _check_for(annotation: Any) -> Callable[[Any], bool]:
 
 
 _ANNOTATIONS = {name: {each.name: each.type for each in fields(cls)} for name, cls in KINDS.items()}
-_CHECKS = {annotation: _check_for(annotation) for own in _ANNOTATIONS.values() for annotation in own.values()}
+_CHECKS = {
+    annotation: _check_for(annotation)
+    for own in _ANNOTATIONS.values()
+    for annotation in own.values()
+}
 _DEFAULTS = {name: {each.name: each.default for each in fields(cls)} for name, cls in KINDS.items()}
 
 
 def encode(record: Record) -> bytes:
     if record.is_sparse:
         values, defaults = vars(record), _DEFAULTS[record.type].items()
-        return seal((record.type, {name: values[name] for name, default in defaults if values[name] != default}))
+        return seal(
+            (
+                record.type,
+                {name: values[name] for name, default in defaults if values[name] != default},
+            )
+        )
     return seal((record.type, record))
 
 
@@ -44,12 +60,16 @@ def decode(payload: bytes) -> Record:
         name, given = body
         record = KINDS[name](**given)
     except (KeyError, TypeError, ValueError):
-        raise Corrupt("An event is of no known kind. It is damaged, or a newer release wrote it.") from None
+        raise Corrupt(
+            "An event is of no known kind. It is damaged, or a newer release wrote it."
+        ) from None
     annotations = _ANNOTATIONS[name]
     for key, value in given.items():
         wanted = annotations[key]
         if type(value) is not wanted and wanted is not Any and not _CHECKS[wanted](value):
-            raise Corrupt(f"An event of the kind {name} is damaged: its field {key!r} has the wrong type.")
+            raise Corrupt(
+                f"An event of the kind {name} is damaged: its field {key!r} has the wrong type."
+            )
     if not 0 <= record.at <= _LAST_TIME:
         raise Corrupt(f"An event of the kind {name} is damaged: its time is {record.at}.")
     return record

@@ -1,8 +1,9 @@
 """AES-256-GCM for every payload and message digest, as a World around a World.
 
-An encrypted payload is the envelope's two bytes, the key's name after its length, a nonce, and the sealed payload.
-The nonce is a keyed hash of the payload and of its place. So a write that is repeated has the same bytes, which is how
-storage recognises it, while equal payloads in different places look unrelated.
+An encrypted payload is the envelope's two bytes, the key's name after its length, a nonce, and the
+sealed payload. The nonce is a keyed hash of the payload and of its place. So a write that is
+repeated has the same bytes, which is how storage recognises it, while equal payloads in different
+places look unrelated.
 """
 
 import base64
@@ -34,7 +35,10 @@ from world import (
 
 _NONCE = 12
 _DIGEST_MARK = "$"
-_HOW = "Give NAME:KEY pairs with commas between, the key for writing first. Make a key with `durable-world keygen`."
+_HOW = (
+    "Give NAME:KEY pairs with commas between, the key for writing first. Make a key with "
+    "`durable-world keygen`."
+)
 
 
 def new_key(name: str) -> str:
@@ -70,7 +74,9 @@ def unlock_outside(world: World, payload: bytes) -> bytes:
 
 
 def check_readable(digest: str) -> str:
-    """A process without keys finds a digest encrypted before it can send what the run's workers must not get."""
+    """A process without keys finds a digest encrypted before it can send what the run's workers
+    must not get.
+    """
     if digest.startswith(_DIGEST_MARK):
         raise lacks_key(key_name(_locked(digest)))
     return digest
@@ -92,7 +98,9 @@ def _parse(text: str) -> dict[str, bytes]:
         except (binascii.Error, ValueError):
             key = b""
         if not re.fullmatch(r"[A-Za-z0-9_.-]{1,32}", name) or len(key) != 32 or name in keys:
-            raise Invalid(f"Encryption key {number} needs a name of its own and 32 bytes in base64. {_HOW}")
+            raise Invalid(
+                f"Encryption key {number} needs a name of its own and 32 bytes in base64. {_HOW}"
+            )
         keys[name] = key
     return keys
 
@@ -103,16 +111,22 @@ class _Keys:
             from cryptography.exceptions import InvalidTag
             from cryptography.hazmat.primitives.ciphers.aead import AESGCM
         except ModuleNotFoundError:
-            raise Invalid("Encryption needs its extra: pip install 'durable-world[crypto]'") from None
+            raise Invalid(
+                "Encryption needs its extra: pip install 'durable-world[crypto]'"
+            ) from None
         self._invalid_tag = InvalidTag
-        self._ciphers = {name: AESGCM(hmac.digest(key, b"cipher", "sha256")) for name, key in keys.items()}
+        self._ciphers = {
+            name: AESGCM(hmac.digest(key, b"cipher", "sha256")) for name, key in keys.items()
+        }
         self._name = next(iter(keys))
         self._nonce_key = hmac.digest(keys[self._name], b"nonce", "sha256")
         self._header = ENCRYPTED + bytes([len(self._name)]) + self._name.encode()
 
     def lock(self, payload: bytes, *place: object) -> bytes:
         nonce = hmac.digest(self._nonce_key, f"{place!r}\0".encode() + payload, "sha256")[:_NONCE]
-        return self._header + nonce + self._ciphers[self._name].encrypt(nonce, payload, self._header)
+        return (
+            self._header + nonce + self._ciphers[self._name].encrypt(nonce, payload, self._header)
+        )
 
     def unlock(self, payload: bytes) -> bytes:
         if payload[:2] != ENCRYPTED:
@@ -124,12 +138,17 @@ class _Keys:
             return self._ciphers[name].decrypt(payload[start:end], payload[end:], payload[:start])
         except (self._invalid_tag, ValueError):
             raise WrongKey(
-                f"The key {name!r} does not open the data. It is the wrong key, or the data is damaged."
+                f"The key {name!r} does not open the data. It is the wrong key, or the data is "
+                "damaged."
             ) from None
 
     def lock_message(self, message: NewMessage, run: str) -> NewMessage:
-        digest = base64.b64encode(self.lock(message.digest.encode(), run, message.key, "digest")).decode()
-        return NewMessage(message.key, _DIGEST_MARK + digest, self.lock(message.payload, run, message.key))
+        digest = base64.b64encode(
+            self.lock(message.digest.encode(), run, message.key, "digest")
+        ).decode()
+        return NewMessage(
+            message.key, _DIGEST_MARK + digest, self.lock(message.payload, run, message.key)
+        )
 
     def unlock_digest(self, digest: str) -> str:
         return self.unlock(_locked(digest)).decode() if digest.startswith(_DIGEST_MARK) else digest
@@ -164,12 +183,18 @@ class _Events(_Facet):
 
 class _Streams(_Facet):
     async def append(self, lease: Lease, name: str, after: int, payloads: Sequence[bytes]) -> None:
-        locked = [self._keys.lock(payload, lease.uid, name, at) for at, payload in enumerate(payloads, after)]
+        locked = [
+            self._keys.lock(payload, lease.uid, name, at)
+            for at, payload in enumerate(payloads, after)
+        ]
         await self._world.streams.append(lease, name, after, locked)
 
     async def read(self, uid: str, name: str, after: int = 0, limit: int = MAX_BATCH) -> ChunkPage:
         page = await self._world.streams.read(uid, name, after, limit)
-        return ChunkPage([replace(each, payload=self._keys.unlock(each.payload)) for each in page.chunks], page.ended)
+        return ChunkPage(
+            [replace(each, payload=self._keys.unlock(each.payload)) for each in page.chunks],
+            page.ended,
+        )
 
 
 class _Queue(_Facet):
@@ -181,7 +206,10 @@ class _Queue(_Facet):
         keys = self._keys
         return [
             Message(
-                each.position, each.key, keys.unlock_digest(each.digest), each.payload and keys.unlock(each.payload)
+                each.position,
+                each.key,
+                keys.unlock_digest(each.digest),
+                each.payload and keys.unlock(each.payload),
             )
             for each in await self._world.queue.inbox(uid, after, limit)
         ]
@@ -192,7 +220,12 @@ class _EncryptingWorld(World):
         super().__init__(world.namespace)
         self.keys = keys
         self.hints, self.persistent, self._world = world.hints, world.persistent, world
-        for name, facet in (("runs", _Runs), ("events", _Events), ("streams", _Streams), ("queue", _Queue)):
+        for name, facet in (
+            ("runs", _Runs),
+            ("events", _Events),
+            ("streams", _Streams),
+            ("queue", _Queue),
+        ):
             setattr(self, name, facet(world, name, keys))
 
     @property

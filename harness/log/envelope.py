@@ -1,7 +1,7 @@
 """The wrapping of every stored payload: a version byte, a flags byte, and JSON.
 
-A reader refuses a flag that it does not know. Flag 1 is encryption, which `encryption` adds and removes. With flag 2,
-plain bytes stand in place of the JSON.
+A reader refuses a flag that it does not know. Flag 1 is encryption, which `encryption` adds and
+removes. With flag 2, plain bytes stand in place of the JSON.
 """
 
 from typing import Any
@@ -22,7 +22,9 @@ class WrongKey(Corrupt):
 
 
 def lacks_key(name: str) -> WrongKey:
-    return WrongKey(f"The data is encrypted with the key {name!r}, which is not in {KEYS_VARIABLE}. Add it.")
+    return WrongKey(
+        f"The data is encrypted with the key {name!r}, which is not in {KEYS_VARIABLE}. Add it."
+    )
 
 
 def key_name(payload: bytes) -> str:
@@ -38,8 +40,8 @@ def unseal(payload: bytes) -> Any:
         if payload[:2] == ENCRYPTED:
             raise lacks_key(key_name(payload))
         raise Corrupt(
-            f"A payload starts with {payload[:2].hex() or 'nothing'}, which is not format {VERSION}. "
-            "It is damaged, or a newer release wrote it: upgrade durable-world."
+            f"A payload starts with {payload[:2].hex() or 'nothing'}, which is not format "
+            f"{VERSION}. It is damaged, or a newer release wrote it: upgrade durable-world."
         )
     try:
         return orjson.loads(memoryview(payload)[2:])

@@ -1,7 +1,9 @@
-"""Every kind of event, stored as `[type, {fields}]` in an envelope. Times are milliseconds since the epoch.
+"""Every kind of event, stored as `[type, {fields}]` in an envelope.
 
-These names and fields are the stored format. A new field needs a default; none is ever renamed or removed.
-An inbox message is an event too, which a worker moves into the log.
+Times are milliseconds since the epoch.
+
+These names and fields are the stored format. A new field needs a default; none is ever renamed or
+removed. An inbox message is an event too, which a worker moves into the log.
 """
 
 from dataclasses import dataclass, field
@@ -16,7 +18,10 @@ class Record:
     is_sparse: ClassVar[bool] = False
     """Fields at their defaults are not stored."""
     at: int = field(default=0, kw_only=True)
-    """When the worker recorded it; it never goes back within a log. In the inbox: when it was sent."""
+    """When the worker recorded it; it never goes back within a log.
+
+    In the inbox: when it was sent.
+    """
 
 
 # Any run
@@ -27,12 +32,17 @@ class Started(Record):
     type = "started"
     is_sparse = True
     seed: str
-    """The root of the run's idempotency keys and random values. Unlike the uid, it survives a move between Worlds."""
+    """The root of the run's idempotency keys and random values.
+
+    Unlike the uid, it survives a move between Worlds.
+    """
     context: Packed
     arguments: Packed = None
     """A workflow's `[args, kwargs]`."""
     reply_to: list[Any] | None = None
-    """For a child workflow: its owner's id and creation time, and the token that the owner waits on."""
+    """For a child workflow: its owner's id and creation time, and the token that the owner waits
+    on.
+    """
     depth: int = 0
     """How many owners are above it."""
     files_only: bool = False
@@ -159,7 +169,10 @@ class Intent(Record):
     replay: str
     attempt: int
     arguments: Packed = None
-    """A step's, on its first attempt. A tool's are in the model's response, but for its defaults."""
+    """A step's, on its first attempt.
+
+    A tool's are in the model's response, but for its defaults.
+    """
 
 
 @dataclass
@@ -434,7 +447,9 @@ class Delegated(Record):
 
 @dataclass
 class CompactionStarted(Record):
-    """The result of the model call `call` will replace the first `cut` messages, given in `room` characters."""
+    """The result of the model call `call` will replace the first `cut` messages, given in `room`
+    characters.
+    """
 
     type = "compaction_started"
     call: str

@@ -12,17 +12,26 @@ LEASE_MS = 4000
 
 
 async def claim(world: World, id: str, *, outwait: bool) -> Claim | None:
-    """None if the run is held. `outwait` first lets the lease of a command that was killed run out."""
+    """None if the run is held.
+
+    `outwait` first lets the lease of a command that was killed run out.
+    """
     loop = asyncio.get_running_loop()
     deadline = loop.time() + outwait * (LEASE_MS / 1000 + 1)
-    while not (claimed := await patiently(partial(world.queue.claim_run, id, LEASE_MS))) and loop.time() < deadline:
+    while (
+        not (claimed := await patiently(partial(world.queue.claim_run, id, LEASE_MS)))
+        and loop.time() < deadline
+    ):
         await asyncio.sleep(0.1)
     return claimed
 
 
 @asynccontextmanager
 async def holding(world: World, lease: Lease, release: Release) -> AsyncIterator[None]:
-    """Keep the lease through the block, and then release it, unless the block did. Fencing guards the writes."""
+    """Keep the lease through the block, and then release it, unless the block did.
+
+    Fencing guards the writes.
+    """
 
     async def renew() -> None:
         while True:
@@ -38,7 +47,9 @@ async def holding(world: World, lease: Lease, release: Release) -> AsyncIterator
         renewing.cancel()
         await asyncio.wait([renewing])
         if release.delay_ms is not None:
-            release = Release(release.seen, max(0, release.delay_ms - round((loop.time() - began) * 1000)))
+            release = Release(
+                release.seen, max(0, release.delay_ms - round((loop.time() - began) * 1000))
+            )
         with suppress(WorldError):
             await world.queue.release(lease, release)
 

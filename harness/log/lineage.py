@@ -26,7 +26,9 @@ class Tail:
     """Of the records, in bytes."""
 
 
-async def ancestors(world: World, run: Run, patience: float = CLIENT_PATIENCE) -> AsyncGenerator[tuple[Run, int], None]:
+async def ancestors(
+    world: World, run: Run, patience: float = CLIENT_PATIENCE
+) -> AsyncGenerator[tuple[Run, int], None]:
     """Each run that this one descends from, parent first, with the seq up to which its log counts."""
     while (parent := run.parent) is not None:
         run = await patiently(partial(world.runs.get_by_uid, parent.uid), patience)
@@ -34,7 +36,11 @@ async def ancestors(world: World, run: Run, patience: float = CLIENT_PATIENCE) -
 
 
 async def read_tail(
-    world: World, run: Run, until: int, restore: Callable[[Snapshot], Any], patience: float = CLIENT_PATIENCE
+    world: World,
+    run: Run,
+    until: int,
+    restore: Callable[[Snapshot], Any],
+    patience: float = CLIENT_PATIENCE,
 ) -> Tail:
     """The history up to the seq `until`, from the latest snapshot that `restore` makes a state of."""
     tail, span, line = Tail(), _FIRST_PAGE, ancestors(world, run, patience)
@@ -42,16 +48,25 @@ async def read_tail(
         while True:
             while until > 0:
                 after = max(0, until - span)
-                events = await patiently(partial(world.events.read, run.uid, after, until - after), patience)
+                events = await patiently(
+                    partial(world.events.read, run.uid, after, until - after), patience
+                )
                 if len(events) < until - after:
-                    raise Corrupt(f"The log of the run {run.id!r} ends at seq {after + len(events)}, short of {until}.")
+                    raise Corrupt(
+                        f"The log of the run {run.id!r} ends at seq {after + len(events)}, short "
+                        f"of {until}."
+                    )
                 for event in reversed(events):
                     record = entry_of(run, event).record
                     if not isinstance(record, Snapshot):
                         tail.records.append(record)
                         tail.size += len(event.payload)
                     elif (state := restore(record)) is not None:
-                        tail.snapshot, tail.state, tail.snapshot_size = record, state, len(event.payload)
+                        tail.snapshot, tail.state, tail.snapshot_size = (
+                            record,
+                            state,
+                            len(event.payload),
+                        )
                         return tail
                 until, span = after, min(max(_PAGE, len(tail.records) // 2), MAX_BATCH)
                 await asyncio.sleep(0)

@@ -47,7 +47,8 @@ def attributes_of(value: Any, fields: Iterable[str] = ()) -> dict[str, Any]:
     return {
         name: item
         for name, item in found.items()
-        if not name.startswith("__") and not isinstance(getattr(cls, name, None), functools.cached_property)
+        if not name.startswith("__")
+        and not isinstance(getattr(cls, name, None), functools.cached_property)
     }
 
 
@@ -109,9 +110,12 @@ def build_object(
     lacking = [name for name in _init_fields(cls) if name not in fields and name not in optional]
     if lacking:
         names = ", ".join(lacking)
-        raise Diverged(f"The log holds a {cls.__name__} without {names}. Give new fields a default.")
+        raise Diverged(
+            f"The log holds a {cls.__name__} without {names}. Give new fields a default."
+        )
     has_drawn = any(
-        name not in fields and factory is not None and not _is_container(factory) for name, factory in optional.items()
+        name not in fields and factory is not None and not _is_container(factory)
+        for name, factory in optional.items()
     )
     if is_model(cls):
         return _build_model(cls, fields, set(unset), attributes), has_drawn
@@ -132,14 +136,18 @@ def build_member(cls: Any, value: Any) -> Any:
     try:
         return cls(value)
     except ValueError:
-        raise Diverged(f"The log holds the value {value!r}, which the enum {cls.__name__} no longer has.") from None
+        raise Diverged(
+            f"The log holds the value {value!r}, which the enum {cls.__name__} no longer has."
+        ) from None
 
 
 def build_subclass(cls: Any, plain: Any, attributes: dict[str, Any]) -> Any:
     """Rebuild an instance of a subclass of a built-in type from that type's equal value."""
     base: Any = type(plain)
     if not issubclass(cls, base):
-        raise Diverged(f"The log holds a {cls.__name__} that was a {base.__name__}, and is none now.")
+        raise Diverged(
+            f"The log holds a {cls.__name__} that was a {base.__name__}, and is none now."
+        )
     if isinstance(plain, dict):
         built = base.__new__(cls)
         for key, item in plain.items():
@@ -175,7 +183,9 @@ def _field_adapter(cls: Any, name: str) -> Any:
     return TypeAdapter(cls.model_fields[name].rebuild_annotation())
 
 
-def _build_model(cls: Any, stored: dict[str, Any], unset: set[str], attributes: dict[str, Any] | None) -> Any:
+def _build_model(
+    cls: Any, stored: dict[str, Any], unset: set[str], attributes: dict[str, Any] | None
+) -> Any:
     values: dict[str, Any] = {}
     for name, field in cls.model_fields.items():
         if name not in stored:

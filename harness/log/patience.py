@@ -24,7 +24,9 @@ class Outage:
     def __init__(self, first: Unavailable, patience: float) -> None:
         logger.info("Storage is unavailable; retrying. %s", first)
         self._loop = asyncio.get_running_loop()
-        self._give_up = self._loop.time() + (patience if patience == FOREVER else min(patience, PATIENCE.get()))
+        self._give_up = self._loop.time() + (
+            patience if patience == FOREVER else min(patience, PATIENCE.get())
+        )
         self._pause = 0.02
 
     @property
@@ -37,7 +39,9 @@ class Outage:
 
 
 async def patiently(request: Callable[[], Awaitable[T]], patience: float = CLIENT_PATIENCE) -> T:
-    """Repeat the request while storage is unavailable, for `patience` seconds from its first failure."""
+    """Repeat the request while storage is unavailable, for `patience` seconds from its first
+    failure.
+    """
     refuse_workflow_code()
     outage = None
     while True:

@@ -20,14 +20,24 @@ class Entry(NamedTuple):
 
 
 async def read_log(
-    world: World, run: Run, after: int = 0, until: int | None = None, patience: float = CLIENT_PATIENCE
+    world: World,
+    run: Run,
+    after: int = 0,
+    until: int | None = None,
+    patience: float = CLIENT_PATIENCE,
 ) -> list[Entry]:
     """The events past `after`, up to the seq `until` or to the end."""
-    return [entry async for page in read_pages(world, run, after, until, patience) for entry in page]
+    return [
+        entry async for page in read_pages(world, run, after, until, patience) for entry in page
+    ]
 
 
 async def read_pages(
-    world: World, run: Run, after: int = 0, until: int | None = None, patience: float = CLIENT_PATIENCE
+    world: World,
+    run: Run,
+    after: int = 0,
+    until: int | None = None,
+    patience: float = CLIENT_PATIENCE,
 ) -> AsyncIterator[list[Entry]]:
     while until is None or after < until:
         limit = MAX_BATCH if until is None else min(MAX_BATCH, until - after)
@@ -36,7 +46,9 @@ async def read_pages(
         after += len(events)
         if len(events) < limit:
             if after < min(run.last_seq, until or run.last_seq):
-                raise Corrupt(f"The log of the run {run.id!r} ends at seq {after}, short of {run.last_seq}.")
+                raise Corrupt(
+                    f"The log of the run {run.id!r} ends at seq {after}, short of {run.last_seq}."
+                )
             return
         # A long log must not keep the loop from renewing leases.
         await asyncio.sleep(0)
@@ -62,7 +74,9 @@ async def read_current(world: World, run: Run) -> tuple[Run, list[Record]]:
     while True:
         run, mail = await patiently(partial(world.runs.get_by_uid, run.uid)), list[bytes | None]()
         for after in range(run.acknowledged, run.inbox_length, MAX_BATCH):
-            mail += (each.payload for each in await patiently(partial(world.queue.inbox, run.uid, after)))
+            mail += (
+                each.payload for each in await patiently(partial(world.queue.inbox, run.uid, after))
+            )
         if None not in mail:
             return run, [decode(payload) for payload in mail if payload]
 
@@ -79,7 +93,9 @@ async def last_entry(world: World, run: Run, fits: Callable[[Record], bool]) -> 
     return None
 
 
-async def last_of(world: World, run: Run, kind: type[R], fits: Callable[[R], bool] = lambda record: True) -> R | None:
+async def last_of(
+    world: World, run: Run, kind: type[R], fits: Callable[[R], bool] = lambda record: True
+) -> R | None:
     entry = await last_entry(world, run, lambda record: isinstance(record, kind) and fits(record))
     return entry.record if entry is not None and isinstance(entry.record, kind) else None
 

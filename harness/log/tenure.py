@@ -6,19 +6,21 @@ from typing import TypeVar
 
 from harness.host import Host
 from harness.log.patience import FOREVER, Outage
-from world import Bell, Claim, LeaseLost, Unavailable
+from world import Claim, LeaseLost, Unavailable, WakeUp
 
 T = TypeVar("T")
 
 
 class Tenure:
     def __init__(self, host: Host, claim: Claim, asked_at: float) -> None:
-        """`asked_at` is the monotonic time before the claim was sent, so the lease cannot end sooner than we think."""
+        """`asked_at` is the monotonic time before the claim was sent, so the lease cannot end
+        sooner than we think.
+        """
         self.host = host
         self.run = claim.run
         self.lease = claim.lease
         self.loop = asyncio.get_running_loop()
-        self.bell = Bell()
+        self.wake_up = WakeUp()
         """Wakes the task that drives the run."""
         self.lost = False
         self.is_stopping = False
@@ -30,11 +32,11 @@ class Tenure:
 
     def notice_mail(self) -> None:
         self.has_mail = True
-        self.bell.ring()
+        self.wake_up.notify()
 
     def lose(self) -> None:
         self.lost = True
-        self.bell.ring()
+        self.wake_up.notify()
 
     def renewed(self, inbox_length: int | None, asked_at: float) -> None:
         if inbox_length is None:
@@ -60,7 +62,9 @@ class Tenure:
         """Return only with time left on the lease, renewing it if need be. Raises `LeaseLost`."""
         while not self.lost and self.is_doubtful():
             asked_at = self.loop.time()
-            [length] = await self.request(lambda: self.host.world.queue.renew([self.lease], self.host.lease_ms))
+            [length] = await self.request(
+                lambda: self.host.world.queue.renew([self.lease], self.host.lease_ms)
+            )
             self.renewed(length, asked_at)
         self.check()
 

@@ -37,7 +37,9 @@ def _is_unchanged(given: Any, validated: Any) -> bool:
         return len(given) == len(validated) and all(map(_is_unchanged, given, validated))
     if isinstance(validated, set | frozenset):
         originals = {item: item for item in given}
-        return given == validated and all(_is_unchanged(originals[item], item) for item in validated)
+        return given == validated and all(
+            _is_unchanged(originals[item], item) for item in validated
+        )
     return isinstance(validated, str | bytes | int | float) and bool(given == validated)
 
 
@@ -85,7 +87,9 @@ def _sparing_instances(schema: Any) -> Any:
     cls = _class_of(schema)
     if cls is not None:
         inner = {key: item for key, item in schema.items() if key != "ref"}
-        return core_schema.no_info_wrap_validator_function(_unless_instance_of(cls), inner, ref=schema.get("ref"))
+        return core_schema.no_info_wrap_validator_function(
+            _unless_instance_of(cls), inner, ref=schema.get("ref")
+        )
     if schema.get("type") == "generator":
         # For an `Iterable`, pydantic would give a lazy iterator, which cannot be stored.
         schema = {**schema, "type": "list"}

@@ -55,13 +55,18 @@ class LogWriter:
         return max(self.time, self._host.now())
 
     def add(self, record: Record, *, position: int | None = None, hint: bool = False) -> None:
-        """Stamp a record and queue it. The commit that stores it also acknowledges the inbox up to `position`."""
+        """Stamp a record and queue it.
+
+        The commit that stores it also acknowledges the inbox up to `position`.
+        """
         if (now := self._host.now()) > self.time:
             self.time = now
         record.at = self.time
         if not self._has_written:
             self._has_written = True
-            claimed = Claimed(self._host.name, self._tenure.run.status == Status.RUNNING, at=record.at)
+            claimed = Claimed(
+                self._host.name, self._tenure.run.status == Status.RUNNING, at=record.at
+            )
             self._unstored.append(encode(claimed))
         self._unstored.append(payload := encode(record))
         if position:
@@ -70,24 +75,34 @@ class LogWriter:
         self._hint |= hint
 
     async def commit(self) -> None:
-        """Store what is queued and keep the run. Through an outage the write is repeated. Raises `LeaseLost`."""
+        """Store what is queued and keep the run.
+
+        Through an outage the write is repeated. Raises `LeaseLost`.
+        """
         while self._unstored:
             await self._append(self._fitting(), Status.RUNNING)
 
     async def release(self, status: str, due: int | None, seen: int | None = None) -> int | None:
-        """Store what is queued, set the status and give the run up, in one commit. A new status needs a record.
+        """Store what is queued, set the status and give the run up, in one commit.
 
-        Returns a time by which storage counts the run as due: it starts the delay only when the request reaches it.
+        A new status needs a record.
+
+        Returns a time by which storage counts the run as due: it starts the delay only when the
+        request reaches it.
         """
         seen = self._tenure.received if seen is None else seen
         asked_at = self._host.now()
         if self._unstored:
             while (count := self._fitting()) < len(self._unstored):
-                await self._append(count, self.status if self.status in FINISHED else Status.RUNNING)
+                await self._append(
+                    count, self.status if self.status in FINISHED else Status.RUNNING
+                )
             await self._append(count, status, (due, seen))
         else:
             queue = self._host.world.queue
-            await self._tenure.request(lambda: queue.release(self._tenure.lease, self._leaving(due, seen)))
+            await self._tenure.request(
+                lambda: queue.release(self._tenure.lease, self._leaving(due, seen))
+            )
         return None if due is None else max(due - asked_at, 0) + self._host.now() + 1
 
     def _fitting(self) -> int:
@@ -100,23 +115,35 @@ class LogWriter:
                 return count
         return len(self._unstored)
 
-    async def _append(self, count: int, status: str, leaving: tuple[int | None, int] | None = None) -> None:
+    async def _append(
+        self, count: int, status: str, leaving: tuple[int | None, int] | None = None
+    ) -> None:
         acknowledge = self._last_position(self._seq + count) if self._positions else None
         began = time.perf_counter()
-        await self._tenure.request(partial(self._send, self._unstored[:count], acknowledge, status, leaving))
+        await self._tenure.request(
+            partial(self._send, self._unstored[:count], acknowledge, status, leaving)
+        )
         self._host.measure("commit", time.perf_counter() - began, self._tenure.run.definition)
         del self._unstored[:count]
         self._seq += count
         if acknowledge:
-            self._positions = {seq: position for seq, position in self._positions.items() if seq > self._seq}
+            self._positions = {
+                seq: position for seq, position in self._positions.items() if seq > self._seq
+            }
         self.status, self._new_labels = status, None
         self._hint = self._hint and bool(self._unstored)
 
     def _last_position(self, until: int) -> int | None:
-        return max((position for seq, position in self._positions.items() if seq <= until), default=None)
+        return max(
+            (position for seq, position in self._positions.items() if seq <= until), default=None
+        )
 
     def _send(
-        self, payloads: Sequence[bytes], acknowledge: int | None, status: str, leaving: tuple[int | None, int] | None
+        self,
+        payloads: Sequence[bytes],
+        acknowledge: int | None,
+        status: str,
+        leaving: tuple[int | None, int] | None,
     ) -> Awaitable[None]:
         # Built for each attempt, so that an outage does not put off the wake-up by its own length.
         batch = Batch(
@@ -132,4 +159,6 @@ class LogWriter:
         return self._host.world.events.append(batch)
 
     def _leaving(self, due: int | None, seen: int) -> Release:
-        return Release(seen, None if due is None else min(max(0, due - self._host.now()), MAX_NUMBER // 2))
+        return Release(
+            seen, None if due is None else min(max(0, due - self._host.now()), MAX_NUMBER // 2)
+        )

@@ -68,7 +68,13 @@ class _Reader(Reader):
 
     def _count(self, holder: Json) -> None:
         """Counts are running totals."""
-        self._usage.update({name: count for name, count in (holder.get("usage") or {}).items() if count is not None})
+        self._usage.update(
+            {
+                name: count
+                for name, count in (holder.get("usage") or {}).items()
+                if count is not None
+            }
+        )
 
     def _extend(self, index: int, delta: Json) -> str:
         """A delta's fields are named as the block's, so kinds that are not known yet add up too."""
@@ -87,13 +93,21 @@ class _Reader(Reader):
         arguments = joined.pop("partial_json", "")
         block = self._blocks[index]
         block = block | {name: (block.get(name) or "") + text for name, text in joined.items()}
-        fields = {name: value for name, value in block.items() if name not in ("type", "text", "id", "name", "input")}
+        fields = {
+            name: value
+            for name, value in block.items()
+            if name not in ("type", "text", "id", "name", "input")
+        }
         if block["type"] == "text":
             return with_fields(self.model, Text(block.get("text", "")), fields)
         if block["type"] == "tool_use":
             if not arguments and block.get("input"):
                 arguments = json.dumps(block["input"])
-            return with_fields(self.model, ToolCall(block.get("id") or "", block.get("name") or "", arguments), fields)
+            return with_fields(
+                self.model,
+                ToolCall(block.get("id") or "", block.get("name") or "", arguments),
+                fields,
+            )
         with suppress(ValueError):
             block["input"] = json.loads(arguments)
         return [Opaque(self.model, block)]
@@ -117,23 +131,33 @@ class AnthropicModel(Provider):
         try:
             client = anthropic.AsyncAnthropic()
         except anthropic.AnthropicError as error:
-            raise Invalid(f"The model {self.name!r} needs a key. Set ANTHROPIC_API_KEY. {error}") from None
+            raise Invalid(
+                f"The model {self.name!r} needs a key. Set ANTHROPIC_API_KEY. {error}"
+            ) from None
         if not (client.api_key or client.auth_token or client.credentials):
             raise Invalid(f"The model {self.name!r} needs a key. Set ANTHROPIC_API_KEY.")
         variable = "ANTHROPIC_API_KEY" if client.api_key else "ANTHROPIC_AUTH_TOKEN"
-        check_environment(variable, client.api_key or client.auth_token, "ANTHROPIC_BASE_URL", client.base_url)
+        check_environment(
+            variable, client.api_key or client.auth_token, "ANTHROPIC_BASE_URL", client.base_url
+        )
         return client
 
     def _body(self, instructions: str, entries: list[Entry], settings: Json) -> Json:
         thinking = settings.get("thinking")
         budget = thinking.get("budget_tokens") if isinstance(thinking, Mapping) else None
         body = {
-            "max_tokens": max(DEFAULT_MAX_TOKENS, budget + _ROOM_AFTER_THINKING if isinstance(budget, int) else 0),
+            "max_tokens": max(
+                DEFAULT_MAX_TOKENS, budget + _ROOM_AFTER_THINKING if isinstance(budget, int) else 0
+            ),
             "system": instructions or None,
             **settings,
-            "messages": [{"role": entry.role, "content": list(map(_block, entry.pieces))} for entry in entries],
+            "messages": [
+                {"role": entry.role, "content": list(map(_block, entry.pieces))}
+                for entry in entries
+            ],
         }
-        # On blocks, since not every server of this API takes the request's own field, which marks the end alone.
+        # On blocks, since not every server of this API takes the request's own field, which marks
+        # the end alone.
         marker = body.pop("cache_control", {"type": "ephemeral"})
         return with_markers(body, marker) if marker else body
 
@@ -154,12 +178,27 @@ def _block(piece: Piece) -> Mapping[str, Any]:
         case Text(text):
             return {"type": "text", "text": text, **fields}
         case ToolCall(id, name, arguments):
-            return {"type": "tool_use", "id": id, "name": name, "input": json.loads(arguments), **fields}
+            return {
+                "type": "tool_use",
+                "id": id,
+                "name": name,
+                "input": json.loads(arguments),
+                **fields,
+            }
         case Image() as image:
             source = {"type": "base64", "media_type": image.media_type, "data": image.base64}
             return {"type": "image", "source": source}
         case ToolResult(call_id, text, is_error, images):
-            content = [_block(Piece(Text(text))), *(_block(Piece(each)) for each in images)] if images else text
-            return {"type": "tool_result", "tool_use_id": call_id, "content": content, "is_error": is_error}
+            content = (
+                [_block(Piece(Text(text))), *(_block(Piece(each)) for each in images)]
+                if images
+                else text
+            )
+            return {
+                "type": "tool_result",
+                "tool_use_id": call_id,
+                "content": content,
+                "is_error": is_error,
+            }
         case Opaque(_, data):
             return data

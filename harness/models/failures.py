@@ -1,4 +1,6 @@
-"""What a provider's error means for the engine: try again, compact, take the input back, or just fail the turn."""
+"""What a provider's error means for the engine: try again, compact, take the input back, or just
+fail the turn.
+"""
 
 import json
 import math
@@ -13,7 +15,9 @@ from harness.models.protocol import ModelError
 
 # By code only: some servers word a limit per minute as an exceeded quota.
 _NO_FUNDS = re.compile("insufficient_quota|spend_limit|credit_balance|billing")
-_BAD_REQUEST = re.compile("invalid_request|context_length|invalid_prompt|_policy|invalid_encrypted_content|image")
+_BAD_REQUEST = re.compile(
+    "invalid_request|context_length|invalid_prompt|_policy|invalid_encrypted_content|image"
+)
 _TOO_LONG = re.compile(
     r"context_length_exceeded|context_window_exceeded|exceed_context_size|request_too_large"
     r"|(prompt|input) (is )?too long|maximum (context|prompt|model) length|reduce the length of the messages"
@@ -31,7 +35,9 @@ _NO_IMAGES = re.compile(
     re.I,
 )
 _TRANSCRIPT = ("messages", "input")
-_ABOUT_CONTENT = re.compile(r"^(messages|input)\b|context[ _](length|limit|window|size)|prompt is too long", re.I)
+_ABOUT_CONTENT = re.compile(
+    r"^(messages|input)\b|context[ _](length|limit|window|size)|prompt is too long", re.I
+)
 _ABOUT_ACCOUNT = re.compile(
     r"api[ _-]?key|credit balance|usage limits|billing|organization|workspace|anthropic-beta"
     r"|(invalid|unknown) model|model_not_found|not a valid model|(unrecognized|unsupported) (request arg|param)"
@@ -40,22 +46,36 @@ _ABOUT_ACCOUNT = re.compile(
 )
 
 
-def failure(body: object, status: int | None, headers: Mapping[str, str], fields: Collection[str]) -> ModelError:
+def failure(
+    body: object, status: int | None, headers: Mapping[str, str], fields: Collection[str]
+) -> ModelError:
     """`status` is None or 200 for an error in mid-stream. `fields` are those of the request."""
     error = _unwrap(body)
     details = error.get("details")
-    labels = [error.get("type"), error.get("code"), details.get("error_code") if isinstance(details, dict) else None]
+    labels = [
+        error.get("type"),
+        error.get("code"),
+        details.get("error_code") if isinstance(details, dict) else None,
+    ]
     codes = " ".join(str(label) for label in labels if label)
     message = str(error.get("message") or "The provider failed and gave no reason.")
     if _NO_FUNDS.search(codes):
         return ModelError(message)
-    # A gateway can hold the provider's own words in `metadata`, and pass a refusal on as its own 500.
+    # A gateway can hold the provider's own words in `metadata`, and pass a refusal on as its own
+    # 500.
     metadata = error.get("metadata")
     words = f"{message} {codes} {metadata.get('raw', '') if isinstance(metadata, dict) else ''}"
     if status is None or status == 200:
-        # Some servers open the stream first and only then find that the request is too long, or breaks a policy.
+        # Some servers open the stream first and only then find that the request is too long, or
+        # breaks a policy.
         code = error.get("code")
-        status = int(code) if code in (400, 413, 422, 429) else 400 if _BAD_REQUEST.search(codes) else 500
+        status = (
+            int(code)
+            if code in (400, 413, 422, 429)
+            else 400
+            if _BAD_REQUEST.search(codes)
+            else 500
+        )
     elif not error.get("message"):
         message = f"The provider answered with HTTP {status} and gave no reason."
     if status == 413 or ((status in (400, 422) or status >= 500) and _TOO_LONG.search(words)):
@@ -65,7 +85,9 @@ def failure(body: object, status: int | None, headers: Mapping[str, str], fields
         return ModelError(message, rejected=True)
     if status in (408, 409, 429) or status >= 500:
         return ModelError(message, retryable=True, retry_after=retry_after(headers))
-    is_content = status in (400, 422) and not _blames_setup(f"{message} {codes}", error.get("param"), fields)
+    is_content = status in (400, 422) and not _blames_setup(
+        f"{message} {codes}", error.get("param"), fields
+    )
     return ModelError(message, rejected=is_content)
 
 
@@ -94,7 +116,10 @@ def _unwrap(body: object) -> Mapping[str, Any]:
         return {"message": body}
     if body.get("error") and (isinstance(body["error"], dict) or not body.get("message")):
         return _unwrap(body["error"])
-    return {**body, "message": body.get("message") or body.get("detail") or (body and json.dumps(body))}
+    return {
+        **body,
+        "message": body.get("message") or body.get("detail") or (body and json.dumps(body)),
+    }
 
 
 def _blames_setup(text: str, param: object, fields: Collection[str]) -> bool:
@@ -106,4 +131,6 @@ def _blames_setup(text: str, param: object, fields: Collection[str]) -> bool:
     if isinstance(param, str) and param:
         return not param.startswith(_TRANSCRIPT)
     names = "|".join(re.escape(name) for name in fields if name not in _TRANSCRIPT)
-    return bool(_ABOUT_ACCOUNT.search(text) or re.search(rf"^({names})[.:]|[`'\"]({names})[`'\".]", text))
+    return bool(
+        _ABOUT_ACCOUNT.search(text) or re.search(rf"^({names})[.:]|[`'\"]({names})[`'\".]", text)
+    )

@@ -8,7 +8,12 @@ from typing import Any, Literal, TypeAlias
 
 from world import Invalid
 
-_IMAGE_STARTS = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "webp": rb"RIFF....WEBP"}
+_IMAGE_STARTS = {
+    "png": rb"\x89PNG",
+    "jpeg": rb"\xff\xd8\xff",
+    "gif": rb"GIF8",
+    "webp": rb"RIFF....WEBP",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,11 +32,18 @@ class Image:
         if not isinstance(self.data, bytes):
             raise Invalid(f"An Image takes a file's bytes, not a {type(self.data).__name__}.")
         if not isinstance(self.media_type, str):
-            raise Invalid(f"An Image's media type is a string, not a {type(self.media_type).__name__}.")
+            raise Invalid(
+                f"An Image's media type is a string, not a {type(self.media_type).__name__}."
+            )
         if not self.media_type:
-            kind = next((kind for kind, start in _IMAGE_STARTS.items() if re.match(start, self.data, re.S)), None)
+            kind = next(
+                (kind for kind, start in _IMAGE_STARTS.items() if re.match(start, self.data, re.S)),
+                None,
+            )
             if kind is None:
-                raise Invalid("These bytes are not a PNG, JPEG, GIF or WebP image, which is what models take.")
+                raise Invalid(
+                    "These bytes are not a PNG, JPEG, GIF or WebP image, which is what models take."
+                )
             object.__setattr__(self, "media_type", f"image/{kind}")
 
     @property
@@ -58,7 +70,10 @@ class ToolResult:
 
 @dataclass(frozen=True, slots=True)
 class Opaque:
-    """A block that only its provider understands, such as signed thinking. It is stored and resent intact."""
+    """A block that only its provider understands, such as signed thinking.
+
+    It is stored and resent intact.
+    """
 
     model: str
     """The name of the model that made it. No other model is sent it."""
@@ -70,7 +85,9 @@ Part: TypeAlias = Text | Image | ToolCall | ToolResult | Opaque
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """A `tool` message follows each assistant message that calls tools, with one result a call, in the same order."""
+    """A `tool` message follows each assistant message that calls tools, with one result a call, in
+    the same order.
+    """
 
     role: Literal["user", "assistant", "tool"]
     parts: tuple[Part, ...]

@@ -1,4 +1,6 @@
-"""`openai-chat/NAME`: Chat Completions, as OpenAI and the many compatible servers and gateways speak it."""
+"""`openai-chat/NAME`: Chat Completions, as OpenAI and the many compatible servers and gateways
+speak it.
+"""
 
 import json
 import re
@@ -21,7 +23,10 @@ _ECHOED = (
     "thinking_blocks",
     "extra_content",
 )
-"""What servers want back in an assistant message. Not every unknown field: they also stream some that they refuse."""
+"""What servers want back in an assistant message.
+
+Not every unknown field: they also stream some that they refuse.
+"""
 _FRAGMENTED = {"reasoning.text": "text", "reasoning.summary": "summary", "thinking": "thinking"}
 """The kinds of list item that stream in fragments, and the field that grows."""
 _STOPS: dict[str, Stop] = {
@@ -79,7 +84,9 @@ class _Reader(Reader):
             self._reason = "refusal"
         if reason := choice.get("finish_reason"):
             if reason in _FAILED:
-                raise StreamFailed(choice.get("error") or f"The server gave up on the reply: {reason}.")
+                raise StreamFailed(
+                    choice.get("error") or f"The server gave up on the reply: {reason}."
+                )
             self._finish(reason)
             self.is_context_full |= reason in _CONTEXT_FULL
         self._text.append(_text_of(delta.get("content")) + (delta.get("refusal") or ""))
@@ -90,7 +97,8 @@ class _Reader(Reader):
         if text := "".join(self._text):
             parts.append(Text(text))
         for call in self._calls:
-            # Some servers put a signature or a function's name in the id, and need it back unchanged.
+            # Some servers put a signature or a function's name in the id, and need it back
+            # unchanged.
             is_special = bool(call.id) and not is_portable_id(call.id)
             made = ToolCall(call.id, call.name, "".join(call.arguments))
             parts += with_fields(self.model, made, call.fields, always=is_special)
@@ -109,7 +117,8 @@ class _Reader(Reader):
         id, called = fragment.get("id") or "", fragment.get("function") or {}
         name, arguments = called.get("name") or "", called.get("arguments") or ""
         call = self._open.get(fragment.get("index"))
-        # Some servers give every call the same index, or none; others repeat the id and name in every fragment.
+        # Some servers give every call the same index, or none; others repeat the id and name in
+        # every fragment.
         if call is None or (name and call.name and _is_another(call, id, name)):
             call = self._open[fragment.get("index")] = _Call()
             self._calls.append(call)
@@ -121,7 +130,10 @@ class _Reader(Reader):
 
 
 class OpenAIChatModel(OpenAIProvider):
-    """Reads `OPENAI_API_KEY` and `OPENAI_BASE_URL`, unless it is handed a `client`. Other servers may need no key."""
+    """Reads `OPENAI_API_KEY` and `OPENAI_BASE_URL`, unless it is handed a `client`.
+
+    Other servers may need no key.
+    """
 
     _prefix = "openai-chat"
     _path = "/chat/completions"
@@ -154,7 +166,11 @@ def _messages(entry: Entry) -> Iterator[Json]:
             case Image() as image:
                 parts.append({"type": "image_url", "image_url": {"url": data_url(image)}})
             case ToolCall(id, name, arguments):
-                call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+                call = {
+                    "id": id,
+                    "type": "function",
+                    "function": {"name": name, "arguments": arguments},
+                }
                 message.setdefault("tool_calls", []).append({**call, **(piece.fields or {})})
             case ToolResult(call_id, content):
                 yield {"role": "tool", "tool_call_id": call_id, "content": content}
@@ -204,7 +220,12 @@ def _extended(whole: Any, more: Any) -> Any:
 
 
 def _continues(last: Any, item: Any) -> bool:
-    """A signature ends an item. An index alone does not tell: gateways give different items the same one."""
+    """A signature ends an item.
+
+    An index alone does not tell: gateways give different items the same one.
+    """
     if not (isinstance(last, dict) and isinstance(item, dict)) or last.get("signature"):
         return False
-    return item.get("type") in _FRAGMENTED and all(item.get(name) == last.get(name) for name in ("type", "index"))
+    return item.get("type") in _FRAGMENTED and all(
+        item.get(name) == last.get(name) for name in ("type", "index")
+    )

@@ -31,8 +31,12 @@ class OpenAIProvider(Provider):
 
     def _connect(self) -> openai.AsyncOpenAI:
         key, url = os.environ.get("OPENAI_API_KEY"), os.environ.get("OPENAI_BASE_URL")
-        if not key and not (self._serves_keyless and url and urlsplit(url).hostname != "api.openai.com"):
-            otherwise = ", or OPENAI_BASE_URL for a server that needs none" if self._serves_keyless else ""
+        if not key and not (
+            self._serves_keyless and url and urlsplit(url).hostname != "api.openai.com"
+        ):
+            otherwise = (
+                ", or OPENAI_BASE_URL for a server that needs none" if self._serves_keyless else ""
+            )
             raise Invalid(f"The model {self.name!r} needs a key. Set OPENAI_API_KEY{otherwise}.")
         client = openai.AsyncOpenAI(api_key=key or _NO_KEY)
         check_environment("OPENAI_API_KEY", key, "OPENAI_BASE_URL", client.base_url)
@@ -40,7 +44,9 @@ class OpenAIProvider(Provider):
 
     def _summary_settings(self, settings: Json) -> Json:
         settings = super()._summary_settings(settings)
-        if settings.get("prompt_cache_options", takes_cache_options(self._client.base_url.host, self._model)):
+        if settings.get(
+            "prompt_cache_options", takes_cache_options(self._client.base_url.host, self._model)
+        ):
             # With no breakpoint in the request, this mode writes nothing.
             settings["prompt_cache_options"] = {"mode": "explicit"}
         return settings
@@ -49,7 +55,11 @@ class OpenAIProvider(Provider):
 def takes_cache_options(host: str, model: str) -> bool:
     """OpenAI's models do from GPT-5.6 on. Older ones and other servers may refuse the field."""
     version = re.match(r"gpt-(\d+)(?:\.(\d+))?", model)
-    return host == "api.openai.com" and version is not None and (int(version[1]), int(version[2] or 0)) >= (5, 6)
+    return (
+        host == "api.openai.com"
+        and version is not None
+        and (int(version[1]), int(version[2] or 0)) >= (5, 6)
+    )
 
 
 def data_url(image: Image) -> str:

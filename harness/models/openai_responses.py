@@ -1,4 +1,7 @@
-"""`openai/NAME`: the Responses API, with nothing stored at the provider. The log is the only state."""
+"""`openai/NAME`: the Responses API, with nothing stored at the provider.
+
+The log is the only state.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -48,10 +51,17 @@ class _Reader(Reader):
         return ""
 
     def response(self) -> ModelResponse:
-        # An item that was cut off may be in the final list only, and some gateways leave that list empty.
+        # An item that was cut off may be in the final list only, and some gateways leave that list
+        # empty.
         items = self._final.get("output") or [self._items[index] for index in sorted(self._items)]
-        done = {item["id"]: item for item in self._items.values() if item.get("id") and item["type"] == "reasoning"}
-        parts = tuple(part for item in items for part in self._parts(done.get(item.get("id"), item)))
+        done = {
+            item["id"]: item
+            for item in self._items.values()
+            if item.get("id") and item["type"] == "reasoning"
+        }
+        parts = tuple(
+            part for item in items for part in self._parts(done.get(item.get("id"), item))
+        )
         counts = usage(self._final.get("usage"), "input_tokens", "output_tokens")
         return self._stopped(parts, counts, self._reason(items))
 
@@ -73,7 +83,9 @@ class _Reader(Reader):
             text = "".join(each.get("text") or each.get("refusal") or "" for each in _content(item))
             return with_fields(self.model, Text(text), fields)
         if item["type"] == "function_call":
-            call = ToolCall(item.get("call_id") or "", item.get("name") or "", item.get("arguments") or "")
+            call = ToolCall(
+                item.get("call_id") or "", item.get("name") or "", item.get("arguments") or ""
+            )
             return with_fields(self.model, call, fields)
         return [Opaque(self.model, item)]
 
@@ -84,13 +96,19 @@ class OpenAIModel(OpenAIProvider):
     _prefix = "openai"
     _path = "/responses"
     _reader = _Reader
-    _refused_blocks = re.compile("encrypted content.*(verified|decrypted)|without its required|Item with id", re.I)
+    _refused_blocks = re.compile(
+        "encrypted content.*(verified|decrypted)|without its required|Item with id", re.I
+    )
 
     def _body(self, instructions: str, entries: list[Entry], settings: Json) -> Json:
         body = {"instructions": instructions or None, "store": False, "include": [], **settings}
         if body["include"] is not None and _ENCRYPTED not in body["include"]:
             body["include"] = [*body["include"], _ENCRYPTED]
-        return body | {"input": [item for entry in entries for item in _items(entry, body["store"] is not False)]}
+        return body | {
+            "input": [
+                item for entry in entries for item in _items(entry, body["store"] is not False)
+            ]
+        }
 
     def _tool(self, spec: ToolSpec) -> Json:
         # Strict is the default, and would make every optional parameter required.
@@ -112,7 +130,9 @@ def _items(entry: Entry, is_stored: bool) -> Iterator[Mapping[str, Any]]:
     has_images = any(isinstance(piece.part, Image) for piece in entry.pieces)
     shown: list[Json] = []
     for piece in entry.pieces:
-        fields = {name: value for name, value in (piece.fields or {}).items() if has_ids or name != "id"}
+        fields = {
+            name: value for name, value in (piece.fields or {}).items() if has_ids or name != "id"
+        }
         match piece.part:
             case Text() | Image() if has_images:
                 shown.append(_input(piece.part))
@@ -123,14 +143,21 @@ def _items(entry: Entry, is_stored: bool) -> Iterator[Mapping[str, Any]]:
                 phase = {"phase": fields["phase"]} if "phase" in fields else {}
                 yield {"type": "message", "role": entry.role, "content": text, **phase}
             case ToolCall(id, name, arguments):
-                yield {"type": "function_call", "call_id": id, "name": name, "arguments": arguments, **fields}
+                yield {
+                    "type": "function_call",
+                    "call_id": id,
+                    "name": name,
+                    "arguments": arguments,
+                    **fields,
+                }
             case ToolResult(call_id, text, _, images):
                 output = [_input(Text(text)), *map(_input, images)] if images else text
                 yield {"type": "function_call_output", "call_id": call_id, "output": output}
             case Opaque(_, data) if is_stored or not _is_bare_reasoning(data):
                 yield data
             case _:
-                # The API would look this reasoning up and not find it, and it refuses the ids of what that led to.
+                # The API would look this reasoning up and not find it, and it refuses the ids of
+                # what that led to.
                 has_ids = False
     if shown:
         yield {"type": "message", "role": entry.role, "content": shown}
@@ -143,4 +170,6 @@ def _input(part: Text | Image) -> Json:
 
 
 def _is_bare_reasoning(item: Mapping[str, Any]) -> bool:
-    return item.get("type") == "reasoning" and not (item.get("encrypted_content") or item.get("content"))
+    return item.get("type") == "reasoning" and not (
+        item.get("encrypted_content") or item.get("content")
+    )

@@ -26,7 +26,10 @@ def check_model(model: object) -> None:
             forms = ", ".join(f"{provider}/NAME" for provider in _PROVIDERS)
             raise Invalid(f"Unknown model {model!r}. Name it as one of {forms}.")
     elif not isinstance(model, Model):
-        raise Invalid(f"A model is a string or an object with `name` and `respond`, not a {type(model).__name__}.")
+        raise Invalid(
+            "A model is a string or an object with `name` and `respond`, not a "
+            f"{type(model).__name__}."
+        )
 
 
 class ModelPool:
@@ -55,7 +58,9 @@ class ModelPool:
         return self._models[model]
 
     async def load(self, model: str | Model) -> Model:
-        """`get`, with a first use in a thread: importing an SDK takes seconds, and leases must be renewed meanwhile."""
+        """`get`, with a first use in a thread: importing an SDK takes seconds, and leases must be
+        renewed meanwhile.
+        """
         if isinstance(model, str) and model not in self._models:
             async with self._loading:
                 return await asyncio.to_thread(self.get, model)

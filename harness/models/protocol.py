@@ -21,10 +21,14 @@ class ToolSpec:
 class ModelRequest:
     instructions: str
     messages: Sequence[Message]
-    """Starts with a user message. User messages can be adjacent, and an assistant message can be empty."""
+    """Starts with a user message.
+
+    User messages can be adjacent, and an assistant message can be empty.
+    """
     tools: Sequence[ToolSpec] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """The agent's `model_settings`: fields for the provider's request, in the provider's own words."""
+    """The agent's `model_settings`: fields for the provider's request, in the provider's own words.
+    """
     purpose: Literal["reply", "summary"] = "reply"
     """A `summary` request is a compaction's. It has one user message and no tools."""
 
@@ -61,9 +65,13 @@ class ModelError(Exception):
         self.retry_after = retry_after
         """Seconds that the provider asked us to wait."""
         self.rejected = rejected or too_long
-        """The provider refused what the request holds, so sending that again can only fail again."""
+        """The provider refused what the request holds, so sending that again can only fail again.
+        """
         self.too_long = too_long
-        """It refused because the request overflows the model's context. The engine compacts and tries again."""
+        """It refused because the request overflows the model's context.
+
+        The engine compacts and tries again.
+        """
 
 
 @runtime_checkable
@@ -75,5 +83,6 @@ class Model(Protocol):
     async def respond(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelResponse:
         """Make one attempt, passing each piece of the reply's text to `on_text` as it comes.
 
-        Do not retry: raise `ModelError`, and the engine backs off durably. Any other exception fails the turn.
+        Do not retry: raise `ModelError`, and the engine backs off durably. Any other exception
+        fails the turn.
         """

@@ -13,7 +13,15 @@ from harness.models.failures import failure, redact
 from harness.models.messages import Message, Opaque, Part, ToolCall, ToolResult, Usage
 from harness.models.protocol import ModelError, ModelRequest, ModelResponse, Stop, ToolSpec
 from harness.models.summaries import for_summary
-from harness.models.transcript import Entry, Json, clean, fresh_start, prepare, valid_unicode, without_calls
+from harness.models.transcript import (
+    Entry,
+    Json,
+    clean,
+    fresh_start,
+    prepare,
+    valid_unicode,
+    without_calls,
+)
 from world import Invalid
 
 
@@ -52,7 +60,9 @@ class Reader(ABC):
 
 
 class Provider(ABC):
-    """Requests and events are plain JSON, so settings and blocks that the SDK does not know pass through intact."""
+    """Requests and events are plain JSON, so settings and blocks that the SDK does not know pass
+    through intact.
+    """
 
     _prefix: ClassVar[str]
     _path: ClassVar[str]
@@ -66,7 +76,9 @@ class Provider(ABC):
 
     def __init__(self, name: str, client: Any) -> None:
         if not isinstance(name, str) or not name:
-            raise Invalid(f"{type(self).__name__} takes the provider's name for a model, not {name!r}.")
+            raise Invalid(
+                f"{type(self).__name__} takes the provider's name for a model, not {name!r}."
+            )
         self._model = name
         self._owns_client = client is None
         self._client: Any = self._connect() if client is None else client
@@ -86,10 +98,15 @@ class Provider(ABC):
         except ModelError as error:
             parts = (part for message in request.messages for part in message.parts)
             has_blocks = any(isinstance(part, Opaque) and part.model == self.name for part in parts)
-            if error.retryable or error.too_long or not has_blocks or not self._refused_blocks.search(str(error)):
+            if (
+                error.retryable
+                or error.too_long
+                or not has_blocks
+                or not self._refused_blocks.search(str(error))
+            ):
                 raise
-        # A signature can be bound to the instructions, the tools or the account. After a change to one of them, these
-        # blocks would fail every later turn.
+        # A signature can be bound to the instructions, the tools or the account. After a change to
+        # one of them, these blocks would fail every later turn.
         marker = fresh_start(self.name)
         messages = [*request.messages, Message("assistant", (marker,))]
         response = await self._attempt(replace(request, messages=messages), on_text)
@@ -114,18 +131,26 @@ class Provider(ABC):
 
     @abstractmethod
     def _holds_images(self, result: ToolResult) -> bool:
-        """Whether the API takes images inside this result. If not, they follow the results, as the user's."""
+        """Whether the API takes images inside this result.
+
+        If not, they follow the results, as the user's.
+        """
 
     def _summary_settings(self, settings: Json) -> Json:
         return for_summary(settings)
 
-    async def _attempt(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelResponse:
+    async def _attempt(
+        self, request: ModelRequest, on_text: Callable[[str], None]
+    ) -> ModelResponse:
         return await self._send(*self._request(request), on_text, None)
 
     async def relay(
         self, body: Json, headers: Json, on_text: Callable[[str], None], events: list[Json]
     ) -> ModelResponse:
-        """Send another program's request, for this model and with this key. `events` gets the stream as it came."""
+        """Send another program's request, for this model and with this key.
+
+        `events` gets the stream as it came.
+        """
         options = {**self._options, "max_retries": 0, "headers": headers}
         body = valid_unicode({**body, "model": self._model})
         try:
@@ -133,7 +158,8 @@ class Provider(ABC):
         except ModelError as error:
             if error.retryable or not self._refused_blocks.search(str(error)):
                 raise
-        # A program that was started again can word the messages that a signature is bound to differently.
+        # A program that was started again can word the messages that a signature is bound to
+        # differently.
         events.clear()
         return await self._send(_without_reasoning(body), options, on_text, events)
 
@@ -143,7 +169,12 @@ class Provider(ABC):
         reader = self._reader(self.name)
         try:
             stream = await self._client.post(
-                self._path, body=body, options=options, cast_to=object, stream=True, stream_cls=self._stream_class
+                self._path,
+                body=body,
+                options=options,
+                cast_to=object,
+                stream=True,
+                stream_cls=self._stream_class,
             )
             async with stream:
                 while (text := await _read(stream, reader, events)) is not None:
@@ -156,7 +187,9 @@ class Provider(ABC):
         if not reader.is_complete:
             raise ModelError("The stream ended before the reply was complete.", retryable=True)
         if reader.is_context_full:
-            raise ModelError("The model's context window filled up before its reply was complete.", too_long=True)
+            raise ModelError(
+                "The model's context window filled up before its reply was complete.", too_long=True
+            )
         return _with_safe_calls(reader.response())
 
     def _request(self, request: ModelRequest) -> tuple[Json, Json]:
@@ -165,7 +198,10 @@ class Provider(ABC):
         settings.update(settings.pop("extra_body", None) or {})
         if request.purpose == "summary":
             settings = self._summary_settings(settings)
-        settings["tools"] = [*map(self._tool, request.tools), *(settings.get("tools") or ())] or None
+        settings["tools"] = [
+            *map(self._tool, request.tools),
+            *(settings.get("tools") or ()),
+        ] or None
         if not settings["tools"]:
             settings.update(tool_choice=None, parallel_tool_calls=None)
         entries = prepare(
@@ -177,9 +213,17 @@ class Provider(ABC):
         )
         instructions = clean(request.instructions) if request.instructions.strip() else ""
         body = {**self._body(instructions, entries, settings), "model": self._model, "stream": True}
-        # For each request, so that it holds for a client that was handed in too: the engine retries, durably.
-        options = {**self._options, "max_retries": 0, "headers": headers or {}, "params": query or {}}
-        return valid_unicode({name: value for name, value in body.items() if value is not None}), options
+        # For each request, so that it holds for a client that was handed in too: the engine
+        # retries, durably.
+        options = {
+            **self._options,
+            "max_retries": 0,
+            "headers": headers or {},
+            "params": query or {},
+        }
+        return valid_unicode(
+            {name: value for name, value in body.items() if value is not None}
+        ), options
 
     def _is_cut(self, error: Exception) -> bool:
         return isinstance(error, (self._connection_error, httpx2.RequestError, OSError))
@@ -188,10 +232,14 @@ class Provider(ABC):
         if self._is_cut(error):
             cause = error.__cause__ or error
             reason = f"{type(cause).__name__}: {cause}".removesuffix(": ")
-            result = ModelError(f"The connection to {self._client.base_url.host} failed. {reason}", retryable=True)
+            result = ModelError(
+                f"The connection to {self._client.base_url.host} failed. {reason}", retryable=True
+            )
         else:
             response = getattr(error, "response", None)
-            status, headers = (None, {}) if response is None else (response.status_code, response.headers)
+            status, headers = (
+                (None, {}) if response is None else (response.status_code, response.headers)
+            )
             result = failure(getattr(error, "body", None), status, headers, body)
         for name in ("api_key", "auth_token"):
             if isinstance(key := getattr(self._client, name, None), str):
@@ -201,21 +249,36 @@ class Provider(ABC):
 
 def _without_reasoning(body: Json) -> Json:
     def kept(items: list[Json]) -> list[Json]:
-        plain = (item for item in items if item.get("type") not in ("thinking", "redacted_thinking", "reasoning"))
+        plain = (
+            item
+            for item in items
+            if item.get("type") not in ("thinking", "redacted_thinking", "reasoning")
+        )
         return [
-            item | {"content": kept(item["content"])} if isinstance(item.get("content"), list) else item
+            item | {"content": kept(item["content"])}
+            if isinstance(item.get("content"), list)
+            else item
             for item in plain
         ]
 
-    return body | {name: kept(body[name]) for name in ("messages", "input") if isinstance(body.get(name), list)}
+    return body | {
+        name: kept(body[name]) for name in ("messages", "input") if isinstance(body.get(name), list)
+    }
 
 
-def check_environment(key_variable: str, key: str | None, url_variable: str, url: httpx2.URL) -> None:
+def check_environment(
+    key_variable: str, key: str | None, url_variable: str, url: httpx2.URL
+) -> None:
     """Either fault would pass for a connection error, and be retried for minutes."""
     if key and not (key.isascii() and key.isprintable() and key == key.strip()):
-        raise Invalid(f"{key_variable} holds a line break, a stray space or a character that no key has. Set it again.")
+        raise Invalid(
+            f"{key_variable} holds a line break, a stray space or a character that no key has. "
+            "Set it again."
+        )
     if url.scheme not in ("http", "https") or not url.host:
-        raise Invalid(f"{url_variable} must start with http:// or https://. Correct it, or unset it.")
+        raise Invalid(
+            f"{url_variable} must start with http:// or https://. Correct it, or unset it."
+        )
 
 
 async def _read(stream: Any, reader: Reader, events: list[Json] | None) -> str | None:
@@ -228,7 +291,9 @@ async def _read(stream: Any, reader: Reader, events: list[Json] | None) -> str |
     except StopAsyncIteration:
         return None
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ModelError(f"An event of the stream is malformed ({type(error).__name__}).", retryable=True) from None
+        raise ModelError(
+            f"An event of the stream is malformed ({type(error).__name__}).", retryable=True
+        ) from None
 
 
 def _with_safe_calls(response: ModelResponse) -> ModelResponse:
@@ -238,7 +303,8 @@ def _with_safe_calls(response: ModelResponse) -> ModelResponse:
     parts = list(response.parts)
     for index, part in enumerate(parts):
         if isinstance(part, ToolCall) and not part.arguments.strip():
-            # Cut off before its first argument, it would pass for a call that takes all the defaults.
+            # Cut off before its first argument, it would pass for a call that takes all the
+            # defaults.
             is_cut = response.stop == "length" and index == len(parts) - 1
             parts[index] = replace(part, arguments="{" if is_cut else "{}")
     return replace(response, parts=tuple(parts))

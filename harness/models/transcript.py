@@ -1,7 +1,9 @@
-"""Our transcript, reduced to one that every provider accepts. The stored transcript is never changed.
+"""Our transcript, reduced to one that every provider accepts.
 
-The result depends on earlier messages only, so a session that grows keeps its prefix: prompt caches and thinking
-signatures both rely on that.
+The stored transcript is never changed.
+
+The result depends on earlier messages only, so a session that grows keeps its prefix: prompt caches
+and thinking signatures both rely on that.
 """
 
 import hashlib
@@ -45,8 +47,12 @@ class Entry:
     pieces: list[Piece] = field(default_factory=list)
 
 
-def with_fields(model: str, part: Text | ToolCall, fields: Mapping[str, Any], *, always: bool = False) -> list[Part]:
-    """The parts that store a text or a call together with the fields that our schema has no place for."""
+def with_fields(
+    model: str, part: Text | ToolCall, fields: Mapping[str, Any], *, always: bool = False
+) -> list[Part]:
+    """The parts that store a text or a call together with the fields that our schema has no place
+    for.
+    """
     given = {name: value for name, value in fields.items() if value is not None}
     return [Opaque(model, {_FIELDS: given}), part] if given or always else [part]
 
@@ -62,7 +68,9 @@ def without_calls(parts: Sequence[Part]) -> list[Part]:
 
 
 def fresh_start(model: str) -> Opaque:
-    """Marks a response that was made without the model's earlier opaque parts, which are left out from then on."""
+    """Marks a response that was made without the model's earlier opaque parts, which are left out
+    from then on.
+    """
     return Opaque(model, {_FRESH_START: True})
 
 
@@ -71,7 +79,10 @@ def is_portable_id(id: str) -> bool:
 
 
 def valid_unicode(value: Any) -> Any:
-    """JSON data that UTF-8 can encode. Halves of a surrogate pair are joined, and a lone one becomes U+FFFD."""
+    """JSON data that UTF-8 can encode.
+
+    Halves of a surrogate pair are joined, and a lone one becomes U+FFFD.
+    """
     if isinstance(value, str):
         if value.isascii() or not _SURROGATE.search(value):
             return value
@@ -94,13 +105,15 @@ def prepare(
     holds_images: Callable[[ToolResult], bool],
 ) -> list[Entry]:
     marker = fresh_start(model)
-    start = max((index for index, message in enumerate(messages) if marker in message.parts), default=0)
+    start = max(
+        (index for index, message in enumerate(messages) if marker in message.parts), default=0
+    )
     entries: list[Entry] = []
     taken: set[str] = set()
     unanswered: list[str] = []
     for index, message in enumerate(messages):
-        # Some providers refuse tool calls in a request that defines no tools. A call told in words no longer fits the
-        # reasoning that led to it.
+        # Some providers refuse tool calls in a request that defines no tools. A call told in words
+        # no longer fits the reasoning that led to it.
         is_intact = index >= start and (has_tools or not message.tool_calls)
         pieces: list[Piece] = []
         moved: list[Part] = []
@@ -108,7 +121,9 @@ def prepare(
             part = piece.part
             if isinstance(part, ToolCall):
                 unanswered.append(_usable_id(part.id, piece.fields is not None, taken))
-                part = ToolCall(unanswered[-1], _usable_name(part.name), _json_object(part.arguments))
+                part = ToolCall(
+                    unanswered[-1], _usable_name(part.name), _json_object(part.arguments)
+                )
             elif isinstance(part, ToolResult):
                 blank = "(see the images)" if part.images else "(no output)"
                 content = clean(part.content) if part.content.strip() else blank
@@ -154,7 +169,9 @@ def _pieces(message: Message, model: str | None) -> Iterator[Piece]:
 def _usable_id(id: str, is_own: bool, taken: set[str]) -> str:
     if not id or id in taken or not (is_own or is_portable_id(id)):
         # Nine letters and digits, which even the strictest compatible servers take.
-        made = (hashlib.sha256(b"%d" % number).hexdigest()[:9] for number in itertools.count(len(taken)))
+        made = (
+            hashlib.sha256(b"%d" % number).hexdigest()[:9] for number in itertools.count(len(taken))
+        )
         id = next(each for each in made if each not in taken)
     taken.add(id)
     return id
@@ -168,7 +185,8 @@ def _usable_name(name: str) -> str:
 def _json_object(arguments: str) -> str:
     text = clean(arguments) if arguments.strip() else "{}"
     try:
-        # This parser, unlike the standard one, refuses lone surrogates and nesting deep enough to overflow an encoder.
+        # This parser, unlike the standard one, refuses lone surrogates and nesting deep enough to
+        # overflow an encoder.
         parsed = from_json(text)
         json.dumps(parsed, allow_nan=False)
     except ValueError:
@@ -180,5 +198,7 @@ def _in_words(part: Part) -> Part:
     if isinstance(part, ToolCall):
         return Text(f"[Call {part.id} to the tool {part.name}: {part.arguments}]")
     if isinstance(part, ToolResult):
-        return Text(f"[{'Error' if part.is_error else 'Result'} of call {part.call_id}: {part.content}]")
+        return Text(
+            f"[{'Error' if part.is_error else 'Result'} of call {part.call_id}: {part.content}]"
+        )
     return part

@@ -30,6 +30,8 @@ class Book:
             self.progress[record.name] = Progress(record.count, record.seq)
         elif isinstance(record, ProjectionFailed):
             at = self.of(record.name)
-            self.progress[record.name] = Progress(at.count, at.seq, at.failures + 1, record.retry_at, record.error)
+            self.progress[record.name] = Progress(
+                at.count, at.seq, at.failures + 1, record.retry_at, record.error
+            )
         elif isinstance(record, Reproject):
             self.progress.pop(record.name, None)

@@ -30,7 +30,11 @@ class Projection:
     """Pass it to every `Runtime` that has one of its sources."""
 
     def __init__(
-        self, handler: Callable[[Change], object], sources: list[str], name: str | None, policy: Policy
+        self,
+        handler: Callable[[Change], object],
+        sources: list[str],
+        name: str | None,
+        policy: Policy,
     ) -> None:
         self.name = function_name("projection", handler, name)
         self.handler, self.sources, self.policy = handler, sources, policy
@@ -45,9 +49,12 @@ def projection(
 ) -> Callable[[Callable[[Change], object]], Projection]:
     """The handler gets each run's events in order, at least once. There is no order across runs.
 
-    If it raises or outlasts `timeout`, it is given that event again after `backoff`, doubling, for as long as it takes.
+    If it raises or outlasts `timeout`, it is given that event again after `backoff`, doubling, for
+    as long as it takes.
     """
-    if not sources or not all(isinstance(each, Definition) and each.kind in ("entity", "agent") for each in sources):
+    if not sources or not all(
+        isinstance(each, Definition) and each.kind in ("entity", "agent") for each in sources
+    ):
         raise Invalid("@projection(...) takes the entities or agents whose events it is to get.")
     names = [stored_name(source.kind, source.name) for source in sources]
     policy = Policy.checked("safe", 10**9, backoff, timeout)

@@ -1,4 +1,6 @@
-"""Feeding a run's projections, each in a task of its own, so that a slow or failing one holds nothing up."""
+"""Feeding a run's projections, each in a task of its own, so that a slow or failing one holds
+nothing up.
+"""
 
 import asyncio
 from abc import abstractmethod
@@ -44,7 +46,10 @@ class _Feed:
 
 
 class Feeders:
-    """The runs that a worker is feeding projections from. They are given slots of their own, up to a limit."""
+    """The runs that a worker is feeding projections from.
+
+    They are given slots of their own, up to a limit.
+    """
 
     def __init__(self) -> None:
         self.runs: dict[object, str] = {}
@@ -58,7 +63,9 @@ class Feeders:
 class ProjectingProgram(FoldedProgram[S]):
     def __init__(self, journal: Journal, fold: Fold[S]) -> None:
         super().__init__(journal, fold)
-        self._projections: list[Projection] = self.tenure.host.projections.get(self.tenure.run.definition, [])
+        self._projections: list[Projection] = self.tenure.host.projections.get(
+            self.tenure.run.definition, []
+        )
         self._feeds: dict[str, _Feed] = {}
         self._feeders = self.tenure.host.shared(Feeders)
 
@@ -80,7 +87,7 @@ class ProjectingProgram(FoldedProgram[S]):
             self._feeders.runs[self] = self.tenure.run.definition
             feed = self._feeds[each.name] = _Feed(replace(self.state.book.of(each.name)))
             feed.task = asyncio.create_task(self._feed(each, feed, self.journal.log.length))
-            feed.task.add_done_callback(lambda task: self.tenure.bell.ring())
+            feed.task.add_done_callback(lambda task: self.tenure.wake_up.notify())
 
     def due(self) -> int | None:
         now = self.tenure.host.now()
@@ -102,16 +109,30 @@ class ProjectingProgram(FoldedProgram[S]):
     def note_projections(self) -> None:
         journal, book = self.journal, self.state.book
         for each in self._projections:
-            if (feed := self._feeds.get(each.name)) is None or feed.task is None or not feed.task.done():
+            if (
+                (feed := self._feeds.get(each.name)) is None
+                or feed.task is None
+                or not feed.task.done()
+            ):
                 continue
             del self._feeds[each.name]
             if feed.progress.count > book.of(each.name).count and not feed.is_void:
-                journal.record(Projected(each.name, feed.progress.count, feed.progress.seq), hint=True)
+                journal.record(
+                    Projected(each.name, feed.progress.count, feed.progress.seq), hint=True
+                )
             if feed.error is not None and not feed.is_void:
-                logger.warning("The projection %r fails on the run %r. %s", each.name, self.tenure.run.id, feed.error)
+                logger.warning(
+                    "The projection %r fails on the run %r. %s",
+                    each.name,
+                    self.tenure.run.id,
+                    feed.error,
+                )
                 delay = each.policy.delay(book.of(each.name).failures + 1) or 0
                 journal.record(
-                    ProjectionFailed(each.name, feed.error, journal.log.now() + round(delay * 1000)), hint=True
+                    ProjectionFailed(
+                        each.name, feed.error, journal.log.now() + round(delay * 1000)
+                    ),
+                    hint=True,
                 )
         if not self._feeds:
             self._feeders.runs.pop(self, None)
@@ -122,7 +143,9 @@ class ProjectingProgram(FoldedProgram[S]):
     def _behind(self) -> list[Projection]:
         book = self.state.book
         return [
-            each for each in self._projections if each.name not in self._feeds and book.of(each.name).count < book.count
+            each
+            for each in self._projections
+            if each.name not in self._feeds and book.of(each.name).count < book.count
         ]
 
     def _retry_times(self) -> list[int]:
@@ -130,26 +153,54 @@ class ProjectingProgram(FoldedProgram[S]):
 
     def _startable(self) -> list[Projection]:
         now, book = self.tenure.host.now(), self.state.book
-        if self not in self._feeders.runs and len(self._feeders.runs) >= self.tenure.host.concurrency:
+        if (
+            self not in self._feeders.runs
+            and len(self._feeders.runs) >= self.tenure.host.concurrency
+        ):
             return []
         return (
-            [] if self.tenure.is_stopping else [each for each in self._behind() if book.of(each.name).retry_at <= now]
+            []
+            if self.tenure.is_stopping
+            else [each for each in self._behind() if book.of(each.name).retry_at <= now]
         )
 
     async def _feed(self, projection: Projection, feed: _Feed, until: int) -> None:
-        tenure, journal, run, first = self.tenure, self.journal, self.tenure.run, feed.progress.count
+        tenure, journal, run, first = (
+            self.tenure,
+            self.journal,
+            self.tenure.run,
+            feed.progress.count,
+        )
         try:
             async with aclosing(self.unprojected(replace(feed.progress), until)) as source:
                 async for count, seq, at, event in source:
                     if feed.is_void or tenure.is_stopping or count > first + _CHECKPOINT_EVERY:
                         return
                     await tenure.confirm()
-                    change = Change(run.id, seq, event, at, run.definition.partition(":")[2], own_labels(run.labels))
+                    change = Change(
+                        run.id,
+                        seq,
+                        event,
+                        at,
+                        run.definition.partition(":")[2],
+                        own_labels(run.labels),
+                    )
                     body = partial(invoke, projection.handler, change)
-                    call = Call(f"{projection.name}:{seq}", "projection", projection.name, projection.policy, body)
+                    call = Call(
+                        f"{projection.name}:{seq}",
+                        "projection",
+                        projection.name,
+                        projection.policy,
+                        body,
+                    )
                     CURRENT.set(
                         CurrentCall(
-                            run.id, feed.progress.failures + 1, tenure.host, journal.context, journal.seed, call
+                            run.id,
+                            feed.progress.failures + 1,
+                            tenure.host,
+                            journal.context,
+                            journal.seed,
+                            call,
                         )
                     )
                     await _within(projection.policy.timeout, body)
@@ -169,4 +220,6 @@ async def _within(timeout: float | None, body: Callable[[], Awaitable[object]]) 
     except TimeoutError:
         if not limit.expired():
             raise
-        raise TimeoutError(f"The handler did not finish within its timeout of {timeout:g} s.") from None
+        raise TimeoutError(
+            f"The handler did not finish within its timeout of {timeout:g} s."
+        ) from None

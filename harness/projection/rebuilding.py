@@ -1,4 +1,7 @@
-"""Starting a projection over. Each run's holder does the feeding, so a rebuild keeps the order and survives a crash."""
+"""Starting a projection over.
+
+Each run's holder does the feeding, so a rebuild keeps the order and survives a crash.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -14,12 +17,14 @@ from harness.log.events import Reproject
 from harness.log.patience import patiently
 from harness.projection.definition import Projection
 from harness.status import Status
-from world import Bell, NotFound, Run, RunQuery, run_topic
+from world import NotFound, Run, RunQuery, WakeUp, run_topic
 
 _AT_ONCE = 32
 
 
-async def rebuild(host: Host, projection: Projection, progress: Callable[[int, int], None]) -> dict[str, str]:
+async def rebuild(
+    host: Host, projection: Projection, progress: Callable[[int, int], None]
+) -> dict[str, str]:
     runs = [run async for run in all_runs(host.world, RunQuery(projection.sources))]
     total, done, errors = len(runs), 0, dict[str, str]()
 
@@ -43,8 +48,12 @@ async def rebuild(host: Host, projection: Projection, progress: Callable[[int, i
 
 
 async def _rebuild_one(host: Host, name: str, run: Run) -> str | None:
-    fold, bell, target = getattr(host.definitions.get(run.definition), "fold", SESSION), Bell(), None
-    with host.world.hints.listen(run_topic(run.uid), bell.ring):
+    fold, wake_up, target = (
+        getattr(host.definitions.get(run.definition), "fold", SESSION),
+        WakeUp(),
+        None,
+    )
+    with host.world.hints.listen(run_topic(run.uid), wake_up.notify):
         place = await send(host, run, host.ids(), Reproject(name), None)
         while True:
             run = check_live(await patiently(partial(host.world.runs.get_by_uid, run.uid)))
@@ -55,4 +64,4 @@ async def _rebuild_one(host: Host, name: str, run: Run) -> str | None:
                 target = book.count if target is None else target
                 if book.of(name).count >= target or book.of(name).failures:
                     return book.of(name).error or None
-            await bell.wait(host.poll)
+            await wake_up.wait(host.poll)

@@ -18,7 +18,10 @@ MAX_RETRY_AFTER = 3600.0
 async def attempt(
     tenure: Tenure, call: Call, current: CurrentCall, failures: int, is_wanted: Callable[[], bool]
 ) -> Outcome:
-    """Run the body once. Raises only if the engine cancels it, or the lease is lost before it starts."""
+    """Run the body once.
+
+    Raises only if the engine cancels it, or the lease is lost before it starts.
+    """
     if tenure.lost or tenure.is_doubtful():
         await tenure.confirm()
     CURRENT.set(current)
@@ -65,11 +68,15 @@ def _is_cancelling() -> bool:
 def _log_failure(call: Call, current: CurrentCall, error: BaseException) -> None:
     """A tool's error goes to the model, so the application would not otherwise hear of it."""
     if call.kind in ("tool", "hook") and not isinstance(error, CallError | asyncio.CancelledError):
-        logger.warning("The %s %r raised in the run %r.", call.kind, call.name, current.run_id, exc_info=error)
+        logger.warning(
+            "The %s %r raised in the run %r.", call.kind, call.name, current.run_id, exc_info=error
+        )
 
 
 def unstorable(call: Call, error: Exception) -> Failure:
-    message = f"The {call.kind} {call.name!r} ran, but its result cannot be stored. {describe(error)}"
+    message = (
+        f"The {call.kind} {call.name!r} ran, but its result cannot be stored. {describe(error)}"
+    )
     return Failure(call.id, Unencodable.__name__, message)
 
 
@@ -87,7 +94,9 @@ def _failed(call: Call, error: BaseException, timed_out: bool, failures: int, no
         elif delay is not None and error.retry_after is not None:
             delay = max(delay, min(error.retry_after, MAX_RETRY_AFTER))
     elif isinstance(error, PossiblyRan) and delay is None:
-        return Uncertain(call.id, describe(error) or "it could not tell whether its effect happened")
+        return Uncertain(
+            call.id, describe(error) or "it could not tell whether its effect happened"
+        )
     else:
         failure = Failure(call.id, type(error).__name__, describe(error), traceback=frames(error))
     if delay is not None:

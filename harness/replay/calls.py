@@ -38,9 +38,13 @@ class Call:
 
 
 class CallError(Exception):
-    """Raised by the engine's own bodies, to say how a failure is recorded and whether it is retried."""
+    """Raised by the engine's own bodies, to say how a failure is recorded and whether it is
+    retried.
+    """
 
-    def __init__(self, error: str, message: str, *, retryable: bool = False, retry_after: float | None = None) -> None:
+    def __init__(
+        self, error: str, message: str, *, retryable: bool = False, retry_after: float | None = None
+    ) -> None:
         super().__init__(message)
         self.error = error
         self.retryable = retryable
@@ -75,7 +79,9 @@ class CurrentCall:
 
     @property
     def idempotency_key(self) -> str:
-        """The same on every attempt at this call, on any worker, and different for every other call."""
+        """The same on every attempt at this call, on any worker, and different for every other
+        call.
+        """
         return self._call.idempotency_key or digest([self._seed, self._call.id])
 
     @property
@@ -97,11 +103,16 @@ def current_call() -> CurrentCall:
     try:
         return CURRENT.get()
     except LookupError:
-        raise RuntimeError("current_call() works only inside a step or a tool that a Runtime is running.") from None
+        raise RuntimeError(
+            "current_call() works only inside a step or a tool that a Runtime is running."
+        ) from None
 
 
 async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Await an async function, or run a plain one in a thread. A cancelled thread cannot be stopped; it is left."""
+    """Await an async function, or run a plain one in a thread.
+
+    A cancelled thread cannot be stopped; it is left.
+    """
     if _is_async(function):
         return await function(*args, **kwargs)
     import anyio.to_thread
@@ -122,7 +133,9 @@ async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
     # No limit on threads: a body that queued for one could start long after its lease was checked.
     try:
-        await anyio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(math.inf))
+        await anyio.to_thread.run_sync(
+            run, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(math.inf)
+        )
     except asyncio.CancelledError:
         if not returned.cancel():
             returned.add_done_callback(_discard)
@@ -136,7 +149,9 @@ async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
 
 def _discard(returned: Future[object]) -> None:
-    """A plain wrapper of an async function returns a coroutine, which warns if it is neither awaited nor closed."""
+    """A plain wrapper of an async function returns a coroutine, which warns if it is neither
+    awaited nor closed.
+    """
     if inspect.iscoroutine(value := returned.result()):
         value.close()
 
@@ -152,7 +167,11 @@ def bound_body(
 ) -> Callable[[], Awaitable[Any]]:
     """A call's body. An attempt never sees what an earlier one did to the arguments."""
     if not policy.retries and policy.verify is None:
-        return partial(function, *args, **kwargs) if _is_async(function) else partial(invoke, function, *args, **kwargs)
+        return (
+            partial(function, *args, **kwargs)
+            if _is_async(function)
+            else partial(invoke, function, *args, **kwargs)
+        )
 
     def attempt() -> Awaitable[Any]:
         own_args, own_kwargs = copy.deepcopy((args, kwargs))
@@ -167,5 +186,7 @@ def custom_key(make: Callable[..., str] | None, /, *args: Any, **kwargs: Any) ->
         return None
     key = make(*args, **kwargs)
     if not isinstance(key, str) or not key:
-        raise Invalid(f"The idempotency_key= function must return a string that is not empty, not {key!r}.")
+        raise Invalid(
+            f"The idempotency_key= function must return a string that is not empty, not {key!r}."
+        )
     return key

@@ -1,10 +1,23 @@
-"""A workflow's owner and children, as a fold of its records. It needs no code, so it serves a blocked run too."""
+"""A workflow's owner and children, as a fold of its records.
+
+It needs no code, so it serves a blocked run too.
+"""
 
 import asyncio
 
 from harness.kin import effects
 from harness.log.codec import digest
-from harness.log.events import CancelRequested, Finished, ForkPoint, Intent, Record, Replied, Result, Retried, Started
+from harness.log.events import (
+    CancelRequested,
+    Finished,
+    ForkPoint,
+    Intent,
+    Record,
+    Replied,
+    Result,
+    Retried,
+    Started,
+)
 from harness.models import Usage
 from harness.models.messages import stored_usage
 from harness.replay.journal import Journal
@@ -49,14 +62,26 @@ class Family:
             self._leave_parent()
 
     def _leave_parent(self) -> None:
-        """The parent's children reply to the parent. Calls that were open there are made again, to new children."""
-        lost = "It belongs to the run that this one was forked from. Fork before it was started, or after it ended."
+        """The parent's children reply to the parent.
+
+        Calls that were open there are made again, to new children.
+        """
+        lost = (
+            "It belongs to the run that this one was forked from. Fork before it was started, or "
+            "after it ended."
+        )
         done = [token for token, has_result in self._asked.items() if has_result]
-        self.replies = {id: self.replies.get(id) or Replied(id, Status.FAILED, None, "Forked", lost) for id in done}
+        self.replies = {
+            id: self.replies.get(id) or Replied(id, Status.FAILED, None, "Forked", lost)
+            for id in done
+        }
         self._asked, self._children, self._usage = dict.fromkeys(done, True), {}, {}
 
     async def wind_up(self, journal: Journal, finished: Finished) -> None:
-        """Tell the owner, and pass a cancellation on. The run keeps its lease until then, so a crash repeats this."""
+        """Tell the owner, and pass a cancellation on.
+
+        The run keeps its lease until then, so a crash repeats this.
+        """
         host, run, reply_to = journal.tenure.host, journal.tenure.run, self.started.reply_to
         children = self._children if self._is_cancelled else {}
         if reply_to is None and not children:
@@ -67,4 +92,6 @@ class Family:
         if reply_to is not None:
             outcome = finished.status, finished.value, finished.error, finished.message
             usage = stored_usage(sum(self._usage.values(), Usage()))
-            await effects.reply(host, reply_to, Replied(reply_to[2], *outcome, usage), self._retries)
+            await effects.reply(
+                host, reply_to, Replied(reply_to[2], *outcome, usage), self._retries
+            )

@@ -1,8 +1,8 @@
 """Runs whose state is a pure fold of their records, and the snapshots that keep loading it short.
 
-A snapshot is an event, so a reader finds the right one for any seq, a fork's too, by reading backwards. One is written
-once the events since the last are many, and twice its size. So snapshots add at most half to the log, and a load reads
-no more than a few times the state.
+A snapshot is an event, so a reader finds the right one for any seq, a fork's too, by reading
+backwards. One is written once the events since the last are many, and twice its size. So snapshots
+add at most half to the log, and a load reads no more than a few times the state.
 """
 
 import dataclasses
@@ -47,7 +47,9 @@ class Fold(ABC, Generic[S]):
 
     def restore(self, snapshot: Snapshot) -> S | None:
         try:
-            return unpack(snapshot.state, self.classes) if snapshot.version == self.version else None
+            return (
+                unpack(snapshot.state, self.classes) if snapshot.version == self.version else None
+            )
         except (Diverged, Corrupt):
             return None
 
@@ -96,14 +98,28 @@ class FoldedProgram(Program, Generic[S]):
         cached = self.tenure.host.states.take(run.uid)
         if cached is not None and 0 <= run.last_seq - cached.seq <= SNAPSHOT_EVERY:
             self._loaded = loaded = cached
-            records = [entry.record for entry in await read_log(world, run, loaded.seq, run.last_seq, FOREVER)]
+            records = [
+                entry.record
+                for entry in await read_log(world, run, loaded.seq, run.last_seq, FOREVER)
+            ]
             # Another worker wrote these, and saw to their snapshots by its own count.
             loaded.size += 200 * len(records)
         else:
-            tail, loaded = await read_tail(world, run, run.last_seq, self._fold.restore, FOREVER), self._loaded
+            tail, loaded = (
+                await read_tail(world, run, run.last_seq, self._fold.restore, FOREVER),
+                self._loaded,
+            )
             if (snapshot := tail.snapshot) is not None:
-                loaded.state, loaded.seed, loaded.context = tail.state, snapshot.seed, snapshot.context
-                loaded.time, loaded.snapshot_size, loaded.trace = snapshot.at, tail.snapshot_size, snapshot.trace
+                loaded.state, loaded.seed, loaded.context = (
+                    tail.state,
+                    snapshot.seed,
+                    snapshot.context,
+                )
+                loaded.time, loaded.snapshot_size, loaded.trace = (
+                    snapshot.at,
+                    tail.snapshot_size,
+                    snapshot.trace,
+                )
             records, loaded.size = tail.records, tail.size
         journal.seed, journal.context, journal.log.time = loaded.seed, loaded.context, loaded.time
         journal.trace = loaded.trace
@@ -127,14 +143,22 @@ class FoldedProgram(Program, Generic[S]):
         before = journal.log.size
         try:
             snapshot = Snapshot(
-                self._fold.version, journal.seed, journal.context, pack(loaded.state, self._fold.classes), journal.trace
+                self._fold.version,
+                journal.seed,
+                journal.context,
+                pack(loaded.state, self._fold.classes),
+                journal.trace,
             )
             if not self._fold.is_exact and not _is_same(self._fold.restore(snapshot), loaded.state):
-                raise Unencodable("It does not come back the same. Use plain containers and annotated classes.")
+                raise Unencodable(
+                    "It does not come back the same. Use plain containers and annotated classes."
+                )
             journal.record(snapshot)
         except Unencodable as error:
             logger.warning(
-                "The state of %r gets no snapshot, so loading it reads its whole log. %s", self.tenure.run.id, error
+                "The state of %r gets no snapshot, so loading it reads its whole log. %s",
+                self.tenure.run.id,
+                error,
             )
             loaded.events = 0
         loaded.snapshot_size = journal.log.size - before
@@ -142,7 +166,11 @@ class FoldedProgram(Program, Generic[S]):
     def released(self) -> None:
         loaded, journal = self._loaded, self.journal
         if journal.is_settled:
-            loaded.seq, loaded.seed, loaded.context = journal.log.length, journal.seed, journal.context
+            loaded.seq, loaded.seed, loaded.context = (
+                journal.log.length,
+                journal.seed,
+                journal.context,
+            )
             loaded.time, loaded.size = journal.log.time, loaded.size + journal.log.size
             loaded.trace = journal.trace
             size = self._fold.weigh(loaded.state) or loaded.snapshot_size + loaded.size
@@ -165,5 +193,8 @@ def _is_same(copy: object, value: object) -> bool:
     if isinstance(value, list | tuple) and isinstance(copy, list | tuple):
         return len(copy) == len(value) and all(map(_is_same, copy, value))
     if dataclasses.is_dataclass(value):
-        return all(_is_same(getattr(copy, each.name), getattr(value, each.name)) for each in dataclasses.fields(value))
+        return all(
+            _is_same(getattr(copy, each.name), getattr(value, each.name))
+            for each in dataclasses.fields(value)
+        )
     return _is_same(vars(copy), vars(value)) if is_model(type(value)) else copy == value

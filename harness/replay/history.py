@@ -1,4 +1,6 @@
-"""The records that a workflow's code is fed: its ancestors' and its own, less what a retry took back."""
+"""The records that a workflow's code is fed: its ancestors' and its own, less what a retry took
+back.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -27,7 +29,10 @@ from world import Run, World
 class History:
     records: list[Record] = field(default_factory=list)
     salvaged: dict[str, Outcome] = field(default_factory=dict)
-    """The outcomes that a retry took back. The code gets them again if it makes those calls again."""
+    """The outcomes that a retry took back.
+
+    The code gets them again if it makes those calls again.
+    """
     intents: dict[str, Intent] = field(default_factory=dict)
     """The first intent of every call, including those that a retry took back."""
     checked: list[Checked] = field(default_factory=list)
@@ -60,11 +65,19 @@ def standing(entries: Sequence[Entry], salvaged: dict[str, Outcome]) -> list[Ent
             kept.append(entry)
             continue
         void = [each for each in kept if each.seq > retry.after]
-        never = {each.record.call for each in kept if isinstance(each.record, Intent) and each.record.replay == "never"}
+        never = {
+            each.record.call
+            for each in kept
+            if isinstance(each.record, Intent) and each.record.replay == "never"
+        }
         _salvage([each.record for each in void], never, salvaged)
         salvaged.pop(retry.call or "", None)
         messages = [each for each in void if isinstance(each.record, Signal | Replied)]
-        if messages and isinstance(first := messages[0].record, Replied) and first.token == retry.call:
+        if (
+            messages
+            and isinstance(first := messages[0].record, Replied)
+            and first.token == retry.call
+        ):
             # The run died of this child's failure, and now waits for the child's own retry.
             del messages[0]
         kept = [*(each for each in kept if each.seq <= retry.after), entry, *messages]

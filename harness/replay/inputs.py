@@ -96,7 +96,9 @@ class Inputs:
             self._write(Checked(key, is_changed=True, value=exact))
         return unpack(exact, classes)
 
-    def _unless_it_varies(self, value: Any, tree: Packed, classes: Classes, error: Unencodable) -> Any:
+    def _unless_it_varies(
+        self, value: Any, tree: Packed, classes: Classes, error: Unencodable
+    ) -> Any:
         """A value that cannot be stored, such as a URL or a secret, is made anew at each replay."""
         if tree is not None and validate(unpack(tree, classes), classes) == value:
             return value

@@ -1,11 +1,13 @@
 """The effect journal: the one way in which steps, model calls and tool calls get to run.
 
-A program asks for calls, and is handed every record, stored or new, through one function. So a replay is no separate
-mode: it is the same records in the same order. A call goes through
+A program asks for calls, and is handed every record, stored or new, through one function. So a
+replay is no separate mode: it is the same records in the same order. A call goes through
 
-    request -> begin (its intent is recorded) -> the commit -> launch (its body starts) -> collect (its outcome)
+request -> begin (its intent is recorded) -> the commit -> launch (its body starts) -> collect (its
+outcome)
 
-and an outcome is handed over before it is stored, so that it shares a commit with the intent that follows from it.
+and an outcome is handed over before it is stored, so that it shares a commit with the intent that
+follows from it.
 """
 
 import asyncio
@@ -51,7 +53,10 @@ class Journal:
         self.trace: list[str] | None = None
         self.spans = tenure.host.telemetry and tenure.host.telemetry._spans(self)
         self._awaited: dict[str, Call] = {}
-        """Requested, and without a final outcome. Each is also in `_grounded`, `_begun` or `_flying`."""
+        """Requested, and without a final outcome.
+
+        Each is also in `_grounded`, `_begun` or `_flying`.
+        """
         self._grounded: dict[str, Call] = {}
         self._begun: list[Call] = []
         self._flying: dict[str, asyncio.Task[None]] = {}
@@ -60,7 +65,10 @@ class Journal:
         self._attempts: dict[str, Attempts] = {}
         """Every call with an intent and no final outcome, awaited or not."""
         self._unwinding: set[str] = set()
-        """Cancelled steps whose bodies have yet to end. No other call may overtake their clean-up."""
+        """Cancelled steps whose bodies have yet to end.
+
+        No other call may overtake their clean-up.
+        """
         self._unannounced: list[str] = []
         self._is_aborted = False
 
@@ -90,15 +98,22 @@ class Journal:
 
     def is_stopping(self, call_id: str) -> bool:
         """Whether a call that was withdrawn has yet to get its outcome."""
-        return call_id not in self._awaited and (call_id in self._flying or call_id in self._withdrawn)
+        return call_id not in self._awaited and (
+            call_id in self._flying or call_id in self._withdrawn
+        )
 
     @property
     def is_settled(self) -> bool:
-        """No call has an intent without an outcome, so the journal holds nothing that a snapshot would lose."""
+        """No call has an intent without an outcome, so the journal holds nothing that a snapshot
+        would lose.
+        """
         return not self._attempts
 
     def withdraw(self, call_id: str, *, interrupt: bool = True) -> None:
-        """Stop waiting for a call. It does not start, or start again; a body in flight is cancelled or left to end."""
+        """Stop waiting for a call.
+
+        It does not start, or start again; a body in flight is cancelled or left to end.
+        """
         if (call := self._awaited.pop(call_id, None)) is not None:
             self._grounded.pop(call_id, None)
             if call_id in self._attempts and (interrupt or call_id not in self._flying):
@@ -119,7 +134,9 @@ class Journal:
         """When the first call that waits to start may do so."""
         if not self._grounded or self._unwinding:
             return None
-        return min(self._attempts[id].retry_at if id in self._attempts else 0 for id in self._grounded)
+        return min(
+            self._attempts[id].retry_at if id in self._attempts else 0 for id in self._grounded
+        )
 
     def apply(self, record: Record) -> None:
         if record.at > self.log.time:
@@ -172,7 +189,9 @@ class Journal:
                 if call.id in self._awaited:
                     self._grounded[call.id] = call
                     continue
-                outcome = Failure(call.id, "Cancelled", "It was cancelled, and did not take effect.")
+                outcome = Failure(
+                    call.id, "Cancelled", "It was cancelled, and did not take effect."
+                )
             if isinstance(outcome, Failure) and outcome.retry_at is not None:
                 if call.id in self._awaited:
                     self._grounded[call.id] = call
@@ -186,7 +205,8 @@ class Journal:
     def settle(self) -> bool:
         """Close one call that must not run, or run again, and say whether there was one.
 
-        One at a time, and ahead of any start, because the code may answer one outcome by withdrawing other calls.
+        One at a time, and ahead of any start, because the code may answer one outcome by
+        withdrawing other calls.
         """
         while self._withdrawn:
             call_id, call = self._withdrawn.popitem()
@@ -198,7 +218,9 @@ class Journal:
             # Behind the task's first turn: one that is cancelled before it would never report back.
             asyncio.get_running_loop().call_soon(self._flying[call_id].cancel)
         for call in self._grounded.values():
-            if call.id in self._attempts and (outcome := settle(self._attempts[call.id], call.policy)):
+            if call.id in self._attempts and (
+                outcome := settle(self._attempts[call.id], call.policy)
+            ):
                 self._close(call, outcome)
                 return True
         return False
@@ -210,12 +232,16 @@ class Journal:
                 describe_span(outcome)
         if is_verifiable(call, outcome):
             self._grounded.pop(call.id, None)
-            self._flying[call.id] = asyncio.create_task(self._fly(call, self._attempts[call.id], outcome))
+            self._flying[call.id] = asyncio.create_task(
+                self._fly(call, self._attempts[call.id], outcome)
+            )
         else:
             self.record(outcome)
 
     async def pass_results(self) -> None:
-        """Under crash points, store outcomes on their own, so that a test can stop between one and the next intent."""
+        """Under crash points, store outcomes on their own, so that a test can stop between one and
+        the next intent.
+        """
         if self._unannounced:
             await self.log.commit()
             names, self._unannounced = self._unannounced, []
@@ -235,8 +261,12 @@ class Journal:
                 self.spans.begin()
             del self._grounded[call.id]
             self._begun.append(call)
-            number, arguments = (attempts.intent.attempt + 1, None) if attempts else (1, call.arguments)
-            self.record(Intent(call.id, call.kind, call.name, call.policy.replay, number, arguments))
+            number, arguments = (
+                (attempts.intent.attempt + 1, None) if attempts else (1, call.arguments)
+            )
+            self.record(
+                Intent(call.id, call.kind, call.name, call.policy.replay, number, arguments)
+            )
 
     def launch(self) -> None:
         """Start the bodies of the calls that were begun. Their intents must be stored by now."""
@@ -248,15 +278,20 @@ class Journal:
             )
 
     async def land_all(self) -> None:
-        """Let the bodies in flight end, and queue their outcomes for the log without handing them over."""
+        """Let the bodies in flight end, and queue their outcomes for the log without handing them
+        over.
+        """
         self.deliver = _ignore
         while self._flying:
-            await self.tenure.bell.wait()
+            await self.tenure.wake_up.wait()
             self.tenure.check()
             self.collect()
 
     def abort(self) -> list[asyncio.Task[None]]:
-        """Cancel the bodies in flight and return their tasks. Their intents stay open, for the next holder."""
+        """Cancel the bodies in flight and return their tasks.
+
+        Their intents stay open, for the next holder.
+        """
         self._is_aborted, self.deliver = True, _ignore
         for task in self._flying.values():
             task.cancel()
@@ -268,22 +303,33 @@ class Journal:
             describe_span(self._landed[-1][1])
 
     async def _fly(self, call: Call, attempts: Attempts, doubt: Outcome | None = None) -> None:
-        """Run the body, unless there is already an outcome in `doubt`, and verify an outcome that is in doubt."""
+        """Run the body, unless there is already an outcome in `doubt`, and verify an outcome that
+        is in doubt.
+        """
         tenure, verdict = self.tenure, None
-        current = CurrentCall(tenure.run.id, attempts.intent.attempt, tenure.host, self.context, self.seed, call)
+        current = CurrentCall(
+            tenure.run.id, attempts.intent.attempt, tenure.host, self.context, self.seed, call
+        )
         is_wanted = partial(self._is_wanted, call.id)
         try:
-            outcome: Outcome | None = doubt or await attempt(tenure, call, current, attempts.failures, is_wanted)
+            outcome: Outcome | None = doubt or await attempt(
+                tenure, call, current, attempts.failures, is_wanted
+            )
         except (Exception, asyncio.CancelledError) as error:
             outcome = self._interrupted(call, error)
             if call.id in self._unwinding and not self._is_aborted:
                 await current._wait_for_threads(call.policy.timeout)
-        if call.verify is not None and outcome is not None and is_verifiable(call, outcome) and not self._is_aborted:
+        if (
+            call.verify is not None
+            and outcome is not None
+            and is_verifiable(call, outcome)
+            and not self._is_aborted
+        ):
             # A thread that was left behind may still have its effect.
             may_rerun = attempts.intent.attempt < MAX_CRASHES and not current._has_threads
             outcome, verdict = await verify(call, current, outcome, may_rerun)
         self._landed.append((call, outcome, verdict))
-        tenure.bell.ring()
+        tenure.wake_up.notify()
 
     def _is_wanted(self, call_id: str) -> bool:
         """False once the journal may have cancelled the body."""

@@ -1,6 +1,8 @@
-"""A private event loop for one workflow: a queue of callbacks, and timers that fire only when told to.
+"""A private event loop for one workflow: a queue of callbacks, and timers that fire only when told
+to.
 
-It has no selector and no clock of its own, so what its tasks do depends only on what is fed to it and in what order.
+It has no selector and no clock of its own, so what its tasks do depends only on what is fed to it
+and in what order.
 """
 
 import asyncio
@@ -22,12 +24,16 @@ MAX_CALLBACKS = 1_000_000
 _DISCARD_ROUNDS = 10_000
 """Each round unwinds one `await` of clean-up code in each task."""
 
-# Since Python 3.14 the current task belongs to the thread, not to the loop, so ours has to step aside.
+# Since Python 3.14 the current task belongs to the thread, not to the loop, so ours has to step
+# aside.
 _enter_task, _leave_task = asyncio.tasks._enter_task, asyncio.tasks._leave_task
 
 
 class _Task(asyncio.Task[Any]):
-    """Task groups and `asyncio.wait` keep tasks in sets. A hash that replays makes the order of those sets replay."""
+    """Task groups and `asyncio.wait` keep tasks in sets.
+
+    A hash that replays makes the order of those sets replay.
+    """
 
     def __init__(self, number: int, coroutine: Coroutine[Any, Any, Any], **options: Any) -> None:
         self._number = number
@@ -70,7 +76,11 @@ class PrivateLoop(asyncio.AbstractEventLoop):
         ready = self._ready
         if not ready:
             return
-        outer, task, hooks = self._outer, asyncio.current_task(self._outer), sys.get_asyncgen_hooks()
+        outer, task, hooks = (
+            self._outer,
+            asyncio.current_task(self._outer),
+            sys.get_asyncgen_hooks(),
+        )
         assert task is not None
         _leave_task(outer, task)
         asyncio._set_running_loop(self)
@@ -85,7 +95,9 @@ class PrivateLoop(asyncio.AbstractEventLoop):
                         handle._run()
                 except SystemExit:
                     continue  # The task that raised it has failed with it. The worker goes on.
-            raise NotReplayable("The workflow spins without waiting for a step, a timer or a signal.")
+            raise NotReplayable(
+                "The workflow spins without waiting for a step, a timer or a signal."
+            )
         finally:
             sys.set_asyncgen_hooks(*hooks)
             asyncio._set_running_loop(outer)
@@ -98,12 +110,17 @@ class PrivateLoop(asyncio.AbstractEventLoop):
         return self._timers[0][0] if self._timers else None
 
     def fire(self, due: int) -> bool:
-        """Queue the callback of the first timer that is set for `due`, and say whether there was one."""
+        """Queue the callback of the first timer that is set for `due`, and say whether there was
+        one.
+        """
         if self.next_timer() == due:
             self._ready.append(heapq.heappop(self._timers)[2])
             return True
         # A newer version of the code can have earlier timers, which the log never saw.
-        timer = min((timer for timer in self._timers if timer[0] == due and not timer[2].cancelled()), default=None)
+        timer = min(
+            (timer for timer in self._timers if timer[0] == due and not timer[2].cancelled()),
+            default=None,
+        )
         if timer is None:
             return False
         self._timers.remove(timer)
@@ -112,7 +129,9 @@ class PrivateLoop(asyncio.AbstractEventLoop):
         return True
 
     def discard(self) -> None:
-        """Unwind every task, so that none is left for the garbage collector to finish on the real loop."""
+        """Unwind every task, so that none is left for the garbage collector to finish on the real
+        loop.
+        """
         self._discarding = True
         for _ in range(_DISCARD_ROUNDS):
             for task in list(self._tasks):
@@ -124,7 +143,10 @@ class PrivateLoop(asyncio.AbstractEventLoop):
             if not self._tasks:
                 break
         if self._tasks:
-            logger.warning("Workflow code goes on however often it is cancelled, so its memory cannot be freed.")
+            logger.warning(
+                "Workflow code goes on however often it is cancelled, so its memory cannot be "
+                "freed."
+            )
             _keep_forever(list(self._tasks))
         # Without the cycle, the run's memory is freed at once and not by the garbage collector.
         self._closed, self.owner = True, None
@@ -140,18 +162,28 @@ class PrivateLoop(asyncio.AbstractEventLoop):
     def time(self) -> float:
         return self.now / 1000
 
-    def call_soon(self, callback: Callable[..., object], *args: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override]
+    def call_soon(
+        self, callback: Callable[..., object], *args: Any, context: Context | None = None
+    ) -> asyncio.Handle:  # type: ignore[override]
         handle = asyncio.Handle(callback, args, self, context)
         self._ready.append(handle)
         return handle
 
     def call_later(  # type: ignore[override]
-        self, delay: float, callback: Callable[..., object], *args: Any, context: Context | None = None
+        self,
+        delay: float,
+        callback: Callable[..., object],
+        *args: Any,
+        context: Context | None = None,
     ) -> asyncio.TimerHandle:
         return self.call_at(self.time() + delay, callback, *args, context=context)
 
     def call_at(  # type: ignore[override]
-        self, when: float, callback: Callable[..., object], *args: Any, context: Context | None = None
+        self,
+        when: float,
+        callback: Callable[..., object],
+        *args: Any,
+        context: Context | None = None,
     ) -> asyncio.TimerHandle:
         due = math.inf if when > 1e12 else max(round(max(when, 0) * 1000), self.now + 1)
         handle = asyncio.TimerHandle(when, callback, args, self, context)
@@ -184,11 +216,16 @@ class PrivateLoop(asyncio.AbstractEventLoop):
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         if not self._discarding:
-            logger.warning("In workflow code: %s", context.get("message"), exc_info=context.get("exception"))
+            logger.warning(
+                "In workflow code: %s", context.get("message"), exc_info=context.get("exception")
+            )
 
 
 def _keep_forever(tasks: object) -> None:
-    """Finalising a task would resume its code with no journal, and run its steps for real. A global ends at exit."""
+    """Finalising a task would resume its code with no journal, and run its steps for real.
+
+    A global ends at exit.
+    """
     import ctypes
 
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(tasks))
@@ -196,11 +233,15 @@ def _keep_forever(tasks: object) -> None:
 
 def refuse_workflow_code() -> None:
     if type(asyncio._get_running_loop()) is PrivateLoop:
-        raise NotReplayable("Workflow code cannot use a Runtime or its handles. Move that work into a @step.")
+        raise NotReplayable(
+            "Workflow code cannot use a Runtime or its handles. Move that work into a @step."
+        )
 
 
 def _refuse(*args: object, **kwargs: object) -> NoReturn:
-    raise NotReplayable("Workflow code cannot use threads, sockets or processes. Move that work into a @step.")
+    raise NotReplayable(
+        "Workflow code cannot use threads, sockets or processes. Move that work into a @step."
+    )
 
 
 for _name, _method in vars(asyncio.AbstractEventLoop).items():

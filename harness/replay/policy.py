@@ -36,12 +36,16 @@ class Policy:
         if type(retries) is not int or retries < 0:
             raise Invalid(f"retries= must be a whole number from 0 up, not {retries!r}.")
         if retries and replay == "never":
-            raise Invalid('A "never" call starts at most once, so it cannot have retries=. Set replay="safe" if it is.')
+            raise Invalid(
+                'A "never" call starts at most once, so it cannot have retries=. Set replay="safe" if it is.'
+            )
         limit = None if timeout is None else positive_seconds("timeout=", timeout)
         return cls(replay, retries, positive_seconds("backoff=", backoff), limit, verify)
 
     def delay(self, failures: int) -> float | None:
-        """Seconds until the next attempt after this many have failed, or None if there is to be none."""
+        """Seconds until the next attempt after this many have failed, or None if there is to be
+        none.
+        """
         if failures > self.retries:
             return None
         return min(self.backoff * 2.0 ** min(failures - 1, 60), max(MAX_BACKOFF, self.backoff))

@@ -1,4 +1,7 @@
-"""Time, chance, signals and versioning for workflow code. Each gives on replay what it gave the first time."""
+"""Time, chance, signals and versioning for workflow code.
+
+Each gives on replay what it gave the first time.
+"""
 
 import asyncio
 from collections.abc import Awaitable
@@ -17,7 +20,9 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 
 def current_program(function: str) -> WorkflowProgram:
     if (program := running_workflow()) is None:
-        raise RuntimeError(f"{function}() works only in the code of a @workflow, not in a step, a tool or outside.")
+        raise RuntimeError(
+            f"{function}() works only in the code of a @workflow, not in a step, a tool or outside."
+        )
     return program
 
 
@@ -37,12 +42,17 @@ async def wait_for_signal(name: str, *, timeout: Duration | None = None, type: A
     check_name("signal's name", name)
     classes = program.classes_for(Any if type is None else type)
     # Never 0, which would time out ahead of a signal that is there already.
-    async with asyncio.timeout(None if timeout is None else max(seconds("timeout=", timeout), 0.001)):
+    async with asyncio.timeout(
+        None if timeout is None else max(seconds("timeout=", timeout), 0.001)
+    ):
         return await program.signal(name, classes)
 
 
 async def race(*contenders: Awaitable[T]) -> T:
-    """The result or the error of the first to end. The others are cancelled, and have unwound when this returns."""
+    """The result or the error of the first to end.
+
+    The others are cancelled, and have unwound when this returns.
+    """
     current_program("race")
     if not contenders:
         raise Invalid("race() needs at least one thing to wait for.")
@@ -58,7 +68,10 @@ async def race(*contenders: Awaitable[T]) -> T:
 
 
 def now() -> datetime:
-    """The time, in UTC, of the latest thing that the workflow was woken by. It stands still between two awaits."""
+    """The time, in UTC, of the latest thing that the workflow was woken by.
+
+    It stands still between two awaits.
+    """
     return _EPOCH + timedelta(milliseconds=current_program("now").loop.now)
 
 
@@ -72,6 +85,8 @@ def uuid() -> UUID:
 
 
 def patched(name: str) -> bool:
-    """False for a run that had passed this point before the patch was deployed, and True for all others."""
+    """False for a run that had passed this point before the patch was deployed, and True for all
+    others.
+    """
     check_name("patch's name", name)
     return current_program("patched").patched(name)

@@ -31,7 +31,10 @@ class Program(ABC):
 
     @abstractmethod
     async def load(self) -> None:
-        """Take in what is stored, the ancestors' part included. Starts nothing and writes nothing."""
+        """Take in what is stored, the ancestors' part included.
+
+        Starts nothing and writes nothing.
+        """
 
     @abstractmethod
     def apply(self, record: Record) -> None:
@@ -39,7 +42,10 @@ class Program(ABC):
 
     @abstractmethod
     async def advance(self) -> None:
-        """Act on the present state: request calls, and record what follows. Called only after the whole replay."""
+        """Act on the present state: request calls, and record what follows.
+
+        Called only after the whole replay.
+        """
 
     @property
     def is_busy(self) -> bool:
@@ -57,7 +63,10 @@ class Program(ABC):
         return None
 
     def chore_due(self) -> int | None:
-        """When `before_rest` next has something to do. A run that is at work is not woken for it."""
+        """When `before_rest` next has something to do.
+
+        A run that is at work is not woken for it.
+        """
         return None
 
     def fire(self, until: int) -> bool:
@@ -87,7 +96,8 @@ class Definition(ABC):
     concurrency: int | None = None
     """How many of its runs one worker executes at once."""
     has_own_slots: ClassVar[bool] = False
-    """Its runs do not compete with others for slots, because calls that hold slots wait for them."""
+    """Its runs do not compete with others for slots, because calls that hold slots wait for them.
+    """
 
     @abstractmethod
     def program(self, journal: Journal) -> Program: ...
@@ -103,7 +113,10 @@ def optional_count(what: str, count: int | None, least: int = 1) -> int | None:
 
 
 def stored_name(kind: str, name: str) -> str:
-    """The definition name in the World. With the kind in it, no worker takes a session for a workflow."""
+    """The definition name in the World.
+
+    With the kind in it, no worker takes a session for a workflow.
+    """
     check_name(f"{kind}'s name", name)
     if len(name) > MAX_NAME // 2:
         raise Invalid(f"The {kind}'s name has {len(name)} characters; it can have {MAX_NAME // 2}.")

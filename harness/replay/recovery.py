@@ -49,5 +49,9 @@ def settle(attempts: Attempts, policy: Policy) -> Outcome | None:
             return Failure(intent.call, failure.error, failure.message)
         return Uncertain(intent.call, "its worker stopped before a result was stored")
     if failure is None and intent.attempt - attempts.failures >= MAX_CRASHES:
-        return Failure(intent.call, "TooManyCrashes", f"Its worker stopped in the middle of it {MAX_CRASHES} times.")
+        return Failure(
+            intent.call,
+            "TooManyCrashes",
+            f"Its worker stopped in the middle of it {MAX_CRASHES} times.",
+        )
     return None

@@ -21,10 +21,17 @@ T = TypeVar("T")
 
 
 class Step(Generic[P, T]):
-    """Await it in a workflow. Anywhere else, such as in a test or inside another step, it is an ordinary call."""
+    """Await it in a workflow.
+
+    Anywhere else, such as in a test or inside another step, it is an ordinary call.
+    """
 
     def __init__(
-        self, function: Callable[..., Any], name: str | None, policy: Policy, key: Callable[..., str] | None
+        self,
+        function: Callable[..., Any],
+        name: str | None,
+        policy: Policy,
+        key: Callable[..., str] | None,
     ) -> None:
         self.name = function_name("step", function, name)
         self._function = function
@@ -69,7 +76,9 @@ class Step(Generic[P, T]):
         try:
             arguments = pack_call(self._by_name(args, kwargs))
         except Unencodable as error:
-            raise Unencodable(f"The arguments of the step {self.name!r} cannot be stored. {error}") from None
+            raise Unencodable(
+                f"The arguments of the step {self.name!r} cannot be stored. {error}"
+            ) from None
         identity = f"{self.name}:{digest(arguments) if key is None else '=' + key}"
         if kwargs or not _IMMUTABLE.issuperset(map(type, args)):
             # A body that changed the workflow's own objects would do so live and not on replay.
@@ -81,7 +90,9 @@ class Step(Generic[P, T]):
             self._policy,
             bound_body(self._function, self._policy, args, kwargs),
             arguments,
-            None if self._idempotency_key is None else custom_key(self._idempotency_key, *args, **kwargs),
+            None
+            if self._idempotency_key is None
+            else custom_key(self._idempotency_key, *args, **kwargs),
             self._policy.verify and bound_body(self._policy.verify, self._policy, args, kwargs),
             returns=self._returns,
         )
@@ -128,10 +139,10 @@ def step(
 ) -> Any:
     """Make a function a step. Once its result is stored it never runs again.
 
-    If its worker dies first, a `never` step raises `PossiblyRan` in the workflow, and a `safe` step runs again with the
-    same idempotency key. `retries` are for a `safe` step that raises or times out; they wait `backoff` seconds,
-    doubling. `verify` is asked, with the same arguments, whenever the step possibly ran.
-    A plain `def` runs in a thread.
+    If its worker dies first, a `never` step raises `PossiblyRan` in the workflow, and a `safe` step
+    runs again with the same idempotency key. `retries` are for a `safe` step that raises or times
+    out; they wait `backoff` seconds, doubling. `verify` is asked, with the same arguments, whenever
+    the step possibly ran. A plain `def` runs in a thread.
     """
     policy = Policy.checked(replay, retries, backoff, timeout, verify)
 
@@ -144,7 +155,9 @@ def step(
 def function_name(kind: str, function: object, given: str | None) -> str:
     """The name that a decorated function goes by in the log."""
     if not callable(function):
-        raise Invalid(f"@{kind} goes on a function, and takes its options by keyword; it got {function!r}.")
+        raise Invalid(
+            f"@{kind} goes on a function, and takes its options by keyword; it got {function!r}."
+        )
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise Invalid(f"A {kind} returns one value, so {function!r} cannot be a generator.")
     name = given

@@ -23,7 +23,10 @@ class Ran:
 
 @dataclass(frozen=True, slots=True)
 class NotRun:
-    """The effect did not happen and no longer can. The call runs again, with the same idempotency key."""
+    """The effect did not happen and no longer can.
+
+    The call runs again, with the same idempotency key.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +41,9 @@ def is_verifiable(call: Call, outcome: Outcome) -> bool:
     )
 
 
-async def verify(call: Call, current: CurrentCall, doubt: Outcome, may_rerun: bool) -> tuple[Outcome | None, str]:
+async def verify(
+    call: Call, current: CurrentCall, doubt: Outcome, may_rerun: bool
+) -> tuple[Outcome | None, str]:
     """The call's outcome, or None if it had no effect, and the verdict for the log."""
     assert call.verify is not None
     CURRENT.set(current)
@@ -46,13 +51,20 @@ async def verify(call: Call, current: CurrentCall, doubt: Outcome, may_rerun: bo
         async with asyncio.timeout(max(call.policy.timeout or 0, VERIFY_SECONDS)):
             answer = await call.verify()
         if not isinstance(answer, Ran | NotRun | Unknown):
-            raise TypeError(f"It returned a {type(answer).__name__}, not Ran(value), NotRun() or Unknown().")
+            raise TypeError(
+                f"It returned a {type(answer).__name__}, not Ran(value), NotRun() or Unknown()."
+            )
     except asyncio.CancelledError:
         return doubt, "unknown"
     except BaseException as error:
         if is_from_outside(error):
             raise
-        logger.warning("verify= of %r in the run %r counts as unknown. %s", call.name, current.run_id, summarise(error))
+        logger.warning(
+            "verify= of %r in the run %r counts as unknown. %s",
+            call.name,
+            current.run_id,
+            summarise(error),
+        )
         return doubt, "unknown"
     if isinstance(answer, Ran):
         try:

@@ -1,4 +1,7 @@
-"""A workflow's code, fed its records one at a time. After each it runs until it is idle, live and on replay alike."""
+"""A workflow's code, fed its records one at a time.
+
+After each it runs until it is idle, live and on replay alike.
+"""
 
 import asyncio
 import itertools
@@ -58,7 +61,9 @@ Entrance = Callable[[Packed, Inputs], Callable[[], Coroutine[Any, Any, Any]]]
 """Takes the stored arguments, and gives the function that runs the workflow on them."""
 
 _PROGRESS = (Intent, Outcome, TimerFired, Parked, Signal, Replied, CancelRequested)
-"""While one of these is still to be replayed, an earlier execution has been past the point that the code is at."""
+"""While one of these is still to be replayed, an earlier execution has been past the point that the
+code is at.
+"""
 
 _ACTIONS = (Intent, Outcome, TimerFired, Parked)
 """Those of them that an earlier execution wrote because of what its code had been handed."""
@@ -96,7 +101,10 @@ class WorkflowProgram(Program):
         self._occurrences: dict[str, int] = {}
         self._callers: dict[str, tuple[asyncio.Future[Any], Call]] = {}
         self._intents: dict[str, Intent] = {}
-        """Each call's first, while there is a replay to match. Those that a retry took back are here too."""
+        """Each call's first, while there is a replay to match.
+
+        Those that a retry took back are here too.
+        """
         self._adopted: set[str] = set()
         self._unreplayed_actions = 0
         self.inputs = Inputs(self._write, lambda: self._unreplayed_actions > 0)
@@ -148,14 +156,22 @@ class WorkflowProgram(Program):
     async def message(
         self, name: str, arguments: dict[str, Packed], body: Callable[[str], Awaitable[object]]
     ) -> tuple[str, Any]:
-        """An idempotent effect on another run. Gives the call's id, which its body is handed, and its result."""
+        """An idempotent effect on another run.
+
+        Gives the call's id, which its body is handed, and its result.
+        """
         id = self.call_id(f"{name}:{digest(arguments)}")
-        call = Call(id, "message", name, Policy("safe"), lambda: body(current_call()._call.id), arguments)
+        call = Call(
+            id, "message", name, Policy("safe"), lambda: body(current_call()._call.id), arguments
+        )
         result = await self.call(call)
         return call.id, result
 
     def decode(self, key: str, tree: Packed, classes: Classes) -> Awaitable[Any]:
-        """Rebuild a child's result. If its classes no longer fit, the run is blocked: the code is not told."""
+        """Rebuild a child's result.
+
+        If its classes no longer fit, the run is blocked: the code is not told.
+        """
         future = self.loop.create_future()
         try:
             future.set_result(self.inputs.decode(key, tree, classes))
@@ -184,7 +200,11 @@ class WorkflowProgram(Program):
 
     async def load(self) -> None:
         history = await read_history(self.journal.tenure.host.world, self.journal.tenure.run)
-        self._history, self._salvaged, self._intents = history.records, history.salvaged, history.intents
+        self._history, self._salvaged, self._intents = (
+            history.records,
+            history.salvaged,
+            history.intents,
+        )
         for checked in history.checked:
             self.inputs.remember(checked)
         for record in self._history:
@@ -226,7 +246,9 @@ class WorkflowProgram(Program):
                 self._signals.setdefault(record.name, deque()).append(sent)
             case TimerFired():
                 if not self.loop.fire(record.due):
-                    raise self._diverged("the end of a sleep or a timeout that the code has not set")
+                    raise self._diverged(
+                        "the end of a sleep or a timeout that the code has not set"
+                    )
             case CancelRequested() if self._main is not None and not self._cancel_requested:
                 self._cancel_requested = True
                 self._main.cancel()
@@ -247,11 +269,12 @@ class WorkflowProgram(Program):
             self.journal.record(replace(self._salvaged.pop(known)))
         if not (self._callers or self._is_over() or self._is_waiting()):
             self._fault = NotReplayable(
-                "The workflow waits for something that is not a step, a timer or a signal, such as a thread or a "
-                "future of another event loop. Move that work into a @step."
+                "The workflow waits for something that is not a step, a timer or a signal, such "
+                "as a thread or a future of another event loop. Move that work into a @step."
             )
         if self._main.done() or self._fault:
-            # Calls that the code left behind start no more, but one in flight ends: cutting it short helps nobody.
+            # Calls that the code left behind start no more, but one in flight ends: cutting it
+            # short helps nobody.
             self._closed = True
             for call_id in self._callers:
                 self.journal.withdraw(call_id, interrupt=False)
@@ -309,14 +332,17 @@ class WorkflowProgram(Program):
         self._seed = started.seed
         # Apart from other runs' numbers, since asyncio keeps all tasks of the process in one set.
         self.loop.task_numbers = itertools.count(int(digest(started.seed)[:10], 16))
-        self._main = self.loop.create_task(self._entrance(started.arguments, self.inputs)(), context=copy_context())
+        self._main = self.loop.create_task(
+            self._entrance(started.arguments, self.inputs)(), context=copy_context()
+        )
 
     def _answer(self, outcome: Outcome) -> bool:
         """Hand a final outcome to the code that awaits it, and say whether any did."""
         if isinstance(outcome, Failure) and outcome.retry_at is not None:
             return False
         if outcome.call not in self._callers:
-            # A salvaged outcome has no intent ahead of it, at which its call would have been matched.
+            # A salvaged outcome has no intent ahead of it, at which its call would have been
+            # matched.
             is_salvaged = not self.journal.has_started(outcome.call)
             if not (is_salvaged and self._adopt(outcome.call)):
                 return False
@@ -324,7 +350,9 @@ class WorkflowProgram(Program):
         if isinstance(outcome, Abandoned):
             if self._is_over():
                 return False
-            raise self._diverged(f"that the code stopped waiting for {_show(call.name, call.arguments)}")
+            raise self._diverged(
+                f"that the code stopped waiting for {_show(call.name, call.arguments)}"
+            )
         if isinstance(outcome, Result):
             future.set_result(self.inputs.decode(f"result:{call.id}", outcome.value, call.returns))
         else:
@@ -353,7 +381,10 @@ class WorkflowProgram(Program):
         return False
 
     def _run(self) -> None:
-        """Run until idle. Signals go in one at a time too, so the loser of a race between two does not eat one."""
+        """Run until idle.
+
+        Signals go in one at a time too, so the loser of a race between two does not eat one.
+        """
         try:
             while not self._is_over():
                 self.loop.run_until_idle()
@@ -370,7 +401,9 @@ class WorkflowProgram(Program):
         for name in self._awaited_signals():
             for listener in self._listeners[name]:
                 queue = self._signals.get(name, ())
-                sent = next((each for each in queue if listener[1].annotation not in each.misfits), None)
+                sent = next(
+                    (each for each in queue if listener[1].annotation not in each.misfits), None
+                )
                 if sent is not None:
                     offers.append((sent, listener))
         if not offers:
@@ -400,12 +433,16 @@ class WorkflowProgram(Program):
     def _write(self, record: Record) -> None:
         """Add a record that the code itself causes, and that is read back ahead of a replay."""
         if isinstance(record, Checked) and record.error:
-            logger.warning("The run %r passes over a signal. %s", self.journal.tenure.run.id, record.error)
+            logger.warning(
+                "The run %r passes over a signal. %s", self.journal.tenure.run.id, record.error
+            )
         if not self._closed:
             self.journal.log.add(record)
 
     def _is_waiting(self) -> bool:
-        for_child = any(not future.done() for futures in self._waiters.values() for future in futures)
+        for_child = any(
+            not future.done() for futures in self._waiters.values() for future in futures
+        )
         return for_child or bool(self._awaited_signals()) or self.loop.next_timer() is not None
 
     def _is_over(self) -> bool:
@@ -425,7 +462,14 @@ class WorkflowProgram(Program):
                 return Finished(Status.COMPLETED, pack(main.result(), self._returns))
             except Exception as reason:
                 error = Unencodable(f"The workflow's result cannot be stored. {describe(reason)}")
-        return Finished(Status.FAILED, None, type(error).__name__, describe(error), frames(error), _call_behind(error))
+        return Finished(
+            Status.FAILED,
+            None,
+            type(error).__name__,
+            describe(error),
+            frames(error),
+            _call_behind(error),
+        )
 
     def _diverged(self, recorded: str) -> Diverged:
         new = [call for call in self.journal.awaited() if not self.journal.has_started(call.id)]
@@ -437,7 +481,10 @@ class WorkflowProgram(Program):
             instead = "calls " + " and ".join(_show(call.name, call.arguments) for call in new[:3])
         else:
             instead = "is waiting"
-        return Diverged(f"The code no longer fits the log. The log has {recorded}, where the code {instead}. {_ADVICE}")
+        return Diverged(
+            f"The code no longer fits the log. The log has {recorded}, where the code {instead}. "
+            f"{_ADVICE}"
+        )
 
 
 def cancelled() -> Finished:

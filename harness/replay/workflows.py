@@ -23,19 +23,27 @@ T = TypeVar("T")
 
 
 class Arguments(NamedTuple):
-    """A workflow's `[args, kwargs]`, in the form that is stored and in the one that identifies them."""
+    """A workflow's `[args, kwargs]`, in the form that is stored and in the one that identifies
+    them.
+    """
 
     stored: Packed
     plain: Packed
 
 
 class Workflow(Definition, Generic[P, T]):
-    """Start it with `Runtime.start`. Awaited inside another workflow, it runs as part of that one."""
+    """Start it with `Runtime.start`.
+
+    Awaited inside another workflow, it runs as part of that one.
+    """
 
     kind = "workflow"
 
     def __init__(
-        self, function: Callable[P, Coroutine[Any, Any, T]], name: str | None, concurrency: int | None = None
+        self,
+        function: Callable[P, Coroutine[Any, Any, T]],
+        name: str | None,
+        concurrency: int | None = None,
     ) -> None:
         self.concurrency = optional_count("concurrency=", concurrency)
         self.name = function_name("workflow", function, name)
@@ -49,7 +57,9 @@ class Workflow(Definition, Generic[P, T]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
         if running_workflow() is None:
-            raise RuntimeError(f"A workflow needs a Runtime: `await runtime.start({self.name}, ...)`.")
+            raise RuntimeError(
+                f"A workflow needs a Runtime: `await runtime.start({self.name}, ...)`."
+            )
         return self._function(*args, **kwargs)
 
     def program(self, journal: Journal) -> Program:
@@ -59,7 +69,9 @@ class Workflow(Definition, Generic[P, T]):
         try:
             return self._signature.bind(*args, **kwargs)
         except TypeError as error:
-            raise Invalid(f"The arguments do not fit the workflow {self.name}{self._signature}: {error}.") from None
+            raise Invalid(
+                f"The arguments do not fit the workflow {self.name}{self._signature}: {error}."
+            ) from None
 
     def pack_arguments(self, args: Any, kwargs: Any) -> Arguments:
         """Raises `Invalid` if they do not fit the signature, or a replay could not rebuild them."""
@@ -82,13 +94,18 @@ class Workflow(Definition, Generic[P, T]):
     @functools.cached_property
     def _classes(self) -> dict[str, Classes]:
         annotations = annotations_of(self._function)
-        return {name: Classes(annotations.get(name), self._function) for name in self._signature.parameters}
+        return {
+            name: Classes(annotations.get(name), self._function)
+            for name in self._signature.parameters
+        }
 
     @functools.cached_property
     def _positional_count(self) -> int | None:
         """How many parameters it has, if all can be given by position."""
         parameters = self._signature.parameters.values()
-        if all(each.kind in (each.POSITIONAL_OR_KEYWORD, each.POSITIONAL_ONLY) for each in parameters):
+        if all(
+            each.kind in (each.POSITIONAL_OR_KEYWORD, each.POSITIONAL_ONLY) for each in parameters
+        ):
             return len(parameters)
         return None
 
@@ -107,7 +124,9 @@ class Workflow(Definition, Generic[P, T]):
 
         return run
 
-    def _decode(self, trees: list[Packed], keyword_trees: dict[str, Packed], inputs: Inputs) -> tuple[Any, Any]:
+    def _decode(
+        self, trees: list[Packed], keyword_trees: dict[str, Packed], inputs: Inputs
+    ) -> tuple[Any, Any]:
         """A client without the classes sends plain data. What does not validate fails the run."""
 
         def decode(place: object, tree: Packed, name: str) -> Any:
@@ -145,7 +164,10 @@ def pack_arguments(args: Any, kwargs: Any, classes: Any = None) -> Arguments:
         known = UNCHECKED if classes is None else classes[place]
         return pack_input("An argument of the workflow", value, known)
 
-    stored = [list(map(exact, itertools.count(), args)), {key: exact(key, kwargs[key]) for key in kwargs}]
+    stored = [
+        list(map(exact, itertools.count(), args)),
+        {key: exact(key, kwargs[key]) for key in kwargs},
+    ]
     plain = [list(map(pack_call, args)), {key: pack_call(kwargs[key]) for key in kwargs}]
     return Arguments(stored, plain)
 
@@ -154,15 +176,18 @@ def _check_parameters(workflow: str, signature: inspect.Signature) -> None:
     """Refuse a parameter whose keyword `start` would take for its own option."""
     for name in ("id", "context", "labels"):
         parameter = signature.parameters.get(name)
-        if parameter is None or parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+        if parameter is None or parameter.kind not in (
+            parameter.POSITIONAL_OR_KEYWORD,
+            parameter.KEYWORD_ONLY,
+        ):
             continue
         is_positional = parameter.kind is parameter.POSITIONAL_OR_KEYWORD
         if name == "id" and is_positional and parameter.default is parameter.empty:
             # It cannot be lost unnoticed, since a start that lacks it is refused.
             continue
         raise Invalid(
-            f"The workflow {workflow!r} has a parameter {name!r}, but start(..., {name}=) is the run's own option. "
-            f"Rename the parameter, or make it positional-only: ({name}, /)."
+            f"The workflow {workflow!r} has a parameter {name!r}, but start(..., {name}=) is the "
+            f"run's own option. Rename the parameter, or make it positional-only: ({name}, /)."
         )
 
 
@@ -173,11 +198,18 @@ def workflow(
     *, name: str | None = None, concurrency: int | None = None
 ) -> Callable[[Callable[P, Coroutine[Any, Any, T]]], Workflow[P, T]]: ...
 def workflow(
-    function: Callable[..., Any] | None = None, /, *, name: str | None = None, concurrency: int | None = None
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    concurrency: int | None = None,
 ) -> Any:
-    """Make an async function a workflow. After a crash or a wait it runs again from the top, against its log.
+    """Make an async function a workflow.
 
-    So it must be deterministic: all I/O goes in steps, and time and chance come from `now`, `random` and `uuid`.
+    After a crash or a wait it runs again from the top, against its log.
+
+    So it must be deterministic: all I/O goes in steps, and time and chance come from `now`,
+    `random` and `uuid`.
     """
     decorate = functools.partial(Workflow, name=name, concurrency=concurrency)
     return decorate if function is None else decorate(function)

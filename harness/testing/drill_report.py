@@ -44,7 +44,10 @@ class DrillReport:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [f"With no crash: {brief(self.outcome)}", ""]
         lines += ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-        lines += "", f"{len(self.crashes)} runs with a crash; {self.model_calls} requests sent to a model."
+        lines += (
+            "",
+            f"{len(self.crashes)} runs with a crash; {self.model_calls} requests sent to a model.",
+        )
         lines += (f"Note: {note}" for note in self.notes)
         lines += [f"Problem: {problem}" for problem in self.problems] or ["No problem found."]
         return "\n".join(lines)

@@ -17,7 +17,10 @@ GLANCE_SECONDS = 0.001
 
 
 class Lab:
-    """Time passes as usual, and jumps only in `skip`. So a test can act before a timeout, however short its run."""
+    """Time passes as usual, and jumps only in `skip`.
+
+    So a test can act before a timeout, however short its run.
+    """
 
     def __init__(self) -> None:
         self.world = open_world("memory", namespace="lab", clock=self.clock)
@@ -31,7 +34,9 @@ class Lab:
     def runtime(self, *definitions: Definition | Projection, **options: Any) -> Runtime:
         """A `Runtime` on this World and clock. Leaving it cuts its calls off, as a crash does."""
         defaults: dict[str, Any] = {"poll": 0.02, "grace": 0, "encryption_keys": ""}
-        self._runtimes.append(Runtime(*definitions, world=self.world, clock=self.clock, **defaults | options))
+        self._runtimes.append(
+            Runtime(*definitions, world=self.world, clock=self.clock, **defaults | options)
+        )
         return self._runtimes[-1]
 
     async def settle(self, *, timeout: Duration = 30.0) -> None:
@@ -40,11 +45,17 @@ class Lab:
         end = loop.time() + positive_seconds("timeout=", timeout)
         while busy := await self._busy():
             if loop.time() > end:
-                raise TimeoutError(f"The run {busy[0].id!r} is still at work. Calls take real time: raise timeout=.")
+                raise TimeoutError(
+                    f"The run {busy[0].id!r} is still at work. Calls take real time: raise "
+                    "timeout=."
+                )
             await asyncio.sleep(GLANCE_SECONDS)
 
     async def skip(self, duration: Duration | datetime, *, timeout: Duration = 30.0) -> None:
-        """Move the clock on by a duration or to a time. It stops at each timer on the way, until the runs settle."""
+        """Move the clock on by a duration or to a time.
+
+        It stops at each timer on the way, until the runs settle.
+        """
         await self.settle(timeout=timeout)
         end = instant("The time to skip", duration, self.clock())
         while (due := await self._next_due()) is not None and due <= end:
@@ -62,8 +73,17 @@ class Lab:
         return [run for run in runs if run.held or (run.due_at is not None and run.due_at <= now)]
 
     async def _next_due(self) -> float | None:
-        return min((run.due_at / 1000 for run in await self._served() if run.due_at is not None), default=None)
+        return min(
+            (run.due_at / 1000 for run in await self._served() if run.due_at is not None),
+            default=None,
+        )
 
     async def _served(self) -> list[Run]:
-        names = [name for runtime in self._runtimes if runtime._worker for name in runtime._definitions]
-        return [run async for run in all_runs(self.world, RunQuery(names, limit=MAX_BATCH))] if names else []
+        names = [
+            name for runtime in self._runtimes if runtime._worker for name in runtime._definitions
+        ]
+        return (
+            [run async for run in all_runs(self.world, RunQuery(names, limit=MAX_BATCH))]
+            if names
+            else []
+        )

@@ -32,7 +32,8 @@ class _Remembering:
         model = await self.memory.pool.load(self.model)
         self.memory.requests_sent += 1
         self.known.append((request, response := await model.respond(request, on_text)))
-        # Of equal requests that were in flight together, all get the first answer, as later runs will.
+        # Of equal requests that were in flight together, all get the first answer, as later runs
+        # will.
         return self._recall(request) or response
 
     def _recall(self, request: ModelRequest) -> ModelResponse | None:

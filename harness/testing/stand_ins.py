@@ -22,8 +22,12 @@ HOOK = "on_approval"
 
 
 class StandIns:
-    def __init__(self, functions: Mapping[str, Callable[..., Any]], agents: Iterable[Agent], context: object) -> None:
-        """Refuses a name that fits nothing: the call that it was meant to keep from running would run."""
+    def __init__(
+        self, functions: Mapping[str, Callable[..., Any]], agents: Iterable[Agent], context: object
+    ) -> None:
+        """Refuses a name that fits nothing: the call that it was meant to keep from running would
+        run.
+        """
         self._functions = functions
         self._warned: set[str] = set()
         if not isinstance(functions, Mapping) or not all(map(callable, functions.values())):
@@ -34,7 +38,10 @@ class StandIns:
             known.update(name for agent in agents for name in agent.tools_for(context))
             for name in functions:
                 if name not in known:
-                    raise Invalid(f"There is a stand-in for {name!r}, but no step or tool has that name. Nothing ran.")
+                    raise Invalid(
+                        f"There is a stand-in for {name!r}, but no step or tool has that name. "
+                        "Nothing ran."
+                    )
 
     def for_agent(self, agent: Agent, memory: ModelMemory) -> Agent:
         double = copy.copy(agent)
@@ -50,12 +57,21 @@ class StandIns:
         arguments = unpack(call.arguments, Classes.of(list(annotations_of(function).values())))
         verify = _verify_of(function)
         body = bound_body(function, call.policy, (), arguments)
-        return replace(call, body=body, verify=verify and bound_body(verify, call.policy, (), arguments))
+        return replace(
+            call, body=body, verify=verify and bound_body(verify, call.policy, (), arguments)
+        )
 
     def warn_if_real(self, call: Call) -> None:
-        if call.kind in ("step", "tool", "hook") and call.name not in {*self._functions, *self._warned}:
+        if call.kind in ("step", "tool", "hook") and call.name not in {
+            *self._functions,
+            *self._warned,
+        }:
             self._warned.add(call.name)
-            logger.warning("The %s %r has no stand-in, so the drill really runs it, many times.", call.kind, call.name)
+            logger.warning(
+                "The %s %r has no stand-in, so the drill really runs it, many times.",
+                call.kind,
+                call.name,
+            )
 
     def _for_tool(self, tool: Tool[..., Any]) -> Tool[..., Any]:
         if (function := self._functions.get(tool.name)) is None:

@@ -1,4 +1,6 @@
-"""One run of a drill: start the work on a new World, play the people and the clock, and replace a dead worker."""
+"""One run of a drill: start the work on a new World, play the people and the clock, and replace a
+dead worker.
+"""
 
 import asyncio
 import itertools
@@ -53,7 +55,10 @@ class Ending(NamedTuple):
     """Of a result. Unlike its repr, it ignores the order of dicts and sets."""
 
     def differs_from(self, other: "Ending") -> bool:
-        return (self.status, self.fingerprint or self.text) != (other.status, other.fingerprint or other.text)
+        return (self.status, self.fingerprint or self.text) != (
+            other.status,
+            other.fingerprint or other.text,
+        )
 
     def __str__(self) -> str:
         return self.text if self.status == "completed" else f"{self.status}: {self.text}"
@@ -84,7 +89,9 @@ class Trial:
             except TimeoutError:
                 if not limit.expired():
                     raise
-                ending = Ending("stuck", f"it did not end within the timeout of {self._plan.timeout:g} s")
+                ending = Ending(
+                    "stuck", f"it did not end within the timeout of {self._plan.timeout:g} s"
+                )
             finally:
                 await self.witness.land(0)
             self.ending = ending
@@ -93,7 +100,9 @@ class Trial:
     async def _start(self) -> Session | WorkflowRun[Any]:
         plan = self._plan
         if isinstance(plan.subject, Workflow):
-            return await self._client.start(plan.subject, *plan.args, id=RUN_ID, context=plan.context, **plan.kwargs)
+            return await self._client.start(
+                plan.subject, *plan.args, id=RUN_ID, context=plan.context, **plan.kwargs
+            )
         session = await self._client.session(plan.subject, id=RUN_ID, context=plan.context)
         self._turns = [await session.send(prompt) for prompt in plan.args]
         return session
@@ -102,19 +111,24 @@ class Trial:
         """The life of one worker. None if it is killed."""
         witness, lab = self.witness, self._lab
         watched = (
-            witness.watching(each) if isinstance(each, Agent | Workflow) else each for each in self._plan.definitions
+            witness.watching(each) if isinstance(each, Agent | Workflow) else each
+            for each in self._plan.definitions
         )
         deps = nullcontext(self._plan.deps)
         async with lab.runtime(*watched, lease=LEASE, deps=deps, crash_point=witness.crash_point):
             while not witness.is_down:
                 await asyncio.sleep(GLANCE_SECONDS)
-                if not await lab._busy() and (ending := await self._ending(handle) or await self._move_on()):
+                if not await lab._busy() and (
+                    ending := await self._ending(handle) or await self._move_on()
+                ):
                     return ending
         return None
 
     async def _ending(self, handle: Session | WorkflowRun[Any]) -> Ending | None:
         for run in await self._lab._served():
-            if run.status == Status.BLOCKED and (blocked := await last_of(self._lab.world, run, Blocked)):
+            if run.status == Status.BLOCKED and (
+                blocked := await last_of(self._lab.world, run, Blocked)
+            ):
                 return Ending("blocked", blocked.reason)
         if await handle.status() not in (*FINISHED, Status.IDLE):
             return None
@@ -129,12 +143,17 @@ class Trial:
         return Ending("completed", repr(result), digest(pack(result)))
 
     async def _move_on(self) -> Ending | None:
-        """All runs wait. Answer one request, or else send one signal, or else skip to the next timer."""
+        """All runs wait.
+
+        Answer one request, or else send one signal, or else skip to the next timer.
+        """
         for request in await self._client.approvals():
             return await self._reply(request)
         awaited: list[str] = []
         for run in await self._lab._served():
-            if run.status == Status.WAITING and (parked := await last_of(self._lab.world, run, Parked)):
+            if run.status == Status.WAITING and (
+                parked := await last_of(self._lab.world, run, Parked)
+            ):
                 awaited += parked.signals
                 for index, (name, value) in enumerate(self._signals):
                     if name in parked.signals:
@@ -153,12 +172,17 @@ class Trial:
         return None
 
     async def _reply(self, request: ApprovalRequest) -> Ending | None:
-        session, is_question = await self._client.get(request.session_id), request.question is not None
+        session, is_question = (
+            await self._client.get(request.session_id),
+            request.question is not None,
+        )
         assert isinstance(session, Session)
         if (given := self._plan.answer if is_question else self._plan.approve) is None:
             if is_question:
                 return Ending("stuck", f"it asks {request.question!r}. Give answer= or --answer")
-            return Ending("stuck", f"{request.tool} needs approval. Give approve=, --approve or --deny")
+            return Ending(
+                "stuck", f"{request.tool} needs approval. Give approve=, --approve or --deny"
+            )
         reply: Any = await invoke(given, request) if callable(given) else given
         if is_question:
             await session.answer(request.call_id, reply)
@@ -169,7 +193,9 @@ class Trial:
     async def _count_doubts(self) -> None:
         for info in await self._client.list(limit=None):
             names: dict[str, str] = {}
-            for _, _, record in await read_log(self._lab.world, await self._lab.world.runs.get(info.id)):
+            for _, _, record in await read_log(
+                self._lab.world, await self._lab.world.runs.get(info.id)
+            ):
                 if isinstance(record, Intent):
                     names[record.call] = record.name
                 elif isinstance(record, Uncertain):

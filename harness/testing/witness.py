@@ -39,7 +39,9 @@ class Repeat(NamedTuple):
 
 
 class Witness:
-    def __init__(self, target: Point | None, stand_ins: StandIns, observe: Callable[[], object] | None) -> None:
+    def __init__(
+        self, target: Point | None, stand_ins: StandIns, observe: Callable[[], object] | None
+    ) -> None:
         self.points: list[Point] = []
         self.repeats: list[Repeat] = []
         self.is_down = False
@@ -53,7 +55,8 @@ class Witness:
         """Of each call that has run without raising, by run and call."""
         self._bodies: set[asyncio.Task[Any]] = set()
         self._alone = asyncio.Lock()
-        # All runs of a drill share a seed, for `uuid()` and `random()`. A service must not take them for repeats.
+        # All runs of a drill share a seed, for `uuid()` and `random()`. A service must not take
+        # them for repeats.
         self._salt = random_id()
 
     def watching(self, definition: D) -> D:
@@ -72,7 +75,10 @@ class Witness:
             raise LeaseLost("The drill has killed this worker.")
 
     async def land(self, seconds: float = LANDING_SECONDS) -> None:
-        """Let the bodies of a dead worker end. A thread cannot be stopped, and effects unrecorded are the hard case."""
+        """Let the bodies of a dead worker end.
+
+        A thread cannot be stopped, and effects unrecorded are the hard case.
+        """
         await self._until_quiet(seconds)
         for body in self._bodies:
             body.cancel()
@@ -91,7 +97,11 @@ class Witness:
         def watched(asked: Call) -> None:
             call = self._stand_ins.for_call(asked)
             key = call.idempotency_key or digest([self._salt, journal.seed, call.id])
-            request(replace(call, body=partial(self._body, journal.tenure.run.id, call), idempotency_key=key))
+            request(
+                replace(
+                    call, body=partial(self._body, journal.tenure.run.id, call), idempotency_key=key
+                )
+            )
 
         vars(journal)["request"] = watched
         return definition.program(journal)
@@ -132,7 +142,11 @@ class Witness:
             if self._observe is None or call.kind == "model":
                 harm = "raised, though it had returned the first time"
                 value = await call.body()
-                harm = None if _fingerprint(value) == first_result else "gave another result than the first time"
+                harm = (
+                    None
+                    if _fingerprint(value) == first_result
+                    else "gave another result than the first time"
+                )
                 return value
             # With no other body in flight, what changes is this one's doing.
             async with self._alone:

@@ -13,7 +13,17 @@ import aiofiles.os
 from aiofiles.threadpool.binary import AsyncBufferedReader
 
 from harness.host import random_id
-from harness.transfer.archive_format import End, Header, Line, Ready, dump, dump_header, head_piece, parse, parse_header
+from harness.transfer.archive_format import (
+    End,
+    Header,
+    Line,
+    Ready,
+    dump,
+    dump_header,
+    head_piece,
+    parse,
+    parse_header,
+)
 from harness.transfer.into_world import IntoWorld
 from harness.transfer.parcel import Checksum, Contents, Destination, Head, Piece, Refused
 from harness.transfer.report import Report
@@ -43,7 +53,10 @@ class Archive:
         self.is_cut = False
 
     async def scan(self) -> None:
-        """Index and verify the file past `length`. A cut-off end is noted; any other damage raises `Corrupt`."""
+        """Index and verify the file past `length`.
+
+        A cut-off end is noted; any other damage raises `Corrupt`.
+        """
         head, total, start = None, Checksum(), 0
         self.is_cut = False
         async with aclosing(self._lines(self.length)) as lines:
@@ -62,7 +75,10 @@ class Archive:
                     section.mail.update((piece.name, piece) for piece in line.mail)
                 else:
                     where = "" if head is None else f" in the run {head.id!r}"
-                    raise Corrupt(f"{self.path} is damaged{where}, before byte {end}: lines are changed or missing.")
+                    raise Corrupt(
+                        f"{self.path} is damaged{where}, before byte {end}: lines are changed or "
+                        "missing."
+                    )
         self.is_cut |= head is not None
 
     async def contents(self, section: _Section) -> AsyncIterator[Piece]:
@@ -70,7 +86,9 @@ class Archive:
         late, last = dict(section.mail), 0
         async with aclosing(self._lines(section.offset)) as lines:
             async for _, _, line in lines:
-                if isinstance(line, End) or (isinstance(line, Piece) and line.kind in ("chunk", "close")):
+                if isinstance(line, End) or (
+                    isinstance(line, Piece) and line.kind in ("chunk", "close")
+                ):
                     for last, piece in enumerate(late.values(), last + 1):  # noqa: B020
                         yield piece._replace(position=last)
                     late = {}
@@ -145,7 +163,10 @@ class IntoArchive(Destination):
 
     async def deliver(self, head: Head, ticket: str, moved: bytes, mail: Sequence[Piece]) -> bool:
         section = self._archive.sections[ticket]
-        is_new, news = section.moved is None, [piece for piece in mail if piece.name not in section.mail]
+        is_new, news = (
+            section.moved is None,
+            [piece for piece in mail if piece.name not in section.mail],
+        )
         if is_new or news:
             await self._rewind()
             await self._commit(dump(Ready(ticket, moved, news)))
@@ -188,7 +209,9 @@ async def writing(path: Path, *, resume: bool) -> AsyncIterator[IntoArchive]:
         archive = Archive(path)
         await archive.scan()
         if resume and archive.header.is_backup:
-            raise Invalid(f"{path} is a backup, whose runs are still live. Moving runs needs another file.")
+            raise Invalid(
+                f"{path} is a backup, whose runs are still live. Moving runs needs another file."
+            )
         yield IntoArchive(archive, file)
 
 
@@ -199,10 +222,15 @@ async def import_runs(path: Path, destination: IntoWorld, report: Report) -> Non
         raise Corrupt(f"{path} is empty.")
     sections = list(archive.sections.values())
     ready = {section.head.uid for section in sections if section.moved is not None}
-    advice = "Make the backup again." if archive.header.is_backup else "If its export was cut off, run that again."
+    advice = (
+        "Make the backup again."
+        if archive.header.is_backup
+        else "If its export was cut off, run that again."
+    )
     if archive.is_cut:
         raise Corrupt(f"{path} is incomplete. {advice}")
-    # Restoring a run that was deleted is what a backup is for. A run that moved here must not come alive twice.
+    # Restoring a run that was deleted is what a backup is for. A run that moved here must not come
+    # alive twice.
     receipts = None if archive.header.is_backup else f"import-{archive.header.id}"
     imported = set() if receipts is None else await destination.receipts(receipts)
     staged: list[tuple[_Section, str, bytes]] = []
@@ -213,8 +241,12 @@ async def import_runs(path: Path, destination: IntoWorld, report: Report) -> Non
                 await destination.stage(head, contents)
             elif moved is None:
                 if head.uid not in ready:
-                    raise Refused(f"the export did not finish with it, so it may be live elsewhere. {advice}")
-            elif (ticket := await destination.delivered_as(head, moved)) is None and section.ticket in imported:
+                    raise Refused(
+                        f"the export did not finish with it, so it may be live elsewhere. {advice}"
+                    )
+            elif (
+                ticket := await destination.delivered_as(head, moved)
+            ) is None and section.ticket in imported:
                 report.earlier += 1
             else:
                 ticket = ticket or await destination.stage(head, contents, moved)
@@ -223,7 +255,9 @@ async def import_runs(path: Path, destination: IntoWorld, report: Report) -> Non
         report.progress("copying", done, len(sections))
     for done, (section, ticket, moved) in enumerate(staged, 1):
         with report.about(section.head.id):
-            report.count(await destination.deliver(section.head, ticket, moved, list(section.mail.values())))
+            report.count(
+                await destination.deliver(section.head, ticket, moved, list(section.mail.values()))
+            )
             if receipts is not None and section.ticket not in imported:
                 await destination.add_receipt(receipts, section.ticket)
         report.progress("delivering", done, len(staged))

@@ -40,12 +40,25 @@ class Ready:
 
 Line = Head | Piece | End | Ready
 
-_HEAD = {"uid": str, "id": str, "definition": str, "status": str, "labels": dict, "created_at": int, "last_seq": int}
+_HEAD = {
+    "uid": str,
+    "id": str,
+    "definition": str,
+    "status": str,
+    "labels": dict,
+    "created_at": int,
+    "last_seq": int,
+}
 _HEAD_TOO: dict[str, Any] = {"acknowledged": int, "due_at": int | None, "deleted": bool}
 
 
 def dump_header(header: Header) -> bytes:
-    return orjson.dumps({"type": "archive", "of": "durable-world", "version": VERSION, **asdict(header)}) + b"\n"
+    return (
+        orjson.dumps(
+            {"type": "archive", "of": "durable-world", "version": VERSION, **asdict(header)}
+        )
+        + b"\n"
+    )
 
 
 def parse_header(line: bytes) -> Header:
@@ -55,9 +68,13 @@ def parse_header(line: bytes) -> Header:
     except (ValueError, KeyError, TypeError):
         version = None
     if version is None:
-        raise Corrupt("It is not an archive of `durable-world export`. If it is compressed, unpack it first.")
+        raise Corrupt(
+            "It is not an archive of `durable-world export`. If it is compressed, unpack it first."
+        )
     if version != VERSION:
-        raise Corrupt(f"It has format {version!r}, and this release reads {VERSION}. Upgrade durable-world.")
+        raise Corrupt(
+            f"It has format {version!r}, and this release reads {VERSION}. Upgrade durable-world."
+        )
     if not (isinstance(fields.get("id"), str) and isinstance(fields.get("is_backup"), bool)):
         raise Corrupt("Its first line is damaged.")
     return Header(fields["id"], fields["is_backup"])
@@ -85,15 +102,25 @@ def parse(text: bytes) -> Line:
         match fields["type"]:
             case "run":
                 parent = fields["parent"]
-                known = {name: _typed(fields[name], kind) for name, kind in (_HEAD | _HEAD_TOO).items()}
-                parent = None if parent is None else Parent(_typed(parent["uid"], str), _typed(parent["seq"], int))
+                known = {
+                    name: _typed(fields[name], kind) for name, kind in (_HEAD | _HEAD_TOO).items()
+                }
+                parent = (
+                    None
+                    if parent is None
+                    else Parent(_typed(parent["uid"], str), _typed(parent["seq"], int))
+                )
                 return Head(**known, parent=parent)
             case "end":
                 return End(_typed(fields["ticket"], str), _typed(fields["sha256"], str))
             case "ready":
                 if fields.pop("sha256") != _sum_of(fields):
                     raise ValueError("its checksum is wrong")
-                return Ready(_typed(fields["ticket"], str), _bytes(fields["moved"]), list(map(_piece, fields["mail"])))
+                return Ready(
+                    _typed(fields["ticket"], str),
+                    _bytes(fields["moved"]),
+                    list(map(_piece, fields["mail"])),
+                )
         return _piece(fields)
     except (ValueError, KeyError, TypeError) as error:
         raise Corrupt(f"It is damaged ({type(error).__name__}: {str(error)[:100]}).") from None
@@ -110,7 +137,12 @@ def _sum_of(fields: dict[str, Any]) -> str:
 
 def _piece_fields(piece: Piece) -> dict[str, Any]:
     named = {name: text for name, text in (("name", piece.name), ("digest", piece.digest)) if text}
-    return {"type": piece.kind, "position": piece.position, **named, "payload": _text(piece.payload)}
+    return {
+        "type": piece.kind,
+        "position": piece.position,
+        **named,
+        "payload": _text(piece.payload),
+    }
 
 
 def _piece(fields: dict[str, Any]) -> Piece:

@@ -71,7 +71,9 @@ class IntoWorld(Destination):
     async def delivered_as(self, head: Head, moved: bytes) -> str | None:
         """The ticket, if this very transfer has made the run live here before."""
         run = await self._find(head.id)
-        if run is None or (run.definition.startswith(RETIRED) and run.last_seq == head.last_seq + 1):
+        if run is None or (
+            run.definition.startswith(RETIRED) and run.last_seq == head.last_seq + 1
+        ):
             return None
         events = await patiently(partial(self._world.events.read, run.uid, head.last_seq, 1))
         return run.uid if [event.payload for event in events] == [moved] else None
@@ -85,16 +87,23 @@ class IntoWorld(Destination):
         async with self._holding(run) as (run, lease):
             release = Release(head.acknowledged, delay_until(head.due_at))
             changes = head.acknowledged, head.status, head.labels, head.definition, release
-            await patiently(partial(self._world.events.append, Batch(lease, head.last_seq, [moved], *changes)))
+            await patiently(
+                partial(self._world.events.append, Batch(lease, head.last_seq, [moved], *changes))
+            )
         return True
 
     async def receipts(self, id: str) -> set[str]:
-        """The tickets that were imported from one archive. They are the keys in the inbox of a run of their own."""
+        """The tickets that were imported from one archive.
+
+        They are the keys in the inbox of a run of their own.
+        """
         run = await self._find(id)
         return set() if run is None else {piece.name for piece in await read_mail(self._world, run)}
 
     async def add_receipt(self, id: str, ticket: str) -> None:
-        created = await patiently(partial(self._world.runs.create, NewRun(id, "receipts:import", "completed")))
+        created = await patiently(
+            partial(self._world.runs.create, NewRun(id, "receipts:import", "completed"))
+        )
         await self._send(created.run.uid, Piece("message", 0, b"", ticket, "imported"))
 
     async def finish(self) -> None:
@@ -107,7 +116,9 @@ class IntoWorld(Destination):
             if head.parent.uid not in self._uids:
                 raise Refused("the run that it was forked from was not moved")
             parent = Parent(self._uids[head.parent.uid], head.parent.seq)
-        new = NewRun(head.id, STAGED + head.definition, head.status, {_ORIGIN: head.uid}, None, parent)
+        new = NewRun(
+            head.id, STAGED + head.definition, head.status, {_ORIGIN: head.uid}, None, parent
+        )
         new = replace(new, created_at=head.created_at)
         if head.deleted:
             labels = {**new.labels, **_STAND_IN, ORIGINAL_ID: head.labels.get(ORIGINAL_ID, head.id)}
@@ -122,16 +133,23 @@ class IntoWorld(Destination):
 
     async def _is_outgrown(self, retired: Run, contents: Contents, moved: bytes | None) -> bool:
         """Whether the run is coming back, and brings all that its retired record holds."""
-        [last] = await patiently(partial(self._world.events.read, retired.uid, retired.last_seq - 1, 1))
+        [last] = await patiently(
+            partial(self._world.events.read, retired.uid, retired.last_seq - 1, 1)
+        )
         is_same = last.payload == moved
-        keys = {piece.name async for piece in read_run(self._world, retired, 0) if piece.kind == "message"}
+        keys = {
+            piece.name
+            async for piece in read_run(self._world, retired, 0)
+            if piece.kind == "message"
+        }
         async for piece in contents():
             is_same |= piece[:3] == ("event", last.seq, last.payload)
             if piece.kind == "message":
                 keys.discard(piece.name)
         if is_same and keys:
             raise Refused(
-                f"its retired record in {self.location} has messages that came after it left; move them first"
+                f"its retired record in {self.location} has messages that came after it left; "
+                "move them first"
             )
         return is_same
 
@@ -149,7 +167,11 @@ class IntoWorld(Destination):
                 pending, size = [], 0
             if piece.kind in ("chunk", "close"):
                 names.add(piece.name)
-            stored = {"event": run.last_seq, "message": run.inbox_length, "chunk": run.streams.get(piece.name, 0)}
+            stored = {
+                "event": run.last_seq,
+                "message": run.inbox_length,
+                "chunk": run.streams.get(piece.name, 0),
+            }
             if piece.position > stored.get(piece.kind, -1):
                 pending.append(piece)
                 size += len(piece.payload)
@@ -162,16 +184,27 @@ class IntoWorld(Destination):
     async def _store(self, lease: Lease, pieces: Sequence[Piece]) -> None:
         first, payloads = pieces[0], [piece.payload for piece in pieces]
         if first.kind == "event":
-            await patiently(partial(self._world.events.append, Batch(lease, first.position - 1, payloads, hint=False)))
+            await patiently(
+                partial(
+                    self._world.events.append,
+                    Batch(lease, first.position - 1, payloads, hint=False),
+                )
+            )
         elif first.kind == "chunk":
-            await patiently(partial(self._world.streams.append, lease, first.name, first.position - 1, payloads))
+            await patiently(
+                partial(self._world.streams.append, lease, first.name, first.position - 1, payloads)
+            )
         elif first.kind == "close":
             await patiently(partial(self._world.streams.close, lease, first.name))
         else:
             await self._send(lease.uid, first)
 
     async def _send(self, uid: str, piece: Piece) -> None:
-        await patiently(partial(self._world.queue.send, uid, NewMessage(piece.name, piece.digest, piece.payload)))
+        await patiently(
+            partial(
+                self._world.queue.send, uid, NewMessage(piece.name, piece.digest, piece.payload)
+            )
+        )
 
     @asynccontextmanager
     async def _holding(self, run: Run) -> AsyncIterator[tuple[Run, Lease]]:

@@ -1,4 +1,7 @@
-"""Taking runs out of a World. All are staged before any is delivered, so that none wakes to find its kin missing."""
+"""Taking runs out of a World.
+
+All are staged before any is delivered, so that none wakes to find its kin missing.
+"""
 
 import time
 from collections.abc import Sequence
@@ -21,7 +24,12 @@ from world import Batch, Conflict, NotFound, Release, Run, RunQuery, World
 
 
 async def move_runs(
-    world: World, destination: Destination, ids: Sequence[str], report: Report, *, keep: bool = False
+    world: World,
+    destination: Destination,
+    ids: Sequence[str],
+    report: Report,
+    *,
+    keep: bool = False,
 ) -> None:
     """Move these runs with their sub-tasks, or all. With `keep` the source stays live."""
     # What a user has deleted must not live on in the copy.
@@ -41,7 +49,8 @@ async def move_runs(
         report.progress("copying", done, len(chosen))
     for done, (head, moved) in enumerate(mover.staged, 1):
         with report.about(head.id):
-            # Read after the retirement, so it has every message whose sender was not told that the run had moved.
+            # Read after the retirement, so it has every message whose sender was not told that the
+            # run had moved.
             run = await patiently(partial(world.runs.get_by_uid, head.uid))
             mail = [] if keep else await read_mail(world, run)
             report.count(await destination.deliver(head, moved.ticket, encode(moved), mail))
@@ -64,7 +73,12 @@ async def revive(world: World, id: str) -> None:
 
 class _Mover:
     def __init__(
-        self, world: World, destination: Destination, chosen: dict[str, str], report: Report, keep: bool
+        self,
+        world: World,
+        destination: Destination,
+        chosen: dict[str, str],
+        report: Report,
+        keep: bool,
     ) -> None:
         self.staged: list[tuple[Head, Moved]] = []
         self._world = world
@@ -99,7 +113,9 @@ class _Mover:
             if run.uid in self._chosen:
                 self._report.elsewhere[moved.to] += 1
         if run.deleted:
-            await self._destination.stage(Head.of(run, run.last_seq, None), partial(read_run, self._world, run, 0))
+            await self._destination.stage(
+                Head.of(run, run.last_seq, None), partial(read_run, self._world, run, 0)
+            )
         elif run.definition.startswith(STAGED):
             raise Refused("it is still being copied to this World")
         elif run.uid in self._chosen and not run.definition.startswith(RETIRED):
@@ -116,16 +132,25 @@ class _Mover:
         if claimed is None:
             raise Refused("a worker holds it")
         run, lease = claimed.run, claimed.lease
-        # A claim overwrites the wake-up. In doubt the run is due: its worker then finds the timers in the log.
-        due = before.due_at if not before.held and (run.uid, run.last_seq) == (before.uid, before.last_seq) else 0
+        # A claim overwrites the wake-up. In doubt the run is due: its worker then finds the timers
+        # in the log.
+        due = (
+            before.due_at
+            if not before.held and (run.uid, run.last_seq) == (before.uid, before.last_seq)
+            else 0
+        )
         async with holding(self._world, lease, Release(run.acknowledged, delay_until(due))):
             if (run.uid, run.definition) != (before.uid, before.definition):
                 raise Refused("it was replaced or moved meanwhile")
             head = Head.of(run, run.last_seq, due)
-            ticket = await self._destination.stage(head, partial(read_run, self._world, run, run.acknowledged))
+            ticket = await self._destination.stage(
+                head, partial(read_run, self._world, run, run.acknowledged)
+            )
             moved = Moved(self._destination.location, ticket, due, at=int(time.time() * 1000))
             if not self._keep:
                 retired, release = RETIRED + run.definition, Release(run.inbox_length)
-                batch = Batch(lease, run.last_seq, [encode(moved)], definition=retired, release=release)
+                batch = Batch(
+                    lease, run.last_seq, [encode(moved)], definition=retired, release=release
+                )
                 await patiently(partial(self._world.events.append, batch))
         self.staged.append((head, moved))

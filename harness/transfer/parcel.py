@@ -41,7 +41,15 @@ class Head:
 
     @classmethod
     def of(cls, run: Run, last_seq: int, due_at: int | None) -> "Head":
-        known = run.uid, run.id, home_definition(run), run.status, dict(run.labels), run.parent, run.created_at
+        known = (
+            run.uid,
+            run.id,
+            home_definition(run),
+            run.status,
+            dict(run.labels),
+            run.parent,
+            run.created_at,
+        )
         return cls(*known, last_seq, 0 if run.deleted else run.acknowledged, due_at, run.deleted)
 
 
@@ -63,7 +71,10 @@ class Destination(ABC):
 
     @abstractmethod
     async def stage(self, head: Head, contents: Contents) -> str:
-        """Store the run where nothing can claim it, and verify it. Goes on from an earlier try. Returns a ticket."""
+        """Store the run where nothing can claim it, and verify it.
+
+        Goes on from an earlier try. Returns a ticket.
+        """
 
     @abstractmethod
     async def was_begun(self, uid: str, id: str) -> bool:
@@ -71,11 +82,17 @@ class Destination(ABC):
 
     @abstractmethod
     async def recall(self, uid: str, ticket: str) -> bool:
-        """Whether an earlier transfer staged the run here under this ticket. If so, forks can now descend from it."""
+        """Whether an earlier transfer staged the run here under this ticket.
+
+        If so, forks can now descend from it.
+        """
 
     @abstractmethod
     async def deliver(self, head: Head, ticket: str, moved: bytes, mail: Sequence[Piece]) -> bool:
-        """Add unacknowledged messages, and make the run live with `moved` as its next event. False if it was live."""
+        """Add unacknowledged messages, and make the run live with `moved` as its next event.
+
+        False if it was live.
+        """
 
     async def finish(self) -> None:  # noqa: B027
         """Clear away what was needed only for staging."""
@@ -86,7 +103,9 @@ class Checksum:
         self._hash = hashlib.sha256()
 
     def add(self, piece: Piece) -> None:
-        self._hash.update(orjson.dumps([piece.kind, piece.position, piece.name, piece.digest, len(piece.payload)]))
+        self._hash.update(
+            orjson.dumps([piece.kind, piece.position, piece.name, piece.digest, len(piece.payload)])
+        )
         self._hash.update(piece.payload)
 
     def __str__(self) -> str:
@@ -129,7 +148,9 @@ def _message(message: Message, acknowledged: int) -> Piece:
     return Piece("message", message.position, payload, message.key, message.digest)
 
 
-async def _paged(read: Callable[[int, int], Awaitable[Sequence[T]]], after: int, end: int) -> AsyncIterator[T]:
+async def _paged(
+    read: Callable[[int, int], Awaitable[Sequence[T]]], after: int, end: int
+) -> AsyncIterator[T]:
     while after < end:
         page = await patiently(partial(read, after, min(PAGE, end - after)))
         if not page:

@@ -34,12 +34,18 @@ class Grant:
     """
 
     by: str | None = None
-    """Who is asking. It is stored with their answers, and keeps their idempotency keys apart from others'."""
+    """Who is asking.
+
+    It is stored with their answers, and keeps their idempotency keys apart from others'.
+    """
     context: object = None
     """For a new session, like the labels."""
     labels: Mapping[str, str] = field(default_factory=dict)
     session_id: str | None = None
-    """The id for a new session. Without it a client cannot choose one, and so cannot take an id of yours."""
+    """The id for a new session.
+
+    Without it a client cannot choose one, and so cannot take an id of yours.
+    """
     _: KW_ONLY
     can_approve: bool = False
     """The client may approve or deny a tool call that waits for a person."""
@@ -67,7 +73,9 @@ def checked(authorize: Authorize | Literal["public"] | None) -> Authorize:
     if authorize == "public":
         return lambda access: Grant()
     if not callable(authorize):
-        raise Invalid('chat_app() needs authorize=: a function of an Access that returns a Grant or None, or "public".')
+        raise Invalid(
+            'chat_app() needs authorize=: a function of an Access that returns a Grant or None, or "public".'
+        )
     return authorize
 
 

@@ -14,7 +14,9 @@ class Send(_Fields):
     session_id: str | None = None
     text: str
     kind: Literal["prompt", "steer", "reject"] = "prompt"
-    key: str | None = Field(None, description="An idempotency key. The header Idempotency-Key does the same.")
+    key: str | None = Field(
+        None, description="An idempotency key. The header Idempotency-Key does the same."
+    )
     images: list[Base64Bytes] = []
 
 
@@ -29,7 +31,9 @@ class About(_Query):
 
 
 class Resume(About):
-    cursor: str | None = Field(None, description="The id of the last event. The header Last-Event-ID overrides it.")
+    cursor: str | None = Field(
+        None, description="The id of the last event. The header Last-Event-ID overrides it."
+    )
 
 
 class Answer(_Fields):

@@ -1,4 +1,7 @@
-"""The chat routes. They keep nothing in the process, so any number of servers can stand behind one address."""
+"""The chat routes.
+
+They keep nothing in the process, so any number of servers can stand behind one address.
+"""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -37,18 +40,33 @@ def chat_app(
     authorize: Authorize | Literal["public"] | None = None,
     max_body: int = MAX_BODY,
 ) -> Starlette:
-    """An ASGI app for this agent's sessions. `authorize` is asked on every request, before anything is told or done."""
+    """An ASGI app for this agent's sessions.
+
+    `authorize` is asked on every request, before anything is told or done.
+    """
     runtime._name(Agent, agent)
     check_number("value of max_body=", max_body, 1)
     return application(runtime, ChatRoutes(runtime, agent, checked(authorize), max_body).routes())
 
 
 class ChatRoutes:
-    def __init__(self, runtime: Runtime, agent: Agent | str | None, authorize: Authorize, max_body: int) -> None:
+    def __init__(
+        self, runtime: Runtime, agent: Agent | str | None, authorize: Authorize, max_body: int
+    ) -> None:
         """With no `agent` it serves every session and run, and makes none."""
-        self._runtime, self._agent, self._authorize, self._max_body = runtime, agent, authorize, max_body
+        self._runtime, self._agent, self._authorize, self._max_body = (
+            runtime,
+            agent,
+            authorize,
+            max_body,
+        )
         self._table: list[
-            tuple[str, Callable[..., Awaitable[Response]], type[BaseModel] | None, type[BaseModel] | None]
+            tuple[
+                str,
+                Callable[..., Awaitable[Response]],
+                type[BaseModel] | None,
+                type[BaseModel] | None,
+            ]
         ] = [
             ("/", self.send, None, bodies.Send),
             ("/", self.resume, bodies.Resume, None),
@@ -83,15 +101,23 @@ class ChatRoutes:
                 raise NotFound(f"There is no session {id!r}. Leave sessionId out to start one.")
             id = grant.session_id or self._new_id(grant, key)
             with suppress(Conflict):
-                await self._runtime.session(self._agent, id=id, context=grant.context, labels=grant.labels)
+                await self._runtime.session(
+                    self._agent, id=id, context=grant.context, labels=grant.labels
+                )
         session, grant = await self._session(request, "send", id or "")
         turn = await session.send(
-            body.text, key=key, images=images, when_busy="queue" if body.kind == "prompt" else body.kind
+            body.text,
+            key=key,
+            images=images,
+            when_busy="queue" if body.kind == "prompt" else body.kind,
         )
         return frames.events(session.id, turn, None, grant)
 
     async def resume(self, request: Request, query: bodies.Resume) -> Response:
-        """Stream the rest of a turn, or with no cursor the open turn from its start. After the end it gives 204."""
+        """Stream the rest of a turn, or with no cursor the open turn from its start.
+
+        After the end it gives 204.
+        """
         session, grant = await self._session(request, "stream", query.session_id)
         if (cursor := request.headers.get("last-event-id") or query.cursor) is None:
             ids = await session._open_ids(due_only=True)
@@ -141,7 +167,9 @@ class ChatRoutes:
     async def cancel(self, request: Request, body: bodies.Cancel) -> Response:
         """Stop the running turn."""
         handle, _ = await self._handle(request, "cancel", body.session_id)
-        await (handle.cancel(queued=body.queued) if isinstance(handle, Session) else handle.cancel())
+        await (
+            handle.cancel(queued=body.queued) if isinstance(handle, Session) else handle.cancel()
+        )
         return reply({})
 
     async def fork(self, request: Request, body: bodies.Fork) -> Response:
@@ -149,12 +177,16 @@ class ChatRoutes:
         handle, _ = await self._handle(request, "fork", body.session_id)
         return reply({"sessionId": (await handle.fork(at=body.at)).id})
 
-    async def signal(self, request: Request, query: bodies.Signal, body: bodies.Payload) -> Response:
+    async def signal(
+        self, request: Request, query: bodies.Signal, body: bodies.Payload
+    ) -> Response:
         """Send a workflow a signal whose value is the body, as a webhook does."""
         handle, _ = await self._handle(request, "signal", query.run_id)
         if not isinstance(handle, WorkflowRun):
             raise Invalid(f"{query.run_id!r} is not a workflow's run.")
-        await handle.signal(query.name, body.root, key=query.key or request.headers.get("idempotency-key"))
+        await handle.signal(
+            query.name, body.root, key=query.key or request.headers.get("idempotency-key")
+        )
         return reply({})
 
     def _new_id(self, grant: Grant, key: str | None) -> str:
@@ -163,7 +195,8 @@ class ChatRoutes:
             return self._runtime._host.ids()
         if not (grant.by or grant.labels) and len(key) < _LEAST_ANONYMOUS_KEY:
             raise Invalid(
-                "The key of an anonymous first message leads to its session. Use a random one, such as a UUID."
+                "The key of an anonymous first message leads to its session. Use a random one, "
+                "such as a UUID."
             )
         return digest([self._runtime._name(Agent, self._agent), grant.by, dict(grant.labels), key])
 
@@ -173,11 +206,17 @@ class ChatRoutes:
         except NotFound:
             return None
 
-    async def _handle(self, request: Request, action: Action, id: str) -> tuple[Session | WorkflowRun[Any], Grant]:
+    async def _handle(
+        self, request: Request, action: Action, id: str
+    ) -> tuple[Session | WorkflowRun[Any], Grant]:
         run = await self._find(id)
-        grant = await ask(self._authorize, Access(request, action, None if run is None else RunInfo.of(run), id))
+        grant = await ask(
+            self._authorize, Access(request, action, None if run is None else RunInfo.of(run), id)
+        )
         is_ours = run and (
-            self._agent is None or action == "signal" or run.definition == self._runtime._name(Agent, self._agent)
+            self._agent is None
+            or action == "signal"
+            or run.definition == self._runtime._name(Agent, self._agent)
         )
         handle = await self._runtime.get(id) if is_ours else None
         # What was authorized is the run that had the id then.
@@ -201,7 +240,9 @@ class ChatRoutes:
         async def endpoint(request: Request) -> Response:
             be_impatient()
             given = [query_of(request, query)] if query else []
-            return await handler(request, *given, *([await body_of(request, body, self._max_body)] if body else []))
+            return await handler(
+                request, *given, *([await body_of(request, body, self._max_body)] if body else [])
+            )
 
         return Route(path, endpoint, methods=["POST" if body else "GET"])
 
@@ -215,21 +256,43 @@ def _openapi(table: list[Any], root: str) -> dict[str, Any]:
         413: "Too large",
         503: "Storage is down",
     }
-    error = {"application/json": {"schema": {"type": "object", "properties": {"error": {"type": "string"}}}}}
+    error = {
+        "application/json": {
+            "schema": {"type": "object", "properties": {"error": {"type": "string"}}}
+        }
+    }
     paths: dict[str, dict[str, Any]] = {}
     for path, handler, query, body in table:
-        done = {"description": "Done", "content": {"text/event-stream" if path == "/" else "application/json": {}}}
-        failed = {str(status): {"description": text, "content": error} for status, text in statuses.items()}
-        operation = {"operationId": handler.__name__, "summary": handler.__doc__, "responses": {"200": done, **failed}}
+        done = {
+            "description": "Done",
+            "content": {"text/event-stream" if path == "/" else "application/json": {}},
+        }
+        failed = {
+            str(status): {"description": text, "content": error}
+            for status, text in statuses.items()
+        }
+        operation = {
+            "operationId": handler.__name__,
+            "summary": handler.__doc__,
+            "responses": {"200": done, **failed},
+        }
         if query is not None:
             schema = query.model_json_schema()
             operation["parameters"] = [
-                {"name": name, "in": "query", "required": name in schema["required"], "schema": each}
+                {
+                    "name": name,
+                    "in": "query",
+                    "required": name in schema["required"],
+                    "schema": each,
+                }
                 for name, each in schema["properties"].items()
             ]
         if body is not None:
             schema = {} if body is bodies.Payload else body.model_json_schema()
-            operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
+            operation["requestBody"] = {
+                "required": True,
+                "content": {"application/json": {"schema": schema}},
+            }
         paths.setdefault(path, {})["post" if body else "get"] = operation
     return {
         "openapi": "3.1.0",

@@ -1,4 +1,7 @@
-"""A turn as server-sent events. An event's id names the turn and the place in it, so any process can go on from it."""
+"""A turn as server-sent events.
+
+An event's id names the turn and the place in it, so any process can go on from it.
+"""
 
 import asyncio
 import base64
@@ -87,7 +90,13 @@ async def _frames(turn: Turn | None, after: str | None, grant: Grant) -> AsyncGe
             fields.update(code=error.type, message=error.message)
         yield frame(_FAILED, **fields)
     except NotFound:
-        yield frame(_FAILED, type="error", code="NotFound", message="The session is gone.", hint="Start another.")
+        yield frame(
+            _FAILED,
+            type="error",
+            code="NotFound",
+            message="The session is gone.",
+            hint="Start another.",
+        )
     except WorldError:
         # With no `end`, the client reconnects.
         return
@@ -106,7 +115,12 @@ def _public_error(error_type: str) -> dict[str, str]:
 def _fields(chunk: Chunk) -> dict[str, object]:
     if chunk.type == "text":
         return {"type": "text", "delta": chunk.text}
-    given = {"callId": chunk.call_id, "tool": chunk.tool, "arguments": chunk.arguments, "isError": chunk.is_error}
+    given = {
+        "callId": chunk.call_id,
+        "tool": chunk.tool,
+        "arguments": chunk.arguments,
+        "isError": chunk.is_error,
+    }
     return {"type": chunk.type, **{name: value for name, value in given.items() if value}}
 
 

@@ -31,20 +31,30 @@ class Guard:
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
-        refusal = self._refusal(Request(scope)) if scope["type"] == "http" and scope["path"] != "/health" else None
+        refusal = (
+            self._refusal(Request(scope))
+            if scope["type"] == "http" and scope["path"] != "/health"
+            else None
+        )
         await (refusal or self._app)(scope, receive, with_headers)
 
     def _refusal(self, request: Request) -> Response | None:
         host, origin = request.headers.get("host", ""), request.headers.get("origin")
         try:
-            name, came_from = urlsplit(f"//{host}").hostname or "", host if origin is None else urlsplit(origin).netloc
+            name, came_from = (
+                urlsplit(f"//{host}").hostname or "",
+                host if origin is None else urlsplit(origin).netloc,
+            )
         except ValueError:
             name = came_from = ""
         # Another site can point its own name at this machine, but not an address.
         if not (name == "localhost" or name in self._hosts or _is_address(name)):
-            return reply({"error": "This host name is not served. Allow it with --allow-host."}, 403)
+            return reply(
+                {"error": "This host name is not served. Allow it with --allow-host."}, 403
+            )
         if came_from != host or (
-            request.headers.get("sec-fetch-site") in ("cross-site", "same-site") and request.url.path != "/"
+            request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
+            and request.url.path != "/"
         ):
             return reply({"error": "Pages of other origins may not use this one."}, 403)
         # A browser shares cookies between a host's ports, and each server has its own token.

@@ -36,7 +36,14 @@ def application(runtime: Runtime, routes: Sequence[BaseRoute]) -> Starlette:
             async with runtime:
                 yield
 
-    statuses = {Invalid: 400, NotFound: 404, Conflict: 409, Corrupt: 500, Unavailable: 503, HTTPException: 0}
+    statuses = {
+        Invalid: 400,
+        NotFound: 404,
+        Conflict: 409,
+        Corrupt: 500,
+        Unavailable: 503,
+        HTTPException: 0,
+    }
     return Starlette(
         routes=routes,
         lifespan=lifespan,
@@ -51,7 +58,10 @@ def be_impatient() -> None:
 
 async def body_of(request: Request, model: type[M], limit: int) -> M:
     # A form on another site cannot send this type without the browser asking first.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+    if (
+        request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        != "application/json"
+    ):
         raise Invalid("Send JSON, with Content-Type: application/json.")
     data = bytearray()
     async for piece in request.stream():
@@ -65,7 +75,9 @@ async def body_of(request: Request, model: type[M], limit: int) -> M:
 
 def query_of(request: Request, model: type[M]) -> M:
     try:
-        return model.model_validate({name: value for name, value in request.query_params.items() if value})
+        return model.model_validate(
+            {name: value for name, value in request.query_params.items() if value}
+        )
     except ValidationError as error:
         raise Invalid(faults(error, "query")) from None
 
@@ -95,7 +107,9 @@ def _handler(status: int) -> Callable[[Request, Exception], Any]:
         # These name the database.
         logger.error("Cannot serve %r. %s", request.url.path, error)
         told = (
-            "Storage does not answer. Try again, with the same key." if status == 503 else "Stored data cannot be read."
+            "Storage does not answer. Try again, with the same key."
+            if status == 503
+            else "Stored data cannot be read."
         )
         return reply({"error": told}, status)
 

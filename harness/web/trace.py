@@ -38,10 +38,15 @@ def row(entry: Entry) -> dict[str, Any]:
     match record:
         case events.Result(value={"discarded": [error, text], "stop": "incomplete"}):
             return made | {"error": error, "text": _text(text)}
-        case events.Result() if is_model_call(record.call) or record.call.startswith(("summary:", "aside:")):
+        case events.Result() if is_model_call(record.call) or record.call.startswith(
+            ("summary:", "aside:")
+        ):
             response = responses.from_log(record.value)
             message = Message("assistant", response.parts)
-            calls = {id: [call.name, _text(call.arguments)] for id, call in tool_call_ids(record.call, message).items()}
+            calls = {
+                id: [call.name, _text(call.arguments)]
+                for id, call in tool_call_ids(record.call, message).items()
+            }
             return made | {
                 "text": _text(message.text),
                 "calls": calls,
@@ -51,16 +56,24 @@ def row(entry: Entry) -> dict[str, Any]:
         case events.Result(value={"text": text}) if record.call.startswith(("tool:", "merge")):
             value = unpack(record.value)
             changed = list(value.get("files", {}).get("entries", ()))[:200]
-            return made | {"text": _text(text), "files": changed, "error": "error" * value.get("is_error", False)}
+            return made | {
+                "text": _text(text),
+                "files": changed,
+                "error": "error" * value.get("is_error", False),
+            }
         case events.Decided():
             return made | {
-                "text": record.message or _shown([[name, unpack(fields)] for name, _, fields in record.events or ()])
+                "text": record.message
+                or _shown([[name, unpack(fields)] for name, _, fields in record.events or ()])
             }
         case events.TurnEnded():
             return made | {"text": record.message, "partial": _text(record.partial)}
     if isinstance(record, events.Started | events.Intent):
         return made | {"text": _shown(arguments_of(record))}
-    told = (fields.get(name) for name in ("message", "reason", "text", "value", "arguments", "tasks", "to"))
+    told = (
+        fields.get(name)
+        for name in ("message", "reason", "text", "value", "arguments", "tasks", "to")
+    )
     return made | {"text": _text(next((value for value in told if value not in (None, "")), None))}
 
 
@@ -70,6 +83,8 @@ def _text(packed: Packed) -> str:
 
 def _shown(value: object) -> str:
     try:
-        return storable("" if value is None else value if isinstance(value, str) else repr(value), _MOST)
+        return storable(
+            "" if value is None else value if isinstance(value, str) else repr(value), _MOST
+        )
     except ValueError:
         return "(a number too long to print)"

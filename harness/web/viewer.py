@@ -53,7 +53,9 @@ def viewer_routes(runtime: Runtime) -> list[BaseRoute]:
     viewer = _Viewer(runtime)
     chat = ChatRoutes(runtime, None, lambda access: operator_grant("viewer"), MAX_BODY)
 
-    def get(path: str, handler: Callable[[Any], Awaitable[object]], model: type[BaseModel]) -> Route:
+    def get(
+        path: str, handler: Callable[[Any], Awaitable[object]], model: type[BaseModel]
+    ) -> Route:
         async def endpoint(request: Request) -> Response:
             be_impatient()
             return reply(await handler(query_of(request, model)))
@@ -62,7 +64,9 @@ def viewer_routes(runtime: Runtime) -> list[BaseRoute]:
 
     async def retry(request: Request) -> Response:
         about = await body_of(request, _About, MAX_BODY)
-        await retrying.retry(runtime._host, check_live(await viewer.find(about.id)), force=about.force)
+        await retrying.retry(
+            runtime._host, check_live(await viewer.find(about.id)), force=about.force
+        )
         return reply({})
 
     return [
@@ -89,21 +93,30 @@ class _Viewer:
         world = self._runtime._host.world
 
         async def page(**filters: Any) -> tuple[list[RunInfo], str | None]:
-            found = await patiently(lambda: world.runs.list(RunQuery(newest_first=True, limit=PAGE, **filters)))
+            found = await patiently(
+                lambda: world.runs.list(RunQuery(newest_first=True, limit=PAGE, **filters))
+            )
             return list(map(RunInfo.of, found.runs)), found.cursor
 
-        statuses = None if wanted.status is None else [each.value for each in statuses_of(wanted.status)]
+        statuses = (
+            None if wanted.status is None else [each.value for each in statuses_of(wanted.status)]
+        )
         if wanted.label is not None and "=" not in wanted.label:
             raise Invalid("Filter by a label as NAME=VALUE.")
         labels = dict([wanted.label.split("=", 1)]) if wanted.label else {}
         runs, cursor = await page(
-            statuses=statuses, definitions=definitions_named(wanted.name), labels=labels, cursor=wanted.cursor
+            statuses=statuses,
+            definitions=definitions_named(wanted.name),
+            labels=labels,
+            cursor=wanted.cursor,
         )
         if wanted.id is not None:
             runs = [each for each in runs if wanted.id in each.id and each.id != wanted.id]
             with suppress(NotFound):
                 runs[:0] = [] if wanted.cursor else [RunInfo.of(await self.find(wanted.id))]
-        attention = (await page(labels={ASKING: "yes"}))[0] + (await page(statuses=[Status.BLOCKED.value]))[0]
+        attention = (await page(labels={ASKING: "yes"}))[0] + (
+            await page(statuses=[Status.BLOCKED.value])
+        )[0]
         return {"runs": runs, "cursor": cursor, "attention": attention, "world": place(world)}
 
     async def trace(self, about: _About) -> object:
@@ -111,7 +124,11 @@ class _Viewer:
         run = await self.find(about.id)
         until = min(
             run.last_seq,
-            about.before - 1 if about.before else run.last_seq if about.after is None else about.after + WINDOW,
+            about.before - 1
+            if about.before
+            else run.last_seq
+            if about.after is None
+            else about.after + WINDOW,
         )
         after = max(0, until - WINDOW) if about.after is None else about.after
         return {
@@ -128,7 +145,15 @@ class _Viewer:
         async for run, ends in family_tree(self._runtime._host.world, await self.find(about.id)):
             info, id = RunInfo.of(run), run.labels.get(ORIGINAL_ID, run.id)
             status, at = "deleted" if run.deleted else info.status, run.parent and run.parent.seq
-            found.append({"id": id, "depth": len(ends), "status": status, "forkedAt": at, "owner": info.owner})
+            found.append(
+                {
+                    "id": id,
+                    "depth": len(ends),
+                    "status": status,
+                    "forkedAt": at,
+                    "owner": info.owner,
+                }
+            )
             if len(found) == _MAX_TREE:
                 break
         return found

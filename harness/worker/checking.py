@@ -20,7 +20,9 @@ from world import Claim, Corrupt, Lease, NotFound, Run, RunQuery, WorldError
 
 async def check_runs(host: Host) -> AsyncIterator[tuple[Run, str | None]]:
     """Each open run of the host's definitions, with the reason if it would block."""
-    query = RunQuery(list(host.definitions), [status.value for status in Status if status not in FINISHED])
+    query = RunQuery(
+        list(host.definitions), [status.value for status in Status if status not in FINISHED]
+    )
     async for run in all_runs(host.world, query):
         if is_open(run) or run.definition.startswith("entity:"):
             with suppress(NotFound):
@@ -28,10 +30,19 @@ async def check_runs(host: Host) -> AsyncIterator[tuple[Run, str | None]]:
 
 
 async def unknown_definitions(host: Host) -> Counter[str]:
-    """How many open runs each definition has that the host lacks. It may have been renamed, or be another app's."""
+    """How many open runs each definition has that the host lacks.
+
+    It may have been renamed, or be another app's.
+    """
     query = RunQuery(statuses=[status.value for status in Status if status not in FINISHED])
     runs = all_runs(host.world, query)
-    return Counter([run.definition async for run in runs if is_open(run) and run.definition not in host.definitions])
+    return Counter(
+        [
+            run.definition
+            async for run in runs
+            if is_open(run) and run.definition not in host.definitions
+        ]
+    )
 
 
 async def _replay(host: Host, run: Run) -> str | None:

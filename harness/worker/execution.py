@@ -1,4 +1,6 @@
-"""Driving one claimed run: replay its log, then work until it has nothing in flight, and release it."""
+"""Driving one claimed run: replay its log, then work until it has nothing in flight, and release
+it.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -19,7 +21,9 @@ from harness.status import FINISHED, Status
 from world import MAX_BATCH, Corrupt, LeaseLost, NotFound, WorldError, inbox_topic
 
 LINGER_MS = 100
-"""A wait that ends sooner than this is sat out, as that costs less than a release, a claim and a replay."""
+"""A wait that ends sooner than this is sat out, as that costs less than a release, a claim and a
+replay.
+"""
 
 BLOCKED_RETRY_MS = (1_000, 300_000)
 """The least and the most time before a blocked run is tried again."""
@@ -29,7 +33,9 @@ UNWIND_SECONDS = 1.0
 
 
 class Execution:
-    def __init__(self, tenure: Tenure, definition: Definition, first_message: Record | None = None) -> None:
+    def __init__(
+        self, tenure: Tenure, definition: Definition, first_message: Record | None = None
+    ) -> None:
         """`first_message` spares a read of the inbox, when this process has just created the run."""
         self.tenure = tenure
         self.due: int | None = None
@@ -43,9 +49,12 @@ class Execution:
         self._journal = Journal(tenure, self._log)
 
     def stop(self) -> None:
-        """Start no more calls. Those in flight end and are stored, and then the run is handed back."""
+        """Start no more calls.
+
+        Those in flight end and are stored, and then the run is handed back.
+        """
         self.tenure.is_stopping = True
-        self.tenure.bell.ring()
+        self.tenure.wake_up.notify()
 
     async def run(self) -> None:
         """Whatever goes wrong with this run stays with it: nothing but cancellation is raised."""
@@ -61,7 +70,9 @@ class Execution:
         except Exception as error:
             logger.error("Cannot work on the run %r. %s", run.id, summarise(error))
             # Another worker may have the key.
-            retry_at = self._retry_at(self._host.now() if isinstance(error, WrongKey) else run.updated_at)
+            retry_at = self._retry_at(
+                self._host.now() if isinstance(error, WrongKey) else run.updated_at
+            )
             with suppress(WorldError):
                 await LogWriter(self.tenure).release(run.status, retry_at, run.inbox_length)
 
@@ -79,7 +90,9 @@ class Execution:
         except WorldError:
             raise
         except Exception as error:
-            logger.debug("The run %r is blocked by an unexpected error.", self.tenure.run.id, exc_info=True)
+            logger.debug(
+                "The run %r is blocked by an unexpected error.", self.tenure.run.id, exc_info=True
+            )
             await self._block(program, summarise(error))
         finally:
             bodies = self._journal.abort()
@@ -106,7 +119,8 @@ class Execution:
             if program.reads_mail_first and tenure.has_mail:
                 await self._receive()
             await self._advance(program)
-            # A timer is checked against the inbox first: a signal that was sent in time beats its timeout.
+            # A timer is checked against the inbox first: a signal that was sent in time beats its
+            # timeout.
             if tenure.has_mail or ((due := program.due()) is not None and due <= self._host.now()):
                 now = self._host.now()
                 await self._receive(partial(self._fire_timers, program, now))
@@ -119,16 +133,23 @@ class Execution:
             if not (self.tenure.is_stopping and is_busy):
                 start = journal.next_start()
             due = earliest(program.due(), start)
-            if not is_busy and (self.tenure.is_stopping or due is None or due > self._host.now() + LINGER_MS):
-                return await self._rest(program, due, has_work=start is not None and start <= self._host.now())
+            if not is_busy and (
+                self.tenure.is_stopping or due is None or due > self._host.now() + LINGER_MS
+            ):
+                return await self._rest(
+                    program, due, has_work=start is not None and start <= self._host.now()
+                )
             await self._log.commit()
             program.committed()
             journal.launch()
             if is_busy and not (journal.is_busy or program.is_busy):
-                # What was about to start lost its place during the commit, so nothing would ring the bell.
+                # What was about to start lost its place during the commit, so nothing would ring
+                # the wake_up.
                 continue
             # The clock may be one that jumps, so a long wait is looked at again each poll.
-            await tenure.bell.wait(None if due is None else min((due - self._host.now()) / 1000, self._host.poll))
+            await tenure.wake_up.wait(
+                None if due is None else min((due - self._host.now()) / 1000, self._host.poll)
+            )
 
     async def _advance(self, program: Program) -> None:
         await program.advance()
@@ -141,10 +162,15 @@ class Execution:
             pass
 
     async def _receive(self, catch_up: Callable[[int], None] = lambda sent_at: None) -> None:
-        """Move the inbox into the log. `catch_up` first records what was due before each message was sent."""
+        """Move the inbox into the log.
+
+        `catch_up` first records what was due before each message was sent.
+        """
         self.tenure.has_mail = False
         for position, record in await self._mail():
-            self._host.measure("queue", max(0, self._host.now() - record.at) / 1000, self.tenure.run.definition)
+            self._host.measure(
+                "queue", max(0, self._host.now() - record.at) / 1000, self.tenure.run.definition
+            )
             catch_up(record.at - 1)
             self.tenure.received = position
             self._journal.record(record, position=position)
@@ -152,7 +178,9 @@ class Execution:
     async def _mail(self) -> list[tuple[int, Record]]:
         mail: list[tuple[int, Record]] = []
         while True:
-            read = partial(self._host.world.queue.inbox, self.tenure.run.uid, self.tenure.received + len(mail))
+            read = partial(
+                self._host.world.queue.inbox, self.tenure.run.uid, self.tenure.received + len(mail)
+            )
             page = await self.tenure.request(read)
             for message in page:
                 if message.payload is None:
@@ -188,7 +216,9 @@ class Execution:
         earlier = None
         with suppress(Corrupt):
             mail = await self._mail()
-        if await program.abandon([record for _, record in mail]) and (finished := program.rest().finished):
+        if await program.abandon([record for _, record in mail]) and (
+            finished := program.rest().finished
+        ):
             await self._receive()
             self._log.add(finished)
             await self._rest(program, None, has_work=False)
@@ -200,11 +230,14 @@ class Execution:
             logger.warning("The run %r is blocked. %s", run.id, reason)
             self._host.measure("blocked", 1, run.definition)
             self._log.add(earlier := Blocked(reason))
-        # Its messages stay in the inbox. They count as seen, or they would make the run due again at once.
+        # Its messages stay in the inbox. They count as seen, or they would make the run due again
+        # at once.
         seen = max(run.inbox_length, self.tenure.received + len(mail))
         self.due = await self._log.release(Status.BLOCKED, self._retry_at(earlier.at), seen)
 
     def _retry_at(self, blocked_since: int) -> int:
-        """Waiting as long again as it has been blocked doubles the wait each time, with nothing to count."""
+        """Waiting as long again as it has been blocked doubles the wait each time, with nothing to
+        count.
+        """
         now, (least, most) = self._host.now(), BLOCKED_RETRY_MS
         return now + min(max(now - blocked_since, least), most)

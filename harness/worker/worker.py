@@ -1,4 +1,6 @@
-"""A worker's duties: claim due runs while it has slots, renew their leases, and hand them back when it stops."""
+"""A worker's duties: claim due runs while it has slots, renew their leases, and hand them back when
+it stops.
+"""
 
 import asyncio
 import bisect
@@ -20,13 +22,27 @@ from harness.projection.feeding import Feeders
 from harness.replay.program import Definition
 from harness.status import Status
 from harness.worker.execution import Execution
-from world import DUE, Bell, Claim, Created, NewRun, NotFound, Release, RunQuery, Unavailable, WorldError
+from world import (
+    DUE,
+    Claim,
+    Created,
+    NewRun,
+    NotFound,
+    Release,
+    RunQuery,
+    Unavailable,
+    WakeUp,
+    WorldError,
+)
 
 T = TypeVar("T")
 
 CLAIM_BATCH = 100
 MAX_ALARMS = 1000
-"""The nearest wake-ups of runs that this worker parked are kept, to be on time for them. Polling finds the rest."""
+"""The nearest wake-ups of runs that this worker parked are kept, to be on time for them.
+
+Polling finds the rest.
+"""
 
 HAND_BACK_SECONDS = 2.0
 
@@ -47,13 +63,16 @@ class Worker:
             for name, definition in definitions.items()
             if definition.concurrency is not None or definition.has_own_slots
         ]
-        groups = [*([name] for name in capped), [name for name in definitions if name not in capped]]
+        groups = [
+            *([name] for name in capped),
+            [name for name in definitions if name not in capped],
+        ]
         self._groups = deque(filter(None, groups))
         """The definitions that are claimed together. They take turns at being first."""
         self._watchers: list[asyncio.Future[None]] = []
         self._feeders = host.shared(Feeders)
         self._alarms: list[int] = []
-        self._bell = Bell()
+        self._bell = WakeUp()
         self._wants_slot = False
         self._stopping = False
         self._trouble: str | None = None
@@ -63,11 +82,21 @@ class Worker:
         self._duties = [self._spawn(self._keep_renewing()), self._spawn(self._wake_blocked())]
 
     def can_take(self, definition: str) -> bool:
-        return definition in self._definitions and not self._stopping and self._room_for(definition) > 0
+        return (
+            definition in self._definitions
+            and not self._stopping
+            and self._room_for(definition) > 0
+        )
 
-    async def create(self, new: NewRun, started: Started) -> tuple[Created, asyncio.Task[Finished | None] | None]:
-        """Create a run that is leased to this worker, which saves a claim. The task gives its end, if it ends here."""
-        # In a task of the worker's, so that a caller who gives up does not leave the run leased to nobody.
+    async def create(
+        self, new: NewRun, started: Started
+    ) -> tuple[Created, asyncio.Task[Finished | None] | None]:
+        """Create a run that is leased to this worker, which saves a claim.
+
+        The task gives its end, if it ends here.
+        """
+        # In a task of the worker's, so that a caller who gives up does not leave the run leased to
+        # nobody.
         self._load[new.definition] += 1
         task = self._spawn(self._create(new, started))
         self._creations.add(task)
@@ -76,10 +105,14 @@ class Worker:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
             if task.cancelled() and not getattr(asyncio.current_task(), "cancelling", int)():
-                raise Unavailable("The Runtime stopped before the run was acknowledged. Start it again.") from None
+                raise Unavailable(
+                    "The Runtime stopped before the run was acknowledged. Start it again."
+                ) from None
             raise
 
-    async def _create(self, new: NewRun, started: Started) -> tuple[Created, asyncio.Task[Finished | None] | None]:
+    async def _create(
+        self, new: NewRun, started: Started
+    ) -> tuple[Created, asyncio.Task[Finished | None] | None]:
         asked_at = asyncio.get_running_loop().time()
         created = await patiently(partial(self._host.world.runs.create, new))
         if created.lease is None:
@@ -90,13 +123,13 @@ class Worker:
         self._load[definition] -= 1
         self._creations.remove(task)
         if self._wants_slot or self._watchers:
-            self._bell.ring()
+            self._bell.notify()
 
     async def until_idle(self) -> None:
         """Return once nothing is being executed and a claim has found nothing due."""
         await asyncio.wait([self._duties[-1]])
         self._watchers.append(watcher := asyncio.get_running_loop().create_future())
-        self._bell.ring()
+        self._bell.notify()
         await watcher
 
     @property
@@ -104,12 +137,14 @@ class Worker:
         return self._stopping
 
     async def stop(self, grace: float) -> None:
-        """Take no more runs, let calls in flight end for up to `grace` seconds, and hand every lease back.
+        """Take no more runs, let calls in flight end for up to `grace` seconds, and hand every
+        lease back.
 
-        Cancelling this cuts the grace short. A call that is cut off is settled by the next holder, as after a crash.
+        Cancelling this cuts the grace short. A call that is cut off is settled by the next holder,
+        as after a crash.
         """
         self._stopping = True
-        self._bell.ring()
+        self._bell.notify()
         for execution in self._executions:
             execution.stop()
         try:
@@ -123,7 +158,12 @@ class Worker:
 
     async def _abort(self) -> None:
         leases = [execution.tenure.lease for execution in self._executions]
-        tasks: list[asyncio.Task[Any]] = [self._claimer, *self._duties, *self._creations, *self._executions.values()]
+        tasks: list[asyncio.Task[Any]] = [
+            self._claimer,
+            *self._duties,
+            *self._creations,
+            *self._executions.values(),
+        ]
         for task in tasks:
             task.cancel()
         with suppress(TimeoutError):
@@ -147,7 +187,9 @@ class Worker:
         self, claim: Claim, asked_at: float, first_message: Record | None = None
     ) -> asyncio.Task[Finished | None]:
         execution = Execution(
-            Tenure(self._host, claim, asked_at), self._definitions[claim.run.definition], first_message
+            Tenure(self._host, claim, asked_at),
+            self._definitions[claim.run.definition],
+            first_message,
         )
         if self._stopping:
             execution.stop()
@@ -165,12 +207,17 @@ class Worker:
             bisect.insort(self._alarms, execution.due)
             del self._alarms[MAX_ALARMS:]
         # Mail that came during the release made the run due, after its hint had found it held.
-        if self._wants_slot or self._watchers or execution.tenure.has_mail or self._alarms[:1] == [execution.due]:
-            self._bell.ring()
+        if (
+            self._wants_slot
+            or self._watchers
+            or execution.tenure.has_mail
+            or self._alarms[:1] == [execution.due]
+        ):
+            self._bell.notify()
         return execution.finished
 
     async def _keep_claiming(self) -> None:
-        with self._host.world.hints.listen(DUE, self._bell.ring):
+        with self._host.world.hints.listen(DUE, self._bell.notify):
             while not self._stopping:
                 del self._alarms[: bisect.bisect(self._alarms, self._host.now())]
                 with self._reporting():
@@ -183,10 +230,15 @@ class Worker:
 
     async def _claim(self) -> bool:
         """Fill the free slots, and say whether more runs may be due."""
-        # After a pause or an outage our own runs look abandoned. Claiming one would throw its calls away.
+        # After a pause or an outage our own runs look abandoned. Claiming one would throw its calls
+        # away.
         if any(not each.tenure.lost and each.tenure.is_doubtful() for each in self._executions):
             await self._renew()
-        is_working = self._executions or self._creations or self._feeders.deferred_until + 50 > self._host.now()
+        is_working = (
+            self._executions
+            or self._creations
+            or self._feeders.deferred_until + 50 > self._host.now()
+        )
         watchers = [] if is_working else list(self._watchers)
         self._wants_slot = has_more = False
         self._groups.rotate()
@@ -224,19 +276,28 @@ class Worker:
     async def _wake_blocked(self) -> None:
         """A worker that starts may bring the code that a blocked run needs."""
         with self._reporting():
-            async for run in all_runs(self._host.world, RunQuery(list(self._definitions), [Status.BLOCKED]), FOREVER):
+            async for run in all_runs(
+                self._host.world, RunQuery(list(self._definitions), [Status.BLOCKED]), FOREVER
+            ):
                 with suppress(NotFound), self._reporting():
                     await wake(self._host.world, run.id)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
-        """A duty outlives any error. An outage is reported when it starts and when it ends, not at each poll."""
+        """A duty outlives any error.
+
+        An outage is reported when it starts and when it ends, not at each poll.
+        """
         try:
             yield
         except Exception as error:
             if (trouble := summarise(error)) != self._trouble:
                 self._trouble = trouble
-                logger.warning("The worker will try again: %s", trouble, exc_info=not isinstance(error, WorldError))
+                logger.warning(
+                    "The worker will try again: %s",
+                    trouble,
+                    exc_info=not isinstance(error, WorldError),
+                )
         else:
             if self._trouble is not None:
                 self._trouble = None
@@ -250,8 +311,13 @@ class Worker:
         free = self._concurrency - sum(
             count for each, count in load.items() if not self._definitions[each].has_own_slots
         )
-        return free if definition.concurrency is None else min(free, definition.concurrency - self._load[name])
+        return (
+            free
+            if definition.concurrency is None
+            else min(free, definition.concurrency - self._load[name])
+        )
 
     def _spawn(self, duty: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        # Not the caller's context: a run must behave the same whichever process or request started it.
+        # Not the caller's context: a run must behave the same whichever process or request started
+        # it.
         return asyncio.create_task(duty, context=self._context.copy())

@@ -43,7 +43,9 @@ async def plan(files: Files, since: Files, root: Path) -> Plan:
     """What changed from `since` to `files`, wherever the folder is still as in `since`."""
     made, before = Plan(Folder(root)), since._manifest.entries
     for path, entry in differences(before, files._manifest.entries).items():
-        present = None if is_git(path) else await asyncio.to_thread(made.folder.read, path, _ANY_SIZE)
+        present = (
+            None if is_git(path) else await asyncio.to_thread(made.folder.read, path, _ANY_SIZE)
+        )
         if is_git(path) or (found := None if present is None else entry_of(present)) == entry:
             continue
         if found == before.get(path):
@@ -58,7 +60,11 @@ async def plan(files: Files, since: Files, root: Path) -> Plan:
                 file = made.folder.read(path, 0)
         return file.data if file is not None and file.kind == "link" else None
 
-    for path in [path for path, (_, new) in made.changes.items() if new and await files._leads_outside(path, link_at)]:
+    for path in [
+        path
+        for path, (_, new) in made.changes.items()
+        if new and await files._leads_outside(path, link_at)
+    ]:
         made.skipped[path] = "it is a link that leads outside the folder"
         del made.changes[path]
     return made

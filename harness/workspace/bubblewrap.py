@@ -24,7 +24,16 @@ from world.limits import check_number
 _PYTHON = (sys.executable, "-I", "-S")
 _RESOLVER = "/etc/resolv.conf"
 _PREFIX = "durable-world-sandbox-"
-_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
+_SYSTEM = (
+    "/usr",
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/etc/alternatives",
+    "/etc/ld.so.cache",
+)
 _FOR_NETWORK = ("/etc/hosts", "/etc/nsswitch.conf", "/etc/ssl/certs", "/etc/pki/tls/certs")
 _ENVIRONMENT = {
     "PATH": "/usr/local/bin:/usr/bin:/bin",
@@ -32,7 +41,9 @@ _ENVIRONMENT = {
     "LANG": "C.UTF-8",
     "PYTHONDONTWRITEBYTECODE": "1",
 }
-"""Python takes its cache for current if an edit keeps the size within the same second, as a model's can."""
+"""Python takes its cache for current if an edit keeps the size within the same second, as a model's
+can.
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +112,8 @@ class Bubblewrap:
     def __init__(self, confinement: Confinement) -> None:
         self._confinement = confinement
         self.home = Path(tempfile.mkdtemp(prefix=_PREFIX))
-        # Held for as long as the folder is in use. That is how a later worker knows one that a killed worker left.
+        # Held for as long as the folder is in use. That is how a later worker knows one that a
+        # killed worker left.
         self._lock = os.open(self.home, os.O_RDONLY)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         (self.home / "workspace").mkdir()
@@ -109,7 +121,9 @@ class Bubblewrap:
         if confinement.network is True:
             (self.home / "resolv.conf").write_text(network.resolver_settings())
 
-    async def run(self, command: str, *, timeout: float, max_output: int, alive_until: Callable[[], float]) -> Finished:
+    async def run(
+        self, command: str, *, timeout: float, max_output: int, alive_until: Callable[[], float]
+    ) -> Finished:
         output = Clipped(max_output)
         async with self.process(["/bin/bash", "-c", command], alive_until) as process:
             assert process.stdin is not None and process.stdout is not None
@@ -134,7 +148,10 @@ class Bubblewrap:
         options: Sequence[str] = (),
         errors: int = asyncio.subprocess.STDOUT,
     ) -> AsyncIterator[asyncio.subprocess.Process]:
-        """A confined program. It and all that it starts are gone when the block ends, or the lease does."""
+        """A confined program.
+
+        It and all that it starts are gone when the block ends, or the lease does.
+        """
         command = self._confinement.command(self.home, options, argv)
         pipe = asyncio.subprocess.PIPE
         theirs, ours = os.pipe()
@@ -142,7 +159,13 @@ class Bubblewrap:
             plan = self._confinement.plan(self.home, theirs, alive_until())
             watched = *_PYTHON, watchdog.__file__, json.dumps(plan), *command
             process = await asyncio.create_subprocess_exec(
-                *watched, stdin=pipe, stdout=pipe, stderr=errors, pass_fds=[theirs], start_new_session=True, limit=2**26
+                *watched,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=errors,
+                pass_fds=[theirs],
+                start_new_session=True,
+                limit=2**26,
             )
         except BaseException:
             os.close(ours)
@@ -175,7 +198,10 @@ class Bubblewrap:
 
 
 async def check(confinement: Confinement) -> None:
-    """Fail now if programs cannot be confined here. Also clear away the folders of workers that were killed."""
+    """Fail now if programs cannot be confined here.
+
+    Also clear away the folders of workers that were killed.
+    """
     await asyncio.to_thread(_remove_abandoned)
     box = Bubblewrap(confinement)
     try:
@@ -184,9 +210,9 @@ async def check(confinement: Confinement) -> None:
         await box.close()
     if finished.exit_code != 0:
         raise Invalid(
-            f"bubblewrap cannot confine a command here: {finished.output.strip()} It needs user namespaces, which a "
-            "container or AppArmor may forbid, each path in expose=, and for network=True the use "
-            "of /dev/net/tun. Allow them, or use virtual()."
+            f"bubblewrap cannot confine a command here: {finished.output.strip()} It needs user "
+            "namespaces, which a container or AppArmor may forbid, each path in expose=, and for "
+            "network=True the use of /dev/net/tun. Allow them, or use virtual()."
         )
 
 

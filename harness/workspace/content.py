@@ -1,4 +1,6 @@
-"""Where files' content is kept: a chunk each in the stream of the run that first had it, or a file each on a drive."""
+"""Where files' content is kept: a chunk each in the stream of the run that first had it, or a file
+each on a drive.
+"""
 
 import asyncio
 import hashlib
@@ -23,18 +25,26 @@ _BATCH = 200
 
 
 def entry_of(file: File) -> Entry:
-    return FOLDER if file.kind == "folder" else Entry(file.kind, hashlib.sha256(file.data).hexdigest(), len(file.data))
+    return (
+        FOLDER
+        if file.kind == "folder"
+        else Entry(file.kind, hashlib.sha256(file.data).hexdigest(), len(file.data))
+    )
 
 
 class ContentReader:
-    def __init__(self, world: World, run: Run, places: Mapping[str, Place], patience: float = CLIENT_PATIENCE) -> None:
+    def __init__(
+        self, world: World, run: Run, places: Mapping[str, Place], patience: float = CLIENT_PATIENCE
+    ) -> None:
         self._world, self._run, self._places, self._patience = world, run, places, patience
         self._uids: list[str] | None = None
 
     async def one(self, entry: Entry | None) -> File | None:
         return None if entry is None else (await self._batch({"": entry}))[""]
 
-    async def batches(self, entries: Mapping[str, Entry | None]) -> AsyncIterator[dict[str, File | None]]:
+    async def batches(
+        self, entries: Mapping[str, Entry | None]
+    ) -> AsyncIterator[dict[str, File | None]]:
         """The files, in order, a few megabytes at a time."""
         batch, size = dict[str, Entry | None](), 0
         for path, entry in entries.items():
@@ -47,7 +57,10 @@ class ContentReader:
 
     async def _batch(self, entries: Mapping[str, Entry | None]) -> dict[str, File | None]:
         data = await self._load({entry.sha for entry in entries.values() if entry and entry.sha})
-        return {path: entry and File(entry.kind, data.get(entry.sha, b"")) for path, entry in entries.items()}
+        return {
+            path: entry and File(entry.kind, data.get(entry.sha, b""))
+            for path, entry in entries.items()
+        }
 
     async def _load(self, shas: Iterable[str]) -> dict[str, bytes]:
         found: dict[str, bytes] = {}
@@ -62,13 +75,20 @@ class ContentReader:
             self._uids = [*reversed(above), self._run.uid]
         for generation, position in sorted(wanted):
             if wanted[generation, position] not in found and self._uids:
-                count = next(n for n in range(1, len(wanted) + 1) if (generation, position + n) not in wanted)
-                read = partial(self._world.streams.read, self._uids[generation], STREAM, position - 1, count)
+                count = next(
+                    n for n in range(1, len(wanted) + 1) if (generation, position + n) not in wanted
+                )
+                read = partial(
+                    self._world.streams.read, self._uids[generation], STREAM, position - 1, count
+                )
                 for chunk in (await patiently(read, self._patience)).chunks:
                     found[wanted[generation, chunk.position]] = unseal_bytes(chunk.payload)
         for sha in (*wanted.values(), *found):
             if sha not in found or hashlib.sha256(found[sha]).hexdigest() != sha:
-                raise Corrupt(f"The stored content of a file of the session {self._run.id!r} is missing or damaged.")
+                raise Corrupt(
+                    f"The stored content of a file of the session {self._run.id!r} is missing or "
+                    "damaged."
+                )
         return found
 
 
@@ -81,12 +101,16 @@ class ContentWriter:
         self._unsure: list[bytes] = []
         self._turns = asyncio.Lock()
 
-    async def store(self, manifest: Manifest, files: AsyncIterator[tuple[str, File | None]]) -> dict[str, Any]:
+    async def store(
+        self, manifest: Manifest, files: AsyncIterator[tuple[str, File | None]]
+    ) -> dict[str, Any]:
         """The delta that puts these files in the manifest."""
         async with self._turns:
             return await self._store(manifest, files)
 
-    async def _store(self, manifest: Manifest, files: AsyncIterator[tuple[str, File | None]]) -> dict[str, Any]:
+    async def _store(
+        self, manifest: Manifest, files: AsyncIterator[tuple[str, File | None]]
+    ) -> dict[str, Any]:
         entries: dict[str, list[Any] | None] = {}
         places: dict[str, Place] = {}
         await self._append(self._unsure)
@@ -95,7 +119,13 @@ class ContentWriter:
             entry = None if file is None else entry_of(file)
             if entry != manifest.entries.get(path):
                 entries[path] = None if entry is None else list(entry)
-            if file is None or entry is None or not entry.sha or entry.sha in manifest.places or entry.sha in places:
+            if (
+                file is None
+                or entry is None
+                or not entry.sha
+                or entry.sha in manifest.places
+                or entry.sha in places
+            ):
                 continue
             if self._drive is not None:
                 world = self._tenure.host.world
@@ -103,7 +133,10 @@ class ContentWriter:
                 places[entry.sha] = str(self._drive)
                 continue
             batch.append(seal_bytes(file.data))
-            places[entry.sha], size = [manifest.generation, self._length + len(batch)], size + entry.size
+            places[entry.sha], size = (
+                [manifest.generation, self._length + len(batch)],
+                size + entry.size,
+            )
             if size > _BATCH_BYTES or len(batch) == _BATCH:
                 await self._append(batch)
                 batch, size = [], 0
@@ -111,11 +144,16 @@ class ContentWriter:
         return {"entries": entries, "places": places}
 
     async def _append(self, payloads: list[bytes]) -> None:
-        """A write that was cancelled may have landed. Repeating it first is how the stream's length is known."""
+        """A write that was cancelled may have landed.
+
+        Repeating it first is how the stream's length is known.
+        """
         if payloads:
             self._unsure, tenure = payloads, self._tenure
             await tenure.request(
-                partial(tenure.host.world.streams.append, tenure.lease, STREAM, self._length, payloads)
+                partial(
+                    tenure.host.world.streams.append, tenure.lease, STREAM, self._length, payloads
+                )
             )
             self._unsure, self._length = [], self._length + len(payloads)
 

@@ -48,10 +48,15 @@ class Workspace:
 
     def __post_init__(self) -> None:
         check_number("value of max_output=", self.max_output, 100, 2**24)
-        check_number("value of max_file_size=", self.max_file_size, 1, 2**26 if self.drive is None else 2**31)
+        check_number(
+            "value of max_file_size=", self.max_file_size, 1, 2**26 if self.drive is None else 2**31
+        )
         check_number("value of max_total_size=", self.max_total_size, 1)
         if unknown := set(self.approval) - self.tools.keys():
-            raise Invalid(f"approval= names {min(unknown)!r}. The workspace's tools are: {', '.join(self.tools)}.")
+            raise Invalid(
+                f"approval= names {min(unknown)!r}. The workspace's tools are: "
+                f"{', '.join(self.tools)}."
+            )
 
     @cached_property
     def tools(self) -> dict[str, Tool[..., Any]]:
@@ -83,17 +88,24 @@ class Workspace:
     def seed_for(self, context: Any) -> Path | None:
         seed = self.seed(context) if callable(self.seed) else self.seed
         if seed is not None and not Path(seed).is_dir():
-            raise Invalid(f"The workspace's seed, {os.fspath(seed)}, is not a folder on this worker.")
+            raise Invalid(
+                f"The workspace's seed, {os.fspath(seed)}, is not a folder on this worker."
+            )
         return None if seed is None else Path(seed)
 
     async def prepare(self) -> None:
         for package in ("pathspec", "bashkit") if self.is_virtual else ("pathspec",):
             if importlib.util.find_spec(package) is None:
-                raise Invalid(f"A workspace needs {package}. Install it: pip install 'durable-world[workspace]'")
+                raise Invalid(
+                    f"A workspace needs {package}. Install it: pip install "
+                    "'durable-world[workspace]'"
+                )
         if not callable(self.seed):
             self.seed_for(None)
         if self.drive is not None and not self.drive.is_dir():
-            raise Invalid(f"The drive {self.drive} is not a folder on this worker. Mount or make it.")
+            raise Invalid(
+                f"The drive {self.drive} is not a folder on this worker. Mount or make it."
+            )
         await self.check()
 
     @cached_property
@@ -134,10 +146,12 @@ def virtual(
     max_file_size: int = 10_000_000,
     max_total_size: int = 100_000_000,
 ) -> Workspace:
-    """A bash-compatible shell over files that live in the session's log. It has no host files and no network.
+    """A bash-compatible shell over files that live in the session's log.
 
-    A tool's changes are stored with its result, so every tool is safe to rerun. With `durable=False` the files are in
-    memory only, and gone after each turn.
+    It has no host files and no network.
+
+    A tool's changes are stored with its result, so every tool is safe to rerun. With
+    `durable=False` the files are in memory only, and gone after each turn.
     """
 
     def make() -> Sandbox:
@@ -146,7 +160,9 @@ def virtual(
         return VirtualShell()
 
     limits = positive_seconds("timeout=", timeout), max_output, max_file_size, max_total_size
-    return Workspace(make, _no_check, True, durable, seed, IGNORED + _names(ignore), _names(approval), *limits)
+    return Workspace(
+        make, _no_check, True, durable, seed, IGNORED + _names(ignore), _names(approval), *limits
+    )
 
 
 def sandbox(
@@ -167,10 +183,13 @@ def sandbox(
     max_processes: int = MAX_PROCESSES,
     max_disk: int = MAX_DISK,
 ) -> Workspace:
-    """Real programs under bubblewrap, or in the `Sandbox` that `provider` makes. `bash` is a `never` tool here.
+    """Real programs under bubblewrap, or in the `Sandbox` that `provider` makes.
 
-    Only /workspace lasts: it is checkpointed after each call, but for what `ignore` names, into the World or onto the
-    shared folder `drive`. Commands see the system's programs and the paths in `expose`, read-only, and only `env`.
+    `bash` is a `never` tool here.
+
+    Only /workspace lasts: it is checkpointed after each call, but for what `ignore` names, into the
+    World or onto the shared folder `drive`. Commands see the system's programs and the paths in
+    `expose`, read-only, and only `env`.
 
     `network=True` reaches other machines, but not the host's loopback or link-local addresses.
     `network="host"` shares the host's whole network. A command that passes `max_memory`,
@@ -191,7 +210,9 @@ def sandbox(
     check = _no_check if provider else partial(bubblewrap.check, confinement)
     limits = positive_seconds("timeout=", timeout), max_output, max_file_size, max_total_size
     shared = None if drive is None else Path(drive).absolute()
-    return Workspace(make, check, False, True, seed, IGNORED + _names(ignore), _names(approval), *limits, shared)
+    return Workspace(
+        make, check, False, True, seed, IGNORED + _names(ignore), _names(approval), *limits, shared
+    )
 
 
 async def _no_check() -> None:

@@ -1,4 +1,7 @@
-"""A session's workspace while a worker holds it. Its calls run one at a time, each from the files that the log has."""
+"""A session's workspace while a worker holds it.
+
+Its calls run one at a time, each from the files that the log has.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -47,9 +50,9 @@ class Desk:
         copy, self._copy = self._copy, None
         is_new = copy is None
         if copy is None:
-            copy = (self._idle.take(self._tenure.run.uid) if self.workspace.is_durable else None) or WorkingCopy(
-                self.workspace
-            )
+            copy = (
+                self._idle.take(self._tenure.run.uid) if self.workspace.is_durable else None
+            ) or WorkingCopy(self.workspace)
         try:
             if self.workspace.is_durable:
                 await copy.restore(manifest.entries, self.reader(manifest))
@@ -70,10 +73,18 @@ class Desk:
     async def close(self) -> None:
         copy, self._copy = self._copy, None
         if copy is not None:
-            await (self._idle.put(self._tenure.run.uid, copy) if self.workspace.is_durable else copy.sandbox.close())
+            await (
+                self._idle.put(self._tenure.run.uid, copy)
+                if self.workspace.is_durable
+                else copy.sandbox.close()
+            )
 
-    async def _run(self, body: Callable[[], Awaitable[object]], is_read_only: bool, manifest: Manifest) -> object:
-        """A copy whose call is cut off is thrown away, so that none of what the call did is ever stored."""
+    async def _run(
+        self, body: Callable[[], Awaitable[object]], is_read_only: bool, manifest: Manifest
+    ) -> object:
+        """A copy whose call is cut off is thrown away, so that none of what the call did is ever
+        stored.
+        """
         copy = await self.take_copy(manifest)
         try:
             await self._tenure.confirm()
@@ -85,7 +96,11 @@ class Desk:
             await copy.sandbox.close()
             if not isinstance(error, WorkspaceError | OSError):
                 raise
-            undone = "The call's changes were undone." if self.workspace.is_durable else "All scratch files were lost."
+            undone = (
+                "The call's changes were undone."
+                if self.workspace.is_durable
+                else "All scratch files were lost."
+            )
             return {"text": f"{_reason(error)} {undone}", "is_error": True}
         self.keep(copy)
         return result
@@ -112,10 +127,15 @@ async def _told(body: Callable[[], Awaitable[Any]]) -> dict[str, Any]:
     try:
         output = await body()
     except (WorkspaceError, OSError) as error:
-        return {"text": str(error) if isinstance(error, CommandTimedOut) else _reason(error), "is_error": True}
+        return {
+            "text": str(error) if isinstance(error, CommandTimedOut) else _reason(error),
+            "is_error": True,
+        }
     return output if isinstance(output, dict) else {"text": output}
 
 
 def _reason(error: BaseException) -> str:
     """Without a path of the host."""
-    return f"{error.strerror}." if isinstance(error, OSError) and error.strerror else describe(error)
+    return (
+        f"{error.strerror}." if isinstance(error, OSError) and error.strerror else describe(error)
+    )

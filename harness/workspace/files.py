@@ -25,7 +25,9 @@ class Files:
         self._content = ContentReader(world, run, manifest.places)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(sorted(path for path, entry in self._manifest.entries.items() if entry != FOLDER))
+        return iter(
+            sorted(path for path, entry in self._manifest.entries.items() if entry != FOLDER)
+        )
 
     def size(self, path: str) -> int:
         if path not in self._manifest.entries:
@@ -35,7 +37,9 @@ class Files:
     async def read(self, path: str) -> bytes:
         """Links are followed inside the workspace."""
         try:
-            file = await self._content.one(self._manifest.entries.get(await resolve(path, self._link_at)))
+            file = await self._content.one(
+                self._manifest.entries.get(await resolve(path, self._link_at))
+            )
         except WorkspaceError as error:
             raise NotFound(str(error)) from None
         if file is None or file.kind == "folder":
@@ -52,34 +56,52 @@ class Files:
         return "".join(diffs)
 
     async def export(self, folder: str | os.PathLike[str], *, git: bool = False) -> list[str]:
-        """Write them into a new or empty folder. Returns the links that were left out, as they lead outside it.
+        """Write them into a new or empty folder.
 
-        `.git` is left out unless asked for, as its hooks and settings would run the model's commands on this host.
+        Returns the links that were left out, as they lead outside it.
+
+        `.git` is left out unless asked for, as its hooks and settings would run the model's
+        commands on this host.
         """
         (root := Path(folder)).mkdir(parents=True, exist_ok=True)
         if any(root.iterdir()):
             raise Invalid(f"{root} is not empty. Export into a new folder.")
-        entries = {path: entry for path, entry in sorted(self._manifest.entries.items()) if git or not is_git(path)}
+        entries = {
+            path: entry
+            for path, entry in sorted(self._manifest.entries.items())
+            if git or not is_git(path)
+        }
         unsafe = [path for path in entries if await self._leads_outside(path)]
-        async for batch in self._content.batches({path: entries[path] for path in entries if path not in unsafe}):
+        async for batch in self._content.batches(
+            {path: entries[path] for path in entries if path not in unsafe}
+        ):
             await asyncio.to_thread(Folder(root).write, batch)
         return unsafe
 
-    async def _leads_outside(self, path: str, link_at: Callable[[str], Awaitable[bytes | None]] | None = None) -> bool:
+    async def _leads_outside(
+        self, path: str, link_at: Callable[[str], Awaitable[bytes | None]] | None = None
+    ) -> bool:
         async def relative_link_at(place: str) -> bytes | None:
             # On the host, /workspace is somewhere else.
-            if (target := await (link_at or self._link_at)(place)) is not None and target[:1] in (b"/", b""):
+            if (target := await (link_at or self._link_at)(place)) is not None and target[:1] in (
+                b"/",
+                b"",
+            ):
                 raise WorkspaceError
             return target
 
         try:
-            return self._manifest.entries[path].kind == "link" and is_git(await resolve(path, relative_link_at))
+            return self._manifest.entries[path].kind == "link" and is_git(
+                await resolve(path, relative_link_at)
+            )
         except WorkspaceError:
             return True
 
     async def _link_at(self, path: str) -> bytes | None:
         entry = self._manifest.entries.get(path)
-        file = await self._content.one(entry) if entry is not None and entry.kind == "link" else None
+        file = (
+            await self._content.one(entry) if entry is not None and entry.kind == "link" else None
+        )
         return None if file is None else file.data
 
 
@@ -103,6 +125,12 @@ def unified(path: str, old: File | None, new: File | None) -> str:
     contents = [b"" if file is None else file.data for file in (old, new)]
     if any(b"\0" in data for data in contents):
         return f"{head}Binary files differ\n"
-    before, after = (re.findall(r"[^\n]*\n|[^\n]+", data.decode(errors="backslashreplace")) for data in contents)
-    lines = unified_diff(before, after, f"a/{path}" if old else "/dev/null", f"b/{path}" if new else "/dev/null")
-    return head + "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
+    before, after = (
+        re.findall(r"[^\n]*\n|[^\n]+", data.decode(errors="backslashreplace")) for data in contents
+    )
+    lines = unified_diff(
+        before, after, f"a/{path}" if old else "/dev/null", f"b/{path}" if new else "/dev/null"
+    )
+    return head + "".join(
+        line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines
+    )

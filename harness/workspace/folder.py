@@ -1,4 +1,7 @@
-"""A folder of the host, reached one name at a time from its root, so that no link is ever followed. It blocks."""
+"""A folder of the host, reached one name at a time from its root, so that no link is ever followed.
+
+It blocks.
+"""
 
 import errno
 import os
@@ -33,7 +36,9 @@ class Folder:
                     if (kind := _kind(status)) is None or skip(prefix + name, kind == "folder"):
                         continue
                     stamp = status.st_mtime_ns, status.st_ctime_ns, status.st_ino
-                    found[prefix + name] = Stat(kind, 0 if kind == "folder" else status.st_size, stamp)
+                    found[prefix + name] = Stat(
+                        kind, 0 if kind == "folder" else status.st_size, stamp
+                    )
                     if kind == "folder":
                         with _opened(name, _AS_FOLDER, folder) as inner:
                             walk(inner, f"{prefix}{name}/")
@@ -52,9 +57,13 @@ class Folder:
                 if kind is None or kind == "folder":
                     return None if kind is None else File(kind)
                 # It may have become a pipe since, which would block for ever.
-                with _opened(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, folder) as descriptor:
+                with _opened(
+                    name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, folder
+                ) as descriptor:
                     if (size := os.fstat(descriptor).st_size) > limit:
-                        raise OSError(errno.EFBIG, f"It has {size} bytes, over the limit of {limit}")
+                        raise OSError(
+                            errno.EFBIG, f"It has {size} bytes, over the limit of {limit}"
+                        )
                     with open(descriptor, "rb", closefd=False) as file:
                         return File(kind, file.read(size) or b"")
         except (FileNotFoundError, NotADirectoryError):
@@ -85,10 +94,13 @@ class Folder:
         elif file.kind == "link":
             os.symlink(os.fsdecode(file.data), name, dir_fd=folder)
         else:
-            # A new file takes the name: a reader never sees half of it, and another hard link keeps its content.
+            # A new file takes the name: a reader never sees half of it, and another hard link keeps
+            # its content.
             spare = f".{os.urandom(8).hex()}.tmp"
             with _opened(spare, os.O_WRONLY | os.O_CREAT | os.O_EXCL, folder) as descriptor:
-                os.fchmod(descriptor, mode | (mode & 0o444) >> 2 if file.kind == "executable" else mode)
+                os.fchmod(
+                    descriptor, mode | (mode & 0o444) >> 2 if file.kind == "executable" else mode
+                )
                 with open(descriptor, "wb", closefd=False) as writer:
                     writer.write(file.data)
             os.replace(spare, name, src_dir_fd=folder, dst_dir_fd=folder)
@@ -133,7 +145,13 @@ class Folder:
 def _kind(status: os.stat_result) -> Kind | None:
     if stat.S_ISREG(status.st_mode):
         return "executable" if status.st_mode & 0o100 else "file"
-    return "link" if stat.S_ISLNK(status.st_mode) else "folder" if stat.S_ISDIR(status.st_mode) else None
+    return (
+        "link"
+        if stat.S_ISLNK(status.st_mode)
+        else "folder"
+        if stat.S_ISDIR(status.st_mode)
+        else None
+    )
 
 
 @contextmanager

@@ -26,7 +26,10 @@ class Manifest:
     merged: dict[str, int] = field(default_factory=dict)
     """Up to which seq each of the last few forks was merged."""
     generation: int = 0
-    """How many forks lie between this run and the root of its ancestry. Unlike a uid, it survives a move."""
+    """How many forks lie between this run and the root of its ancestry.
+
+    Unlike a uid, it survives a move.
+    """
     is_seeded: bool = False
 
     def apply(self, delta: dict[str, Any]) -> None:
@@ -48,4 +51,8 @@ class Manifest:
 
 def differences(old: dict[str, Entry], new: dict[str, Entry]) -> dict[str, Entry | None]:
     """In the order of their paths, which puts a folder ahead of what is in it."""
-    return {path: new.get(path) for path in sorted(old.keys() | new.keys()) if old.get(path) != new.get(path)}
+    return {
+        path: new.get(path)
+        for path in sorted(old.keys() | new.keys())
+        if old.get(path) != new.get(path)
+    }

@@ -1,4 +1,7 @@
-"""Bringing a fork's changes to its files into a session. What both changed in one place is reported and left alone."""
+"""Bringing a fork's changes to its files into a session.
+
+What both changed in one place is reported and left alone.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -47,7 +50,11 @@ class Merger:
         base, theirs = await self._base(run), (await SESSION.read(self._world, run, seq)).files
         content, merged = ContentReader(self._world, run, theirs.places, FOREVER), Merged()
         entries, files = dict(self._entries), dict[str, File | None]()
-        changes = [item for item in differences(base.entries, theirs.entries).items() if not is_git(item[0])]
+        changes = [
+            item
+            for item in differences(base.entries, theirs.entries).items()
+            if not is_git(item[0])
+        ]
         # Removals first and deepest first, so that a folder is empty by the time that it goes.
         for path, entry in [
             *(item for item in reversed(changes) if not item[1]),
@@ -64,7 +71,9 @@ class Merger:
                 before = await content.one(old)
                 combined = await asyncio.to_thread(_combined, before, await self._ours(path), file)
                 if combined is None:
-                    merged.conflicts[path] = (await asyncio.to_thread(unified, path, before, file))[:_SHOWN]
+                    merged.conflicts[path] = (await asyncio.to_thread(unified, path, before, file))[
+                        :_SHOWN
+                    ]
                     continue
                 file = combined
             files[path] = file
@@ -93,11 +102,15 @@ class Merger:
         world, target = self._world, self._desk.run
         if (seq := self._manifest.merged.get(digest(address(run)))) is not None:
             return (await SESSION.read(world, run, seq)).files
-        ours = {target.uid: MAX_NUMBER} | {each.uid: seq async for each, seq in ancestors(world, target, FOREVER)}
+        ours = {target.uid: MAX_NUMBER} | {
+            each.uid: seq async for each, seq in ancestors(world, target, FOREVER)
+        }
         line = [(run, MAX_NUMBER), *[each async for each in ancestors(world, run, FOREVER)]]
         common = next((index for index, (each, _) in enumerate(line) if each.uid in ours), None)
         if common is None or run.uid == target.uid:
-            raise Invalid(f"{run.id!r} shares no ancestor with {target.id!r}, so it cannot be merged into it.")
+            raise Invalid(
+                f"{run.id!r} shares no ancestor with {target.id!r}, so it cannot be merged into it."
+            )
         shared, seq = line[common]
         base = (await SESSION.read(world, shared, min(seq, ours[shared.uid]))).files
         # If they parted before the first turn, each was seeded by itself.
@@ -115,7 +128,9 @@ class Merger:
 def _fits(entries: dict[str, Entry], path: str, entry: Entry | None) -> bool:
     if entries.get(path) == FOLDER and any(other.startswith(f"{path}/") for other in entries):
         return False
-    return entry is None or all(entries.get(folder, FOLDER) == FOLDER for folder in folders_above(path))
+    return entry is None or all(
+        entries.get(folder, FOLDER) == FOLDER for folder in folders_above(path)
+    )
 
 
 def _combined(base: File | None, ours: File | None, theirs: File | None) -> File | None:
@@ -134,11 +149,16 @@ def _combined(base: File | None, ours: File | None, theirs: File | None) -> File
             return None
         result += (*lines[end or 0 : start], *new)
         end = stop
-    return File(theirs.kind if ours.kind == base.kind else ours.kind, b"".join([*result, *lines[end or 0 :]]))
+    return File(
+        theirs.kind if ours.kind == base.kind else ours.kind,
+        b"".join([*result, *lines[end or 0 :]]),
+    )
 
 
 def _edits(lines: Sequence[bytes], data: bytes) -> list[tuple[int, int, tuple[bytes, ...]]]:
     new = data.splitlines(keepends=True)
     return [
-        (a, b, tuple(new[c:d])) for tag, a, b, c, d in SequenceMatcher(None, lines, new).get_opcodes() if tag != "equal"
+        (a, b, tuple(new[c:d]))
+        for tag, a, b, c, d in SequenceMatcher(None, lines, new).get_opcodes()
+        if tag != "equal"
     ]

@@ -9,7 +9,10 @@ _MAX_LINKS = 40
 
 
 async def resolve(path: str, link_at: Callable[[str], Awaitable[bytes | None]]) -> str:
-    """The path from the root, with every link on the way followed inside the workspace. The root itself is ""."""
+    """The path from the root, with every link on the way followed inside the workspace.
+
+    The root itself is "".
+    """
     outside = WorkspaceError(f"{path!r} leads outside {ROOT}.")
     if "\0" in path:
         raise WorkspaceError("A path cannot hold NUL.")

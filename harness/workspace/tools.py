@@ -17,7 +17,9 @@ from world import Invalid
 if TYPE_CHECKING:
     from harness.workspace.definition import Workspace
 
-CURRENT_SANDBOX: ContextVar[tuple[Sandbox, Callable[[], float]]] = ContextVar("durable_world.sandbox")
+CURRENT_SANDBOX: ContextVar[tuple[Sandbox, Callable[[], float]]] = ContextVar(
+    "durable_world.sandbox"
+)
 READ_ONLY = ("read", "list", "grep")
 
 _MAX_IMAGE = 3_500_000
@@ -31,14 +33,19 @@ def make_tools(workspace: "Workspace") -> dict[str, Tool[..., Any]]:
     operations, tools = _Operations(workspace), {}
     for name in ("read", "write", "edit", "list", "grep", "bash"):
         is_safe = name != "bash" or workspace.is_virtual
-        make = tool(replay="safe" if is_safe else "never", name=name, approval=name in workspace.approval)
+        make = tool(
+            replay="safe" if is_safe else "never", name=name, approval=name in workspace.approval
+        )
         tools[name] = make(getattr(operations, name))
     tools["bash"].spec = replace(tools["bash"].spec, description=_describe_bash(workspace))
     return tools
 
 
 def _describe_bash(workspace: "Workspace") -> str:
-    told = f"Run a bash command in /workspace, for {workspace.timeout:g} s at most. Each runs in a new shell."
+    told = (
+        f"Run a bash command in /workspace, for {workspace.timeout:g} s at most. Each runs in a "
+        "new shell."
+    )
     if workspace.is_virtual:
         return f"{told} The shell has the usual text tools, and no other programs and no network."
     patterns = " ".join(workspace.ignore + workspace.unstored)
@@ -67,11 +74,15 @@ class _Operations:
             raise WorkspaceError(f"{path!r} is a binary file of {len(data)} bytes.")
         lines, start = re.findall(rb"[^\n]*\n|[^\n]+", data), max(offset, 1) - 1
         left = len(lines) - start - max(limit, 0)
-        return self._clipped(b"".join(lines[start : start + max(limit, 0)])) + f"[{left} more lines]" * (left > 0)
+        return self._clipped(
+            b"".join(lines[start : start + max(limit, 0)])
+        ) + f"[{left} more lines]" * (left > 0)
 
     async def write(self, path: str, content: str) -> str:
         """Create or replace a file, and the folders above it."""
-        found = await _sandbox().read(place := await self._resolve(path, is_file=True), self._workspace.max_file_size)
+        found = await _sandbox().read(
+            place := await self._resolve(path, is_file=True), self._workspace.max_file_size
+        )
         if found is not None and found.kind == "folder":
             raise WorkspaceError(f"{path!r} is a folder.")
         await _sandbox().write({place: File(found.kind if found else "file", _encoded(content))})
@@ -88,13 +99,17 @@ class _Operations:
         count = file.data.count(_encoded(old)) if old else 0
         if count != 1 and not (count and replace_all):
             raise WorkspaceError(
-                f"The text occurs {count} times in {place}. Read the file, and give text that occurs once."
+                f"The text occurs {count} times in {place}. Read the file, and give text that "
+                "occurs once."
             )
         if len(file.data) + count * (len(new) - len(old)) > self._workspace.max_file_size:
             raise WorkspaceError(
-                f"{place} would be over the limit of {self._workspace.max_file_size} bytes for a file."
+                f"{place} would be over the limit of {self._workspace.max_file_size} bytes for a "
+                "file."
             )
-        await _sandbox().write({place: File(file.kind, file.data.replace(_encoded(old), _encoded(new)))})
+        await _sandbox().write(
+            {place: File(file.kind, file.data.replace(_encoded(old), _encoded(new)))}
+        )
         return f"Edited {place}."
 
     async def list(self, path: str = ".", depth: int = 2) -> str:
@@ -105,13 +120,19 @@ class _Operations:
             if prefix.startswith(f"{each}/"):
                 return False
             inside = each.removeprefix(prefix)
-            return not each.startswith(prefix) or inside.count("/") >= depth or ".git" in inside.split("/")[:-1]
+            return (
+                not each.startswith(prefix)
+                or inside.count("/") >= depth
+                or ".git" in inside.split("/")[:-1]
+            )
 
         found = await _sandbox().scan(skip)
         if prefix and (prefix[:-1] not in found or found[prefix[:-1]].kind != "folder"):
             raise WorkspaceError(f"There is no folder {path!r}.")
         shown = sorted(item for item in found.items() if item[0].startswith(prefix))
-        lines = (f"{each}/" if stat.kind == "folder" else f"{each} ({stat.size})" for each, stat in shown)
+        lines = (
+            f"{each}/" if stat.kind == "folder" else f"{each} ({stat.size})" for each, stat in shown
+        )
         return self._clipped("\n".join(lines).encode(errors="replace")) or "It is empty."
 
     async def grep(self, pattern: str, path: str = ".", ignore_case: bool = False) -> str:
@@ -131,7 +152,9 @@ class _Operations:
         (sandbox, alive_until), limits = CURRENT_SANDBOX.get(), self._workspace
         if b"\0" in _encoded(command):
             raise WorkspaceError("A command cannot hold NUL.")
-        done = await sandbox.run(command, timeout=limits.timeout, max_output=limits.max_output, alive_until=alive_until)
+        done = await sandbox.run(
+            command, timeout=limits.timeout, max_output=limits.max_output, alive_until=alive_until
+        )
         if done.exit_code is None:
             raise CommandTimedOut(
                 f"{done.output}\n[It was stopped at its time limit of {limits.timeout:g} s.]".lstrip()

@@ -1,4 +1,7 @@
-"""A sandbox in memory: bashkit's interpreter over its own file system. It has no way to the host or the network."""
+"""A sandbox in memory: bashkit's interpreter over its own file system.
+
+It has no way to the host or the network.
+"""
 
 import asyncio
 import errno
@@ -20,9 +23,16 @@ class VirtualShell:
     def __init__(self) -> None:
         self._files = _empty()
 
-    async def run(self, command: str, *, timeout: float, max_output: int, alive_until: Callable[[], float]) -> Finished:
-        """Each command gets a new shell, so that it does the same on any worker. It cannot outlast this call."""
-        shell = bashkit.Bash(cwd=ROOT, timeout_seconds=timeout, max_memory=_MAX_MEMORY, max_commands=100_000)
+    async def run(
+        self, command: str, *, timeout: float, max_output: int, alive_until: Callable[[], float]
+    ) -> Finished:
+        """Each command gets a new shell, so that it does the same on any worker.
+
+        It cannot outlast this call.
+        """
+        shell = bashkit.Bash(
+            cwd=ROOT, timeout_seconds=timeout, max_memory=_MAX_MEMORY, max_commands=100_000
+        )
         shell.mount(ROOT, self._files)
         try:
             result = await shell.execute(command)
@@ -31,9 +41,15 @@ class VirtualShell:
             # The interpreter stops at its next command, and must not write into what comes after.
             self._files = _empty()
             raise
-        cut = "\n[The output is over its limit.]" * (result.stdout_truncated or result.stderr_truncated)
-        output = str(Clipped(max_output).add(f"{result.stdout}{result.stderr}{cut}".encode(errors="replace")))
-        return Finished(None if "execution timeout" in (result.error or "") else result.exit_code, output)
+        cut = "\n[The output is over its limit.]" * (
+            result.stdout_truncated or result.stderr_truncated
+        )
+        output = str(
+            Clipped(max_output).add(f"{result.stdout}{result.stderr}{cut}".encode(errors="replace"))
+        )
+        return Finished(
+            None if "execution timeout" in (result.error or "") else result.exit_code, output
+        )
 
     async def scan(self, skip: Callable[[str, bool], bool]) -> Mapping[str, Stat]:
         with _as_os_errors():
@@ -42,11 +58,18 @@ class VirtualShell:
     async def read(self, path: str, limit: int) -> File | None:
         files = self._files
         with _as_os_errors():
-            if any(_kind_at(files, folder) != "folder" for folder in reversed(list(folders_above(path)))):
+            if any(
+                _kind_at(files, folder) != "folder"
+                for folder in reversed(list(folders_above(path)))
+            ):
                 return None
             if (kind := _kind_at(files, path)) is None or kind == "folder":
                 return None if kind is None else File(kind)
-            data = os.fsencode(files.read_link(f"/{path}")) if kind == "link" else files.read_file(f"/{path}")
+            data = (
+                os.fsencode(files.read_link(f"/{path}"))
+                if kind == "link"
+                else files.read_file(f"/{path}")
+            )
         if len(data) > limit:
             raise OSError(errno.EFBIG, f"It has {len(data)} bytes, over the limit of {limit}")
         return File(kind, data)
@@ -87,7 +110,9 @@ def _write(files: bashkit.FileSystem, changes: Mapping[str, File | None]) -> Non
                 files.remove(name, recursive=True)
             if file is None:
                 continue
-            files.mkdir(name if file.kind == "folder" else name.rpartition("/")[0] or "/", recursive=True)
+            files.mkdir(
+                name if file.kind == "folder" else name.rpartition("/")[0] or "/", recursive=True
+            )
             if file.kind == "link":
                 files.symlink(os.fsdecode(file.data), name)
             elif file.kind != "folder":

@@ -30,7 +30,10 @@ class WorkingCopy:
             self._stats = await self.sandbox.scan(self._skip)
 
     async def changes(self) -> AsyncIterator[tuple[str, File | None]]:
-        """What differs from the last look. Raises `WorkspaceError` past a limit, before it gives anything."""
+        """What differs from the last look.
+
+        Raises `WorkspaceError` past a limit, before it gives anything.
+        """
         stats = await self.sandbox.scan(self._skip)
         check_limits(self._workspace, {path: stat.size for path, stat in stats.items()})
         for path in sorted(stats.keys() | self._entries.keys()):
@@ -59,9 +62,13 @@ class WorkingCopy:
 def check_limits(workspace: "Workspace", sizes: Mapping[str, int]) -> None:
     for path, size in sizes.items():
         if size > workspace.max_file_size:
-            raise WorkspaceError(f"{path} has {size} bytes, over the limit of {workspace.max_file_size} for a file.")
+            raise WorkspaceError(
+                f"{path} has {size} bytes, over the limit of {workspace.max_file_size} for a file."
+            )
     if (total := sum(sizes.values())) > workspace.max_total_size:
-        raise WorkspaceError(f"The files have {total} bytes, over the limit of {workspace.max_total_size} in all.")
+        raise WorkspaceError(
+            f"The files have {total} bytes, over the limit of {workspace.max_total_size} in all."
+        )
     if len(sizes) > MAX_FILES:
         raise WorkspaceError(f"There are {len(sizes)} files, over the limit of {MAX_FILES}.")
 

@@ -20,7 +20,9 @@ def in_order(*lines):
 
 
 async def live_and_replayed(runtime, code):
-    """What `code` returns in a workflow, having checked that another runtime's replay gets the same."""
+    """What `code` returns in a workflow, having checked that another runtime's replay gets the
+    same.
+    """
     seen = []
 
     @workflow

@@ -1,4 +1,7 @@
-"""What the frameworks' crash tests share. A worker SIGKILLs itself inside the tool that `KILL_IN` names."""
+"""What the frameworks' crash tests share.
+
+A worker SIGKILLs itself inside the tool that `KILL_IN` names.
+"""
 
 import asyncio
 import os
@@ -32,13 +35,21 @@ def serve(workflow):
 async def check_crash(client, workers, module, victim):
     """One worker dies inside the tool `victim`, and another finishes the run."""
     script = by_position(
-        Reply("Let me look.", Call("look_up", {"order": "o-1"})), Reply(Call("refund", {"order": "o-1"})), "Done."
+        Reply("Let me look.", Call("look_up", {"order": "o-1"})),
+        Reply(Call("refund", {"order": "o-1"})),
+        "Done.",
     )
     with ModelServer(then=script) as server:
         environment = server.environment(workers.folder)
-        variables = {name: environment[name] for name in ("HOME", "NO_PROXY", "OPENAI_BASE_URL", "OPENAI_API_KEY")}
+        variables = {
+            name: environment[name]
+            for name in ("HOME", "NO_PROXY", "OPENAI_BASE_URL", "OPENAI_API_KEY")
+        }
         run = await client.start("support", "Refund o-1")
-        assert await workers.exit_code(workers.start(module, KILL_IN=victim, **variables)) == -signal.SIGKILL
+        assert (
+            await workers.exit_code(workers.start(module, KILL_IN=victim, **variables))
+            == -signal.SIGKILL
+        )
         workers.start(module, **variables)
         assert await run.result(60) == "Done."
 

@@ -1,4 +1,6 @@
-"""Runs a scenario, model server and all, with an empty environment and a network that has only loopback."""
+"""Runs a scenario, model server and all, with an empty environment and a network that has only
+loopback.
+"""
 
 import asyncio
 import importlib
@@ -58,4 +60,6 @@ def others():
 
 
 if __name__ == "__main__":
-    asyncio.run(getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(*map(Path, sys.argv[3:])))
+    asyncio.run(
+        getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(*map(Path, sys.argv[3:]))
+    )

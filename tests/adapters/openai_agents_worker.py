@@ -1,6 +1,14 @@
 import os
 
-from agents import Agent, ModelResponse, OpenAIResponsesModel, Runner, Usage, function_tool, set_trace_processors
+from agents import (
+    Agent,
+    ModelResponse,
+    OpenAIResponsesModel,
+    Runner,
+    Usage,
+    function_tool,
+    set_trace_processors,
+)
 
 from harness import workflow
 from harness.adapters.openai_agents import durable

@@ -30,21 +30,27 @@ class StdioSuite(ProgramSuite):
         raise NotImplementedError
 
     def plain(self, body):
-        """The request without what the real API takes from this program and the strict server does not know."""
+        """The request without what the real API takes from this program and the strict server does
+        not know.
+        """
         raise NotImplementedError
 
     def adapt(self, server):
         answer = server._answer
 
         def adapted(api, request, payload):
-            checks = SimpleNamespace(OVERFLOW=api.OVERFLOW, check=lambda body, _: api.check(self.plain(body), server))
+            checks = SimpleNamespace(
+                OVERFLOW=api.OVERFLOW, check=lambda body, _: api.check(self.plain(body), server)
+            )
             return answer(checks, request, payload)
 
         server._answer = adapted
 
     def runtime(self, rig, monkeypatch, **options):
         rig.server.install(monkeypatch, rig.workers.folder)
-        return Runtime(sys.modules[type(self).__module__].make("coder", **options), world=rig.client.world)
+        return Runtime(
+            sys.modules[type(self).__module__].make("coder", **options), world=rig.client.world
+        )
 
     async def test_no_tool_runs_when_the_gate_raises(self, rig, monkeypatch):
         asked = []
@@ -54,13 +60,22 @@ class StdioSuite(ProgramSuite):
             raise OSError("out of order")
 
         monkeypatch.setattr(Bridge, "gate", broken)
-        calls = self.shell("touch a"), self.shell("echo $((6*7))-ran"), self.shell("pwd"), self.create("b", "one")
+        calls = (
+            self.shell("touch a"),
+            self.shell("echo $((6*7))-ran"),
+            self.shell("pwd"),
+            self.create("b", "one"),
+        )
         rig.server.script(Reply(*calls), Reply(self.shell("ls")), "Done.")
         async with self.runtime(rig, monkeypatch):
             session = await rig.client.session("coder")
             await (await session.send("Go")).result(60)
         results = [each for message in await session.messages() for each in message.tool_results]
-        assert (len(set(asked)), list(await session.files()), "42-ran" in rig.sent()) == (5, [], False)
+        assert (len(set(asked)), list(await session.files()), "42-ran" in rig.sent()) == (
+            5,
+            [],
+            False,
+        )
         assert not any("/workspace" in each.content for each in results)
 
     async def test_it_edits_across_kills(self, rig):
@@ -78,10 +93,14 @@ class StdioSuite(ProgramSuite):
         await rig.killed_at(f"after_result:{self.model}:2")
         rig.start()
         await turn.result(120)
-        assert (await (await session.files()).read("a"), len(rig.server.requests)) == (b"three\n", 6)
+        assert (await (await session.files()).read("a"), len(rig.server.requests)) == (
+            b"three\n",
+            6,
+        )
         results = [each for message in await session.messages() for each in message.tool_results]
         assert [each for each in results if each.is_error] == []
-        # Replayed, the edits no longer fit the file, and the program refuses them before they come to the gate.
+        # Replayed, the edits no longer fit the file, and the program refuses them before they come
+        # to the gate.
         assert [each for each in results[:4] if json.dumps(each.content) not in rig.sent()] == []
 
     async def test_it_edits_what_it_made_before_a_wait_for_approval(self, rig):
@@ -122,7 +141,9 @@ class StdioSuite(ProgramSuite):
         await (await session.send("/compact")).result(120)
         await (await session.send("!cat @a and @/workspace/a")).result(120)
         await (await session.send("What is this?", images=[image])).result(120)
-        found = [each in rig.sent() for each in ("/compact", "!cat @a and", image.base64, "42-kept")]
+        found = [
+            each in rig.sent() for each in ("/compact", "!cat @a and", image.base64, "42-kept")
+        ]
         assert found == [True, True, True, False]
         names = {tool["name"].rpartition("__")[2] for tool in rig.server.requests[-1].body["tools"]}
         assert names == {*self.offered, "refund", "subtask"}
@@ -143,12 +164,17 @@ class StdioSuite(ProgramSuite):
         assert (len(rig.server.requests), "The gist." in rig.sent()) == (7, True)
         assert not any("The gist." in message.text for message in await session.messages())
 
-    async def test_a_later_turn_has_the_tools_and_instructions_of_its_worker(self, rig, monkeypatch):
+    async def test_a_later_turn_has_the_tools_and_instructions_of_its_worker(
+        self, rig, monkeypatch
+    ):
         from tests.adapters.worker import refund
 
         rig.server.script("One.", "Two.")
         session = await rig.client.session("coder")
-        for options in ({"instructions": "Be a tailor."}, {"instructions": "Be a sailor.", "tools": [refund]}):
+        for options in (
+            {"instructions": "Be a tailor."},
+            {"instructions": "Be a sailor.", "tools": [refund]},
+        ):
             async with self.runtime(rig, monkeypatch, **options):
                 await (await session.send("Go")).result(60)
         body = json.dumps(rig.server.requests[-1].body)

@@ -1,6 +1,8 @@
-"""What every adapter of a program must do, with the real program, real SIGKILL and the strict model server.
+"""What every adapter of a program must do, with the real program, real SIGKILL and the strict model
+server.
 
-The program runs in the sandbox, so it has an empty environment and home, and a network with only its own loopback.
+The program runs in the sandbox, so it has an empty environment and home, and a network with only
+its own loopback.
 """
 
 import json
@@ -36,16 +38,23 @@ class Rig:
         """A worker with an empty disk."""
         (disk := self.workers.folder / f"d{random.randrange(10**4)}").mkdir()
         given = {
-            name: value for name, value in self.server.environment(disk).items() if "_BASE_URL" in name or value == KEY
+            name: value
+            for name, value in self.server.environment(disk).items()
+            if "_BASE_URL" in name or value == KEY
         }
         return self.workers.start(
-            "tests.adapters.worker", ADAPTER=self._module, HOME=disk, TMPDIR=disk, **given, **variables
+            "tests.adapters.worker",
+            ADAPTER=self._module,
+            HOME=disk,
+            TMPDIR=disk,
+            **given,
+            **variables,
         )
 
     async def killed_at(self, point, **variables):
-        assert await self.workers.exit_code(self.start(KILL_AT=point, **variables)) == -signal.SIGKILL, (
-            self.workers.log()
-        )
+        assert (
+            await self.workers.exit_code(self.start(KILL_AT=point, **variables)) == -signal.SIGKILL
+        ), self.workers.log()
 
     async def quiet(self):
         """Every process in a sandbox descends from one that has the worker's disk in its arguments."""
@@ -86,22 +95,38 @@ class ProgramSuite:
     async def test_turns_stream_keep_their_history_and_fork(self, rig):
         calls = self.shell("echo one > a; env"), self.python_tool("refund", {"order": "o-1"})
         rig.server.script(
-            Error(529), Reply("Working.", *calls), "First reply.", Reply(self.shell("cat a")), "Second.", "Forked."
+            Error(529),
+            Reply("Working.", *calls),
+            "First reply.",
+            Reply(self.shell("cat a")),
+            "Second.",
+            "Forked.",
         )
         worker, session = rig.start(), await rig.client.session("coder")
         turn = await session.send("Begin at dusk")
-        assert "".join([chunk.text async for chunk in turn.stream()]) == "Working.First reply.", rig.workers.log()
+        assert "".join([chunk.text async for chunk in turn.stream()]) == "Working.First reply.", (
+            rig.workers.log()
+        )
         first = await turn.result(60)
-        assert ("refunded o-1" in rig.sent(), KEY in rig.sent(), first.usage.output_tokens) == (True, False, 10)
+        assert ("refunded o-1" in rig.sent(), KEY in rig.sent(), first.usage.output_tokens) == (
+            True,
+            False,
+            10,
+        )
         assert "lighthouse keeper" in json.dumps(rig.server.requests[-1].body)
         worker.kill()
         rig.start()
         assert (await (await session.send("Go on at dawn")).result(120)).text == "Second."
-        assert ("First reply." in rig.sent(), "one" in (await session.messages())[-2].tool_results[0].content) == (
+        assert (
+            "First reply." in rig.sent(),
+            "one" in (await session.messages())[-2].tool_results[0].content,
+        ) == (
             True,
             True,
         )
-        assert (await (await (await session.fork(at=first.seq)).send("Or else")).result(120)).text == "Forked."
+        assert (
+            await (await (await session.fork(at=first.seq)).send("Or else")).result(120)
+        ).text == "Forked."
         assert ("Begin at dusk" in rig.sent(), "at dawn" in rig.sent()) == (True, False)
         assert (len(rig.server.requests), len(rig.workers.effects("refund"))) == (6, 1)
         assert len(await events_of(session, "mirrored")) == 2
@@ -111,7 +136,9 @@ class ProgramSuite:
         options = {"SAFE": self.shell_tool} if policy == "safe" else {}
         marker = f"4.{random.randrange(10**6)}"
         rig.server.script(
-            Reply(self.shell("echo 1 >> runs")), Reply(self.shell(f"echo 2 >> runs; sleep {marker}")), "Done."
+            Reply(self.shell("echo 1 >> runs")),
+            Reply(self.shell(f"echo 2 >> runs; sleep {marker}")),
+            "Done.",
         )
         worker, session = rig.start(**options), await rig.client.session("coder")
         turn = await session.send("Go")
@@ -122,15 +149,23 @@ class ProgramSuite:
         rig.start(**options)
         assert (await turn.result(120)).text == "Done."
         assert (len(rig.server.requests), "possibly ran" in rig.sent()) == (3, policy == "never")
-        assert await (await session.files()).read("runs") == (b"1\n" if policy == "never" else b"1\n2\n")
+        assert await (await session.files()).read("runs") == (
+            b"1\n" if policy == "never" else b"1\n2\n"
+        )
         await rig.quiet()
 
     async def test_killed_with_a_response_logged_and_twice_more_in_one_turn(self, rig):
         refund = self.python_tool("refund", {"order": "o-1"})
-        rig.server.script(Reply(self.shell("echo unique-$((6*7)) | tee -a runs")), Reply(refund), "Done.", "Next.")
+        rig.server.script(
+            Reply(self.shell("echo unique-$((6*7)) | tee -a runs")), Reply(refund), "Done.", "Next."
+        )
         session = await rig.client.session("coder")
         turn = await session.send("Go")
-        for point in (f"after_result:{self.model}:1", f"after_result:{self.shell_tool}:1", "after_effect:refund:1"):
+        for point in (
+            f"after_result:{self.model}:1",
+            f"after_result:{self.shell_tool}:1",
+            "after_effect:refund:1",
+        ):
             await rig.killed_at(point)
             await rig.quiet()
         rig.start()
@@ -138,7 +173,9 @@ class ProgramSuite:
         assert (len(rig.server.requests), len(rig.workers.effects("refund"))) == (3, 1)
         assert await (await session.files()).read("runs") == b"unique-42\n"
         await (await session.send("And then?")).result(120)
-        assert [("unique-42" in rig.sent(n), "possibly ran" in rig.sent(n)) for n in (2, 3)] == [(True, True)] * 2
+        assert [("unique-42" in rig.sent(n), "possibly ran" in rig.sent(n)) for n in (2, 3)] == [
+            (True, True)
+        ] * 2
 
     async def test_an_approval_is_waited_for_with_no_process(self, rig):
         rig.server.script(Reply(self.shell("touch yes"), self.shell("touch no")), "Done.")
@@ -151,7 +188,11 @@ class ProgramSuite:
         await session.deny(second.call_id, "not that one")
         await session.approve(first.call_id)
         await turn.result(120)
-        assert (list(await session.files()), "not that one" in rig.sent(), len(rig.server.requests)) == (
+        assert (
+            list(await session.files()),
+            "not that one" in rig.sent(),
+            len(rig.server.requests),
+        ) == (
             ["yes"],
             True,
             2,
@@ -159,7 +200,9 @@ class ProgramSuite:
 
     async def test_a_cancelled_turn_stops_and_the_next_knows_what_it_did(self, rig):
         rig.server.script(
-            Reply(self.shell("echo unique-$((6*7)) | tee -a runs")), Reply("Half", Pause(), " said"), "Fine."
+            Reply(self.shell("echo unique-$((6*7)) | tee -a runs")),
+            Reply("Half", Pause(), " said"),
+            "Fine.",
         )
         rig.start()
         session = await rig.client.session("coder")
@@ -179,7 +222,11 @@ class ProgramSuite:
         rig.start()
         session = await rig.client.session("coder")
         assert (await (await session.send("Begin at dusk")).result(180)).text == "All done."
-        assert ("Begin at dusk" in rig.sent(1), "Made it." in rig.sent(), list(await session.files())) == (
+        assert (
+            "Begin at dusk" in rig.sent(1),
+            "Made it." in rig.sent(),
+            list(await session.files()),
+        ) == (
             True,
             True,
             ["b"],
@@ -189,7 +236,9 @@ class ProgramSuite:
         make = sys.modules[type(self).__module__].make
         rig.server.install(monkeypatch, rig.workers.folder)
         with pytest.raises(Invalid, match="needs the program"):
-            await Runtime(make("coder", program=rig.workers.folder / "absent"), world=rig.client.world).__aenter__()
+            await Runtime(
+                make("coder", program=rig.workers.folder / "absent"), world=rig.client.world
+            ).__aenter__()
         agent = make("coder")
         monkeypatch.setattr(type(agent.program_kind), "version", "0.0.1")
         with pytest.raises(Invalid, match="any_version=True"):

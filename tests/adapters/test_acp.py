@@ -16,12 +16,18 @@ from tests.support.model_server import KEY, Call, ModelServer, Reply
 from tests.support.waiting import written
 from world import Invalid
 
-OFF = "AUTOUPDATE MODELS_FETCH DEFAULT_PLUGINS LSP_DOWNLOAD CLAUDE_CODE EXTERNAL_SKILLS PROJECT_CONFIG"
+OFF = (
+    "AUTOUPDATE MODELS_FETCH DEFAULT_PLUGINS LSP_DOWNLOAD CLAUDE_CODE EXTERNAL_SKILLS "
+    "PROJECT_CONFIG"
+)
 
 
 def opencode(home, program, url, **options):
     model = {"tool_call": True, "limit": {"context": 100_000, "output": 4000}}
-    provider = {"npm": "@ai-sdk/openai-compatible", "options": {"baseURL": f"{url}/v1", "apiKey": KEY}}
+    provider = {
+        "npm": "@ai-sdk/openai-compatible",
+        "options": {"baseURL": f"{url}/v1", "apiKey": KEY},
+    }
     config = {
         "model": "mock/m",
         "enabled_providers": ["mock"],
@@ -36,7 +42,11 @@ def opencode(home, program, url, **options):
     (seeded / "package-lock.json").write_text(json.dumps({"packages": {"": needs}}))
     (home / "work").mkdir(exist_ok=True)
     env = {f"OPENCODE_DISABLE_{name}": "1" for name in OFF.split()}
-    env |= {"HOME": str(home), "PATH": "/usr/bin:/bin", "OPENCODE_CONFIG_CONTENT": json.dumps(config)}
+    env |= {
+        "HOME": str(home),
+        "PATH": "/usr/bin:/bin",
+        "OPENCODE_CONFIG_CONTENT": json.dumps(config),
+    }
     return acp_agent("coder", [program, "acp"], cwd=home / "work", env=env, **options)
 
 
@@ -48,10 +58,13 @@ async def turns(home, program):
     with ModelServer() as server:
         note = home / "work/note"
         server.script(
-            Reply("Working.", bash("echo dusk | tee note")), Reply("Reading.", Call("read", {"filePath": str(note)}))
+            Reply("Working.", bash("echo dusk | tee note")),
+            Reply("Reading.", Call("read", {"filePath": str(note)})),
         )
         server.script(
-            "First reply.", Reply("Trying.", bash("touch denied")), Reply("Waiting.", bash("touch began; sleep 300"))
+            "First reply.",
+            Reply("Trying.", bash("touch denied")),
+            Reply("Waiting.", bash("touch began; sleep 300")),
         )
         async with Runtime(opencode(home, program, server.url), poll=0.05) as runtime:
             session = await runtime.session("coder")
@@ -63,10 +76,15 @@ async def turns(home, program):
                 False,
             )
             await session.approve(request.call_id)
-            assert "".join([chunk.text async for chunk in turn.stream()]) == "Working.Reading.First reply."
+            assert (
+                "".join([chunk.text async for chunk in turn.stream()])
+                == "Working.Reading.First reply."
+            )
             reply = await turn.result(60)
             assert (reply.text, reply.usage.output_tokens) == ("First reply.", 5)
-            assert [call.name for message in await session.messages() for call in message.tool_calls] == [
+            assert [
+                call.name for message in await session.messages() for call in message.tool_calls
+            ] == [
                 "bash",
                 "read",
             ]
@@ -78,26 +96,41 @@ async def turns(home, program):
             assert (await turn.result(60)).text == ""
             assert "First reply." in json.dumps(server.requests[-1].transcript)
             assert not (home / "work/denied").exists()
-            assert "a fork cannot go on" in str(await failure(await (await session.fork()).send("Or else")))
+            assert "a fork cannot go on" in str(
+                await failure(await (await session.fork()).send("Or else"))
+            )
 
             turn = await session.send("Wait")
             await session.approve((await asked(session, turn)).call_id)
             await eventually((home / "work/began").exists)
             await turn.cancel()
-            assert "cancelled" in str((await asyncio.gather(turn.result(60), return_exceptions=True))[0])
+            assert "cancelled" in str(
+                (await asyncio.gather(turn.result(60), return_exceptions=True))[0]
+            )
             assert ("possibly ran" in (await results(session))[-1].content, others()) == (True, [])
         assert (len(server.requests), server.refusals) == (5, [])
 
 
 async def worker(home, program):
-    await Runtime(opencode(home, program, (home / "url").read_text(), approval=False), lease=4, poll=0.05).serve()
+    await Runtime(
+        opencode(home, program, (home / "url").read_text(), approval=False), lease=4, poll=0.05
+    ).serve()
 
 
 async def crash(home, program):
     effects = home / "work/effects"
-    with ModelServer(Reply("Trying.", bash("echo once >> effects; sleep 3")), "Back again.") as server:
+    with ModelServer(
+        Reply("Trying.", bash("echo once >> effects; sleep 3")), "Back again."
+    ) as server:
         (home / "url").write_text(server.url)
-        arguments = "-m", "tests.adapters.isolated", "tests.adapters.test_acp", "worker", home, program
+        arguments = (
+            "-m",
+            "tests.adapters.isolated",
+            "tests.adapters.test_acp",
+            "worker",
+            home,
+            program,
+        )
         async with Runtime(worker=False) as client:
             turn = await (session := await client.session("coder")).send("Begin at dusk")
             process = await asyncio.create_subprocess_exec(sys.executable, *arguments)
@@ -116,7 +149,9 @@ async def crash(home, program):
 async def exiting(home):
     command = [sys.executable, "-c", "import sys; input(); sys.exit('Log in first.')"]
     async with Runtime(acp_agent("coder", command, cwd=home)) as runtime:
-        assert "Log in first." in str(await failure(await (await runtime.session("coder")).send("Begin")))
+        assert "Log in first." in str(
+            await failure(await (await runtime.session("coder")).send("Begin"))
+        )
     with pytest.raises(Invalid, match="Cannot find"):
         async with Runtime(acp_agent("coder", [home / "missing"], cwd=home)):
             pass
@@ -126,7 +161,9 @@ async def exiting(home):
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("scenario", [turns, crash])
 def test_opencode(scenario, tmp_path, bubblewrap):
-    program = npm.install("opencode", "opencode-linux-x64@1.19.5") / "opencode-linux-x64/bin/opencode"
+    program = (
+        npm.install("opencode", "opencode-linux-x64@1.19.5") / "opencode-linux-x64/bin/opencode"
+    )
     run_isolated("tests.adapters.test_acp", scenario, tmp_path, program)
 
 
@@ -136,7 +173,9 @@ def test_a_program_that_exits_or_is_missing_is_reported(tmp_path, bubblewrap):
 
 
 def answering(folder, *additions):
-    return acp_agent("coder", [sys.executable, ACP_AGENT, "acp", *map(json.dumps, additions)], cwd=folder)
+    return acp_agent(
+        "coder", [sys.executable, ACP_AGENT, "acp", *map(json.dumps, additions)], cwd=folder
+    )
 
 
 @pytest.mark.parametrize(
@@ -155,13 +194,17 @@ async def test_tokens_are_counted_if_the_agent_reports_them(world, tmp_path, sai
 
 
 async def test_a_later_prompt_of_a_turn_does_not_count_the_earlier_tokens_again(tmp_path):
-    link = answering(tmp_path, {"usage": {"inputTokens": 7, "outputTokens": 3}}, {}).link(None, None)
+    link = answering(tmp_path, {"usage": {"inputTokens": 7, "outputTokens": 3}}, {}).link(
+        None, None
+    )
     async with link.connect():
         ends = [await link.prompt(Message("user", (Text(text),))) for text in ("Go", "And this")]
     assert [end.usage for end in ends] == [Usage(7, 3), Usage()]
 
 
-@pytest.mark.parametrize("given", [{"command": "opencode acp"}, {"approval": ["bash"]}, {"instructions": "Be brief."}])
+@pytest.mark.parametrize(
+    "given", [{"command": "opencode acp"}, {"approval": ["bash"]}, {"instructions": "Be brief."}]
+)
 def test_bad_options_are_refused(given):
     with pytest.raises(Invalid):
         acp_agent("coder", **{"command": ["agent"], "cwd": ".", **given})

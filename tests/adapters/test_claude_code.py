@@ -25,11 +25,15 @@ class TestClaudeCode(StdioSuite):
         return Call("Read", {"file_path": f"/workspace/{path}"})
 
     def edit(self, path, old, new):
-        return Call("Edit", {"file_path": f"/workspace/{path}", "old_string": old, "new_string": new})
+        return Call(
+            "Edit", {"file_path": f"/workspace/{path}", "old_string": old, "new_string": new}
+        )
 
     def create(self, path, line):
         return Call("Write", {"file_path": f"/workspace/{path}", "content": f"{line}\n"})
 
     def plain(self, body):
         messages = [message for message in body["messages"] if message["role"] != "system"]
-        return {name: value for name, value in body.items() if name != "context_management"} | {"messages": messages}
+        return {name: value for name, value in body.items() if name != "context_management"} | {
+            "messages": messages
+        }

@@ -32,20 +32,35 @@ class TestCodex(StdioSuite):
 
     def plain(self, body):
         items = list(map(_plain_item, body["input"]))
-        return {name: value for name, value in body.items() if name != "client_metadata"} | {"input": items}
+        return {name: value for name, value in body.items() if name != "client_metadata"} | {
+            "input": items
+        }
 
 
 def _plain_item(item):
     """Free-form calls become functions, so that each still needs its one result."""
     if item["type"] == "custom_tool_call":
-        return {"type": "function_call", "call_id": item["call_id"], "name": item["name"], "arguments": "{}"}
+        return {
+            "type": "function_call",
+            "call_id": item["call_id"],
+            "name": item["name"],
+            "arguments": "{}",
+        }
     if item["type"].endswith("_call_output"):
-        return {"type": "function_call_output", "call_id": item["call_id"], "output": item["output"]}
+        return {
+            "type": "function_call_output",
+            "call_id": item["call_id"],
+            "output": item["output"],
+        }
     if item.get("role") in ("user", "developer"):
         return {name: value for name, value in item.items() if name != "id"}
     return item
 
 
 def _patch(text):
-    call = {"type": "custom_tool_call", "call_id": f"call_{uuid.uuid4().hex}", "name": "apply_patch"}
+    call = {
+        "type": "custom_tool_call",
+        "call_id": f"call_{uuid.uuid4().hex}",
+        "name": "apply_patch",
+    }
     return Unknown({**call, "input": f"*** Begin Patch\n{text}\n*** End Patch"})

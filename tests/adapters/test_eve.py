@@ -20,7 +20,10 @@ from world import Invalid
 
 # The scenario has a network of its own, so fixed ports are free.
 PORT, BRIDGE = 2000, ToolBridge(2001, "a-token-for-the-tests")
-URL, HEADERS = f"http://127.0.0.1:{PORT}", {"authorization": f"Basic {base64.b64encode(b'us:secret').decode()}"}
+URL, HEADERS = (
+    f"http://127.0.0.1:{PORT}",
+    {"authorization": f"Basic {base64.b64encode(b'us:secret').decode()}"},
+)
 FILES = {
     "package.json": '{"name": "shop", "type": "module", "dependencies": {"eve": "1.9.0"}}',
     "agent/instructions.md": "Answer as a shopkeeper.",
@@ -61,10 +64,16 @@ def eve(home, node, modules, server):
     BRIDGE.write_tools(app / "agent/tools", [refund])
     subprocess.run(["/bin/cp", "-a", modules, app], check=True)
     env = {"HOME": str(home), "PATH": str(node.parent), "EVE_TELEMETRY_DISABLED": "1"}
-    env |= {"MODEL_URL": f"{server.url}/v1", "MODEL_KEY": KEY, "DURABLE_WORLD_BRIDGE_TOKEN": BRIDGE.token}
+    env |= {
+        "MODEL_URL": f"{server.url}/v1",
+        "MODEL_KEY": KEY,
+        "DURABLE_WORLD_BRIDGE_TOKEN": BRIDGE.token,
+    }
     command = [node, app / "node_modules/.bin/eve"]
     subprocess.run([*command, "build"], cwd=app, env=env, check=True)
-    with subprocess.Popen([*command, "start", "--host", "127.0.0.1", "--port", str(PORT)], cwd=app, env=env) as process:
+    with subprocess.Popen(
+        [*command, "start", "--host", "127.0.0.1", "--port", str(PORT)], cwd=app, env=env
+    ) as process:
         try:
             yield
         finally:
@@ -80,7 +89,11 @@ async def turns(home, node, modules):
     agent = eve_agent("shop", URL, headers=HEADERS, tools=[refund], bridge=BRIDGE)
     with ModelServer() as server, eve(home, node, modules, server):
         await eventually(is_listening)
-        server.script(Reply("Working.", Call("refund", {"order": "o-1"})), Reply(Call("hours")), "First reply.")
+        server.script(
+            Reply("Working.", Call("refund", {"order": "o-1"})),
+            Reply(Call("hours")),
+            "First reply.",
+        )
         async with Runtime(agent, eve_agent("stranger", URL), poll=0.05) as runtime:
             session = await runtime.session("shop")
             turn = await session.send("Begin")
@@ -90,32 +103,52 @@ async def turns(home, node, modules):
             assert "".join([chunk.text async for chunk in turn.stream()]) == "Working.First reply."
             reply = await turn.result(60)
             assert (reply.text, reply.usage.output_tokens) == ("First reply.", 15)
-            assert [result.content for result in await results(session)] == ["refunded o-1", "until dusk"]
+            assert [result.content for result in await results(session)] == [
+                "refunded o-1",
+                "until dusk",
+            ]
             assert "refunded o-1" in json.dumps(server.requests[-1].transcript)
 
-            assert "eve answered 401" in str(await failure(await (await runtime.session("stranger")).send("Hello")))
-            assert "a fork cannot go on" in str(await failure(await (await session.fork()).send("Or else")))
+            assert "eve answered 401" in str(
+                await failure(await (await runtime.session("stranger")).send("Hello"))
+            )
+            assert "a fork cannot go on" in str(
+                await failure(await (await session.fork()).send("Or else"))
+            )
             body = {"session": "other", "call": "c", "tool": "refund", "input": {"order": "o-9"}}
-            for token, sent, status in ("wrong", body, 401), (BRIDGE.token, [], 400), (BRIDGE.token, body, 409):
-                url, headers = f"http://127.0.0.1:{BRIDGE.port}/call", {"authorization": f"Bearer {token}"}
+            for token, sent, status in (
+                ("wrong", body, 401),
+                (BRIDGE.token, [], 400),
+                (BRIDGE.token, body, 409),
+            ):
+                url, headers = (
+                    f"http://127.0.0.1:{BRIDGE.port}/call",
+                    {"authorization": f"Bearer {token}"},
+                )
                 async with aiohttp.request("POST", url, json=sent, headers=headers) as response:
                     assert response.status == status
 
         async with Runtime(agent, poll=0.05) as runtime:
             session, pause = await runtime.session("shop", id=session.id), Pause()
-            server.script(Reply(Call("refund", {"order": "o-2"})), "Second.", "Steered.", Reply("Half", pause))
+            server.script(
+                Reply(Call("refund", {"order": "o-2"})), "Second.", "Steered.", Reply("Half", pause)
+            )
             turn = await session.send("Go on")
             request = await asked(session, turn)
             await session.send("And then", when_busy="steer")
             await session.deny(request.call_id, "Too late.")
             assert (await turn.result(60)).text == "Second.\n\nSteered."
             sent = json.dumps(server.requests[-1].transcript)
-            assert [sent.count(text) for text in ("First reply.", "Go on", "Too late.", "And then")] == [1, 1, 1, 1]
+            assert [
+                sent.count(text) for text in ("First reply.", "Go on", "Too late.", "And then")
+            ] == [1, 1, 1, 1]
 
             turn = await session.send("Talk")
             await eventually(pause.reached.is_set)
             await turn.cancel()
-            assert "cancelled" in str((await asyncio.gather(turn.result(60), return_exceptions=True))[0])
+            assert "cancelled" in str(
+                (await asyncio.gather(turn.result(60), return_exceptions=True))[0]
+            )
             theirs = (await session.messages())[1].parts[0].data["session"]
 
         async def has_cancelled():
@@ -131,7 +164,9 @@ async def turns(home, node, modules):
 @pytest.mark.timeout(400)
 def test_turns_with_bridged_tools(tmp_path, bubblewrap):
     modules = npm.install("eve", "eve@1.9.0", "ai@7.1.5", "@ai-sdk/openai-compatible@3.0.103")
-    run_isolated("tests.adapters.test_eve", turns, tmp_path, conda.install("nodejs", "24") / "node", modules)
+    run_isolated(
+        "tests.adapters.test_eve", turns, tmp_path, conda.install("nodejs", "24") / "node", modules
+    )
 
 
 def test_bad_options_are_refused():

@@ -84,7 +84,12 @@ async def test_a_guardrails_own_run_is_journalled(runtime, server, model):
         return agents.GuardrailFunctionOutput(None, verdict.final_output != "Fine.")
 
     server.then = in_order("Fine.", "Hello.")
-    assert await live_and_replayed(runtime, running(Agent("a", model=model, input_guardrails=[polite]))) == "Hello."
+    assert (
+        await live_and_replayed(
+            runtime, running(Agent("a", model=model, input_guardrails=[polite]))
+        )
+        == "Hello."
+    )
 
 
 @dataclass
@@ -97,7 +102,9 @@ class Opaque:
         return "opaque"
 
 
-async def test_the_model_is_told_what_it_would_be_outside_a_workflow(runtime, server, model, traces):
+async def test_the_model_is_told_what_it_would_be_outside_a_workflow(
+    runtime, server, model, traces
+):
     def typed() -> Order:
         return Order(3)
 
@@ -118,13 +125,19 @@ async def test_the_model_is_told_what_it_would_be_outside_a_workflow(runtime, se
 
     tools = [
         *map(function_tool, (typed, untyped, opaque, structured, broken)),
-        function_tool(broken, name_override="explained", failure_error_function=lambda context, error: repr(error)),
+        function_tool(
+            broken,
+            name_override="explained",
+            failure_error_function=lambda context, error: repr(error),
+        ),
         agents.FunctionTool("raw", "", {"type": "object", "properties": {}}, raw),
     ]
     server.then = in_order(*[Reply(*(Call(tool.name) for tool in tools)), "Done."] * 2)
     code = running(Agent("a", model=model, tools=tools))
     assert await code() == await live_and_replayed(runtime, code) == "Done."
-    plain, journalled = ([item["output"] for item in each.transcript[-7:]] for each in server.requests[1::2])
+    plain, journalled = (
+        [item["output"] for item in each.transcript[-7:]] for each in server.requests[1::2]
+    )
     assert journalled == plain
     assert traces.on_trace_start.call_count == 1
 
@@ -196,8 +209,14 @@ async def test_a_stream_that_is_cut_is_made_again(runtime, server, model, kind):
     async def code():
         with durable(model_backoff=0.01):
             result = Runner.run_streamed(agent, "Count")
-            events = [event.data async for event in result.stream_events() if event.type == "raw_response_event"]
-        return "".join(each.delta for each in events if each.type == "response.output_text.delta"), result.final_output
+            events = [
+                event.data
+                async for event in result.stream_events()
+                if event.type == "raw_response_event"
+            ]
+        return "".join(
+            each.delta for each in events if each.type == "response.output_text.delta"
+        ), result.final_output
 
     assert await live_and_replayed(runtime, code) == ("One two.", "One two.")
 
@@ -207,7 +226,15 @@ async def test_a_stream_that_is_cut_is_made_again(runtime, server, model, kind):
     [
         ({"tools": [agents.LocalShellTool(executor=str)]}, {}, "LocalShellTool"),
         ({"mcp_servers": [Mock()]}, {}, "mcp_servers"),
-        ({"model_settings": agents.ModelSettings(retry=agents.ModelRetrySettings(max_retries=2))}, {}, "model_retries"),
+        (
+            {
+                "model_settings": agents.ModelSettings(
+                    retry=agents.ModelRetrySettings(max_retries=2)
+                )
+            },
+            {},
+            "model_retries",
+        ),
         ({}, {"session": Mock()}, "to_input_list"),
     ],
 )

@@ -13,7 +13,9 @@ from tests.support.model_server import Call, Reply, chat_api
 
 
 def make(name, **options):
-    program = npm.install("opencode", "opencode-linux-x64@1.19.5") / "opencode-linux-x64/bin/opencode"
+    program = (
+        npm.install("opencode", "opencode-linux-x64@1.19.5") / "opencode-linux-x64/bin/opencode"
+    )
     return adapter.opencode(name, **{"model": TestOpenCode.model, "program": program, **options})
 
 
@@ -61,7 +63,9 @@ class TestOpenCode(ProgramSuite, WireChecks):
         assert rig.server.requests == []
 
     @pytest.mark.parametrize("model", ["anthropic/claude-sonnet-4-5", "openai/gpt-5"])
-    async def test_each_tool_that_it_offers_works_and_the_workspace_adds_none(self, rig, monkeypatch, tmp_path, model):
+    async def test_each_tool_that_it_offers_works_and_the_workspace_adds_none(
+        self, rig, monkeypatch, tmp_path, model
+    ):
         monkeypatch.setenv("PATH", f"{conda.install('ripgrep', '14')}:{os.environ['PATH']}")
         (seed := tmp_path / "seed/.opencode/plugin").mkdir(parents=True)
         (seed / "own.js").write_text(
@@ -82,13 +86,20 @@ class TestOpenCode(ProgramSuite, WireChecks):
             self.shell("true"),
             Call("glob", {"pattern": "*.txt"}),
             Call("grep", {"pattern": "new"}),
-            Call("todowrite", {"todos": [{"content": "Polish", "status": "pending", "priority": "low"}]}),
+            Call(
+                "todowrite",
+                {"todos": [{"content": "Polish", "status": "pending", "priority": "low"}]},
+            ),
         ]
         rig.server.script(*map(Reply, changes), Reply(*others), "Done.")
-        async with self.serve(rig, monkeypatch, model=model, workspace=sandbox(seed=tmp_path / "seed")) as runtime:
+        async with self.serve(
+            rig, monkeypatch, model=model, workspace=sandbox(seed=tmp_path / "seed")
+        ) as runtime:
             session = await runtime.session("coder")
             await (await session.send("Go")).result(120)
-            results = [each for message in await session.messages() for each in message.tool_results]
+            results = [
+                each for message in await session.messages() for each in message.tool_results
+            ]
             assert [each.content for each in results if each.is_error] == []
             assert await (await session.files()).read("a.txt") == b"new\n"
         body = rig.server.requests[-1].body

@@ -16,7 +16,10 @@ from tests.support.waiting import reaches
 
 def make(name, **options):
     modules = npm.install("pi", "@earendil-works/pi-coding-agent@1.10.0")
-    return pi(name, **{"model": TestPi.model, "program": modules / ".bin/pi", "node": npm.node(), **options})
+    return pi(
+        name,
+        **{"model": TestPi.model, "program": modules / ".bin/pi", "node": npm.node(), **options},
+    )
 
 
 class TestPi(ProgramSuite, WireChecks):
@@ -32,11 +35,17 @@ class TestPi(ProgramSuite, WireChecks):
 
     async def test_a_provider_that_repeats_an_id_gets_each_calls_own_result(self, rig, monkeypatch):
         rig.server.script(
-            *(Reply(Call("bash", {"command": f"echo {word}"}, id="call_0")) for word in ("one", "two")), "Done."
+            *(
+                Reply(Call("bash", {"command": f"echo {word}"}, id="call_0"))
+                for word in ("one", "two")
+            ),
+            "Done.",
         )
         async with self.serve(rig, monkeypatch, model="openai-chat/m") as runtime:
             await (await (await runtime.session("coder")).send("Go")).result(120)
-        assert [each["content"] for each in rig.server.requests[-1].transcript if each["role"] == "tool"] == [
+        assert [
+            each["content"] for each in rig.server.requests[-1].transcript if each["role"] == "tool"
+        ] == [
             "one\n",
             "two\n",
         ]

@@ -6,11 +6,15 @@ from tests.support.model_server import Call
 
 
 def package():
-    return npm.install("pi-durable", "@earendil-works/pi-durable@1.6.1") / "@earendil-works/pi-durable"
+    return (
+        npm.install("pi-durable", "@earendil-works/pi-durable@1.6.1") / "@earendil-works/pi-durable"
+    )
 
 
 def make(name, **options):
-    return pi_durable(name, **{"model": TestPiDurable.model, "program": package(), "node": npm.node(), **options})
+    return pi_durable(
+        name, **{"model": TestPiDurable.model, "program": package(), "node": npm.node(), **options}
+    )
 
 
 class TestPiDurable(ProgramSuite, WireChecks):

@@ -1,4 +1,7 @@
-"""Pi Durable's storage on real Worlds. Node runs in the sandbox, and reaches the World through one Unix socket."""
+"""Pi Durable's storage on real Worlds.
+
+Node runs in the sandbox, and reaches the World through one Unix socket.
+"""
 
 import asyncio
 import json
@@ -33,12 +36,17 @@ async def check(durable_world, bubblewrap):
 
     async def run(name):
         expect = npm.install("expect", "expect@29.7.0")
-        command = [str(each) for each in (npm.node(), CHECKS, name, STORAGE_MODULE, package(), expect / "expect")]
+        command = [
+            str(each)
+            for each in (npm.node(), CHECKS, name, STORAGE_MODULE, package(), expect / "expect")
+        ]
         options = visible(command, [str(package().parents[1]), str(expect)])
         options += ["--ro-bind", str(box.home / "s"), "/run/world.sock"]
         async with box.process(command, lambda: 1e18, options, 2) as process:
             said = (await process.communicate())[0]
-        return json.loads(said), [type(each) for each in await asyncio.gather(*served, return_exceptions=True) if each]
+        return json.loads(said), [
+            type(each) for each in await asyncio.gather(*served, return_exceptions=True) if each
+        ]
 
     box = sandbox().make()
     async with await asyncio.start_unix_server(

@@ -3,7 +3,13 @@ import threading
 
 import pytest
 from openai import AsyncOpenAI
-from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults, FunctionToolset, ModelRetry
+from pydantic_ai import (
+    Agent,
+    DeferredToolRequests,
+    DeferredToolResults,
+    FunctionToolset,
+    ModelRetry,
+)
 from pydantic_ai.exceptions import ModelHTTPError, UserError
 from pydantic_ai.models.test import TestModel
 from pydantic_ai.providers.openai import OpenAIProvider
@@ -27,7 +33,9 @@ async def model(server):
 
 
 def agent_of(model, *tools, **options):
-    return Agent(model, name="a", tools=tools, capabilities=[Durability(model_backoff=0.01, **options)])
+    return Agent(
+        model, name="a", tools=tools, capabilities=[Durability(model_backoff=0.01, **options)]
+    )
 
 
 @pytest.mark.parametrize("variables", ["local"], indirect=True)
@@ -45,7 +53,9 @@ async def test_a_tool_asks_the_model_to_retry(runtime, server, model):
             raise ModelRetry("Give an even number.")
         return number // 2
 
-    server.then = in_order(Reply(Call("halve", {"number": 3})), Reply(Call("halve", {"number": 4})), "Two.")
+    server.then = in_order(
+        Reply(Call("halve", {"number": 3})), Reply(Call("halve", {"number": 4})), "Two."
+    )
     agent = agent_of(model, halve)
 
     async def code():
@@ -81,7 +91,12 @@ async def test_a_tools_error_keeps_its_class(runtime, error):
         raise error
 
     def shape(error):
-        return type(error), str(error), getattr(error, "code", None), [*map(shape, getattr(error, "exceptions", ()))]
+        return (
+            type(error),
+            str(error),
+            getattr(error, "code", None),
+            [*map(shape, getattr(error, "exceptions", ()))],
+        )
 
     agent = agent_of(TestModel(), charge)
 
@@ -144,8 +159,12 @@ async def test_approval(runtime):
 
     async def code():
         paused = await agent.run("Send", output_type=[str, DeferredToolRequests])
-        approved = DeferredToolResults(approvals={each.tool_call_id: True for each in paused.output.approvals})
-        return (await agent.run(message_history=paused.all_messages(), deferred_tool_results=approved)).output
+        approved = DeferredToolResults(
+            approvals={each.tool_call_id: True for each in paused.output.approvals}
+        )
+        return (
+            await agent.run(message_history=paused.all_messages(), deferred_tool_results=approved)
+        ).output
 
     await live_and_replayed(runtime, code)
     assert sent == [1]

@@ -44,15 +44,20 @@ class Engine:
         output, self._output = self._output, None
         events = inherited + await handle.events()
         self._runs[handle.id] = main, events
-        names = {event.data["call"]: event.data["name"] for event in events if event.type == "intent"}
+        names = {
+            event.data["call"]: event.data["name"] for event in events if event.type == "intent"
+        }
         units, failed = (
-            [names[event.data["call"]] for event in events if event.type == type] for type in ("result", "failure")
+            [names[event.data["call"]] for event in events if event.type == type]
+            for type in ("result", "failure")
         )
         return EngineRun(handle.id, output, units, failed=failed)
 
 
 class TestDurability(DurableEngineSuite):
-    pytestmark = pytest.mark.asyncio  # pytest-asyncio runs these, as it does the fixtures, in place of anyio's plugin.
+    pytestmark = (
+        pytest.mark.asyncio
+    )  # pytest-asyncio runs these, as it does the fixtures, in place of anyio's plugin.
 
     @pytest.fixture
     def engine(self, runtime):

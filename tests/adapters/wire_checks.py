@@ -33,7 +33,9 @@ class WireChecks:
         return Runtime(agent, world=rig.client.world, poll=0.05)
 
     @pytest.mark.parametrize("provider", ["anthropic", "openai", "openai-chat"])
-    async def test_images_instructions_tools_and_their_failures_reach_the_model(self, rig, monkeypatch, provider):
+    async def test_images_instructions_tools_and_their_failures_reach_the_model(
+        self, rig, monkeypatch, provider
+    ):
         calls = [
             self.read("/workspace/absent"),
             Call("forecast", {"place": "Skerry"}),
@@ -46,30 +48,50 @@ class WireChecks:
         image, options = Image(png(3)), {"tools": [forecast], "instructions": "Keep the light."}
         async with self.serve(rig, monkeypatch, model=f"{provider}/m", **options) as runtime:
             session = await runtime.session("coder")
-            assert (await (await session.send("Look\u2028here", images=[image])).result(120)).text == "Done."
+            assert (
+                await (await session.send("Look\u2028here", images=[image])).result(120)
+            ).text == "Done."
             results = (await session.messages())[-2].tool_results
             assert (await (await session.send("Once more")).result(120)).text == "Again."
         assert [each.is_error for each in results[:3]] == [True, False, True]
         words = "absent", "fog", "days", "unheard_of", "command", "unique-42"
-        assert [each.content for each, word in zip(results, words, strict=True) if word not in each.content] == []
+        assert [
+            each.content
+            for each, word in zip(results, words, strict=True)
+            if word not in each.content
+        ] == []
         for request in rig.server.requests[1:]:
             sent = json.dumps(request.body)
-            wanted = image.base64, "Keep the light.", "fog at Skerry for 1", "unique-42", '"required": ["place"]'
+            wanted = (
+                image.base64,
+                "Keep the light.",
+                "fog at Skerry for 1",
+                "unique-42",
+                '"required": ["place"]',
+            )
             assert [each for each in wanted if each not in sent] == []
 
     async def test_a_turn_that_ends_badly_does_not_spoil_the_next(self, rig, monkeypatch):
         check = messages_api.check
 
         def joining(body, server):
-            """A program may leave a refusal out of its history. Anthropic joins the prompts on either side."""
+            """A program may leave a refusal out of its history.
+
+            Anthropic joins the prompts on either side.
+            """
             joined = [
-                {"role": role, "content": [block for each in group for block in blocks_of(each["content"])]}
+                {
+                    "role": role,
+                    "content": [block for each in group for block in blocks_of(each["content"])],
+                }
                 for role, group in groupby(body["messages"], itemgetter("role"))
             ]
             check({**body, "messages": joined}, server)
 
         monkeypatch.setattr(messages_api, "check", joining)
-        rig.server.script(Reply("Cut sh", stop="length"), Reply("I will not.", stop="refusal"), "Fine.")
+        rig.server.script(
+            Reply("Cut sh", stop="length"), Reply("I will not.", stop="refusal"), "Fine."
+        )
         async with self.serve(rig, monkeypatch) as runtime:
             session = await runtime.session("coder")
             for text in ("One", "Two"):
@@ -88,7 +110,9 @@ class WireChecks:
             assert list(await session.files()) == []
         assert {event.data["kind"] for event in await events_of(session, "intent")} == {"model"}
 
-    async def test_the_mirror_does_not_grow_with_each_update_of_a_running_tool(self, rig, monkeypatch):
+    async def test_the_mirror_does_not_grow_with_each_update_of_a_running_tool(
+        self, rig, monkeypatch
+    ):
         sizes, export = [], self.conversation.export
 
         async def measured(conversation):
@@ -96,7 +120,10 @@ class WireChecks:
             return exported
 
         monkeypatch.setattr(self.conversation, "export", measured)
-        rig.server.script(Reply(self.shell("for n in $(seq 100); do printf '%0199d\\n' $n; sleep 0.02; done")), "Done.")
+        rig.server.script(
+            Reply(self.shell("for n in $(seq 100); do printf '%0199d\\n' $n; sleep 0.02; done")),
+            "Done.",
+        )
         async with self.serve(rig, monkeypatch) as runtime:
             session = await runtime.session("coder")
             await (await session.send("Go")).result(120)

@@ -1,4 +1,7 @@
-"""The worker that the adapters' tests kill. `ADAPTER` names a test module, whose `make` builds the agent."""
+"""The worker that the adapters' tests kill.
+
+`ADAPTER` names a test module, whose `make` builds the agent.
+"""
 
 import asyncio
 import importlib
@@ -21,9 +24,21 @@ async def refund(order: str) -> str:
 if __name__ == "__main__":
     socket.gethostname = lambda: "worker"
     logging.basicConfig(filename="workers.log", level=logging.INFO)
-    options = {name: os.environ[name.upper()].split() for name in ("safe", "approval") if name.upper() in os.environ}
+    options = {
+        name: os.environ[name.upper()].split()
+        for name in ("safe", "approval")
+        if name.upper() in os.environ
+    }
     make = importlib.import_module(os.environ["ADAPTER"]).make
     agent = make(
-        "coder", instructions="Answer as a lighthouse keeper.", tools=[refund, subtask], model_backoff=0.01, **options
+        "coder",
+        instructions="Answer as a lighthouse keeper.",
+        tools=[refund, subtask],
+        model_backoff=0.01,
+        **options,
     )
-    asyncio.run(Runtime(agent, lease=float(os.environ.get("LEASE", 4)), poll=0.05, crash_point=crash_point).serve())
+    asyncio.run(
+        Runtime(
+            agent, lease=float(os.environ.get("LEASE", 4)), poll=0.05, crash_point=crash_point
+        ).serve()
+    )

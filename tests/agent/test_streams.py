@@ -16,7 +16,11 @@ async def look() -> str:
 
 
 def looker():
-    return Agent("a", model=ScriptedModel(["Let me look.", call("look")], "It is all fine.", delay=0.005), tools=[look])
+    return Agent(
+        "a",
+        model=ScriptedModel(["Let me look.", call("look")], "It is all fine.", delay=0.005),
+        tools=[look],
+    )
 
 
 async def chunks_of(turn, after=None):
@@ -53,11 +57,17 @@ class Stutter:
 async def test_a_retry_rewinds_and_a_model_that_streams_nothing_is_still_heard(runtime):
     async with runtime(agent := Agent("a", model=Stutter(2), model_backoff=0.001)) as running:
         chunks = await chunks_of(await (await running.session(agent)).send("Hi"))
-    assert [(chunk.type, chunk.text) for chunk in chunks] == [("text", "Hel"), ("rewind", ""), ("text", "Goodbye")]
+    assert [(chunk.type, chunk.text) for chunk in chunks] == [
+        ("text", "Hel"),
+        ("rewind", ""),
+        ("text", "Goodbye"),
+    ]
 
 
 async def test_a_failed_turn_leaves_no_partial_text(runtime):
-    async with runtime(agent := Agent("a", model=Stutter(0), model_retries=1, model_backoff=0.001)) as running:
+    async with runtime(
+        agent := Agent("a", model=Stutter(0), model_retries=1, model_backoff=0.001)
+    ) as running:
         turn = await (await running.session(agent)).send("Hi")
         assert [chunk.type for chunk in await chunks_of(turn)] == ["text", "rewind"] * 2
         with pytest.raises(TurnFailed, match="was cut"):
@@ -78,7 +88,10 @@ async def test_chunks_go_after_a_grace_and_a_late_reader_gets_the_final_text(run
 
         await until(dropped)
         late = await chunks_of(await session.turn(turn.id), live[0].cursor)
-        assert [(chunk.type, chunk.text) for chunk in late] == [("rewind", ""), ("text", "It is all fine.")]
+        assert [(chunk.type, chunk.text) for chunk in late] == [
+            ("rewind", ""),
+            ("text", "It is all fine."),
+        ]
         assert [await chunks_of(turn, chunk.cursor) for chunk in late] == [late[1:], []]
         assert await session.status() == "idle"
 
@@ -100,7 +113,9 @@ async def test_the_stream_never_runs_ahead_of_the_log_nor_the_log_of_the_stream(
         await (await (await running.session(agent)).send("Go")).result(30)
 
     def first(*marks):
-        return next(index for index, payload in enumerate(stored) if all(mark in payload for mark in marks))
+        return next(
+            index for index, payload in enumerate(stored) if all(mark in payload for mark in marks)
+        )
 
     assert first(b'"intent"', b"tool:1:1") < first(b"tool_start")
     assert first(b'"result"', b"tool:1:1") < first(b"tool_end")

@@ -19,7 +19,9 @@ PNG = b"\x89PNG\r\n\x1a\n\0\0"
 
 
 def calling(one, **arguments):
-    return Agent("agent", model=ScriptedModel(call(one.name, **arguments), last_results), tools=[one])
+    return Agent(
+        "agent", model=ScriptedModel(call(one.name, **arguments), last_results), tools=[one]
+    )
 
 
 async def told(runtime, one, **arguments):
@@ -138,12 +140,17 @@ async def orders(tenant: str, status: str) -> str:
         functools.partial(orders, tenant="acme"),
         functools.partial(orders, "acme"),
         functools.update_wrapper(functools.partial(orders, "acme"), orders),
-        functools.partial(functools.update_wrapper(functools.partial(orders, tenant="acme"), orders)),
+        functools.partial(
+            functools.update_wrapper(functools.partial(orders, tenant="acme"), orders)
+        ),
     ],
 )
 async def test_the_model_cannot_set_what_partial_bound(runtime, function):
     bound = tool(function)
-    assert (bound.spec.description, list(bound.spec.parameters["properties"])) == ("List orders.", ["status"])
+    assert (bound.spec.description, list(bound.spec.parameters["properties"])) == (
+        "List orders.",
+        ["status"],
+    )
     assert await told(runtime, bound, status="open") == "open of acme"
     assert "Invalid arguments" in await told(runtime, bound, status="open", tenant="other")
 
@@ -169,7 +176,8 @@ async def test_a_method_is_a_tool_of_its_object(runtime):
     [
         "Close.\n\nArgs:\n    id: The account.\n\nNote:\n    Cannot be undone.",
         "Close.\n\nArgs:\n    id: The account.\n\nCannot be undone.",
-        "Close.\n\nParameters\n----------\nid : str\n    The account.\n\nWarnings\n--------\nCannot be undone.",
+        "Close.\n\nParameters\n----------\nid : str\n    The "
+        "account.\n\nWarnings\n--------\nCannot be undone.",
         "Close.\n\n:param id: The account.\n:returns: Cannot be undone.",
     ],
 )
@@ -179,7 +187,10 @@ def test_all_of_a_docstring_reaches_the_model(docstring):
     close.__doc__ = docstring
     spec = tool(close).spec
     assert "Cannot be undone." in spec.description
-    assert [each["description"] for each in spec.parameters["properties"].values()] == ["The account.", "In cents."]
+    assert [each["description"] for each in spec.parameters["properties"].values()] == [
+        "The account.",
+        "In cents.",
+    ]
 
 
 class Scan(BaseModel):
@@ -233,7 +244,10 @@ async def test_defaults_that_cannot_be_stored_are_shown_and_a_change_is_asked_ab
         return pay
 
     first = await request_for(runtime, deploy("https://test.example/"), payout={"card": "1"})
-    assert first.arguments == {"payout": {"card": "*" * 10, "amount": 1}, "to": "https://test.example/"}
+    assert first.arguments == {
+        "payout": {"card": "*" * 10, "amount": 1},
+        "to": "https://test.example/",
+    }
     async with runtime(agent := calling(deploy("https://live.example/"))) as running:
         session = await running.session(agent, id="s")
         await session.approve(first.call_id)

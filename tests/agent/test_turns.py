@@ -26,13 +26,23 @@ async def add(a: int, b: int = 1) -> int:
 
 
 async def test_a_turn_with_a_tool(runtime):
-    agent = Agent("a", model=(model := ScriptedModel(call("add", a=2, b=3), results)), instructions="Add.", tools=[add])
+    agent = Agent(
+        "a",
+        model=(model := ScriptedModel(call("add", a=2, b=3), results)),
+        instructions="Add.",
+        tools=[add],
+    )
     async with runtime(agent) as running:
         session = await running.session(agent)
         assert await session.status() == "idle"
         reply = await (await session.send("2 + 3?")).result(30)
         assert (reply.text, reply.usage) == ("5", Usage(1 + 3, 2))
-        assert [message.role for message in await session.messages()] == ["user", "assistant", "tool", "assistant"]
+        assert [message.role for message in await session.messages()] == [
+            "user",
+            "assistant",
+            "tool",
+            "assistant",
+        ]
         assert (await session.events(after=reply.seq - 1))[0].type == "turn_ended"
         assert await session.status() == "idle"
     assert (model.requests[0].instructions, model.requests[0].tools) == ("Add.", [add.spec])
@@ -74,28 +84,50 @@ async def test_parallel_calls_are_journalled_alone(runtime):
         starts.append(to)
         return "sent" if to == "quick" else await forever()
 
-    agent = Agent("a", model=ScriptedModel([call("mail", to="slow"), call("mail", to="quick")], results), tools=[mail])
+    agent = Agent(
+        "a",
+        model=ScriptedModel([call("mail", to="slow"), call("mail", to="quick")], results),
+        tools=[mail],
+    )
     async with runtime(agent) as running:
         session = await running.session(agent, id="s")
         await session.send("Go", key="k")
         await logged(session, "result", 2)
-        assert [result.is_error for result in (await session.messages())[-1].tool_results] == [True, False]
+        assert [result.is_error for result in (await session.messages())[-1].tool_results] == [
+            True,
+            False,
+        ]
     async with runtime(agent) as running:
         reply = await (await (await running.session(agent, id="s")).turn("k")).result(30)
-    assert (reply.text.startswith("This call possibly ran"), reply.text.endswith(" | sent")) == (True, True)
+    assert (reply.text.startswith("This call possibly ran"), reply.text.endswith(" | sent")) == (
+        True,
+        True,
+    )
     assert starts == ["slow", "quick"]
 
 
 @pytest.mark.parametrize(
     ("asked", "told"),
     [
-        (call("add", a="two"), "InvalidCall: Invalid arguments for add. a: Input should be a valid integer"),
+        (
+            call("add", a="two"),
+            "InvalidCall: Invalid arguments for add. a: Input should be a valid integer",
+        ),
         (call("add", a=1, c=2), "InvalidCall: Invalid arguments for add. c: Extra inputs"),
-        (ToolCall("x", "add", '{"a": '), "InvalidCall: Invalid arguments for add. arguments: Invalid JSON"),
+        (
+            ToolCall("x", "add", '{"a": '),
+            "InvalidCall: Invalid arguments for add. arguments: Invalid JSON",
+        ),
         (call("sum"), "InvalidCall: There is no tool named 'sum'. The tools are: add, odd."),
         (call("odd", how="raise"), "KeyError: 'missing'"),
-        (call("odd", how="object"), "Unencodable: The tool 'odd' ran, but its result cannot be stored"),
-        (call("odd", how="huge"), "Unencodable: The tool 'odd' ran, but its result cannot be stored"),
+        (
+            call("odd", how="object"),
+            "Unencodable: The tool 'odd' ran, but its result cannot be stored",
+        ),
+        (
+            call("odd", how="huge"),
+            "Unencodable: The tool 'odd' ran, but its result cannot be stored",
+        ),
     ],
 )
 async def test_errors_go_back_to_the_model(runtime, asked, told):
@@ -107,13 +139,17 @@ async def test_errors_go_back_to_the_model(runtime, asked, told):
         return object() if how == "object" else "x" * 2**26 if how == "huge" else {}["missing"]
 
     model = ScriptedModel(asked, results)
-    assert (await reply_of(runtime, Agent("a", model=model, tools=[add, odd]))).text.startswith(told)
+    assert (await reply_of(runtime, Agent("a", model=model, tools=[add, odd]))).text.startswith(
+        told
+    )
     assert model.requests[-1].messages[-1].tool_results[0].is_error
     assert len(ran) == (asked.name == "odd")
 
 
 async def test_repeated_provider_ids_are_separate_calls(runtime):
-    model = ScriptedModel([ToolCall("same", "add", '{"a": 1}'), ToolCall("same", "add", '{"a": 2}')], results)
+    model = ScriptedModel(
+        [ToolCall("same", "add", '{"a": 1}'), ToolCall("same", "add", '{"a": 2}')], results
+    )
     assert (await reply_of(runtime, Agent("a", model=model, tools=[add]))).text == "2 | 3"
 
 
@@ -131,7 +167,11 @@ async def test_the_cap_on_model_calls_fails_the_turn_and_not_the_session(runtime
 
 async def test_a_rate_limit_is_waited_out_with_no_worker(runtime, clock):
     def limited(request):
-        return ModelError("Slow down", retryable=True, retry_after=600) if current_call().attempt == 1 else "Hello"
+        return (
+            ModelError("Slow down", retryable=True, retry_after=600)
+            if current_call().attempt == 1
+            else "Hello"
+        )
 
     agent = Agent("a", model=ScriptedModel(limited))
     async with runtime(agent) as running:
@@ -140,7 +180,9 @@ async def test_a_rate_limit_is_waited_out_with_no_worker(runtime, clock):
         await reaches(session, "waiting")
     clock.skip(601)
     async with runtime(agent) as running:
-        assert (await (await (await running.session(agent, id="s")).turn("k")).result(30)).text == "Hello"
+        assert (
+            await (await (await running.session(agent, id="s")).turn("k")).result(30)
+        ).text == "Hello"
 
 
 async def test_input_that_the_provider_rejects_does_not_poison_the_session(runtime):
@@ -164,14 +206,18 @@ async def test_input_that_the_provider_rejects_does_not_poison_the_session(runti
 
 
 async def test_model_instructions_and_tools_may_depend_on_the_context(runtime):
-    model = ScriptedModel(then=lambda request: f"{request.instructions} {[spec.name for spec in request.tools]}")
+    model = ScriptedModel(
+        then=lambda request: f"{request.instructions} {[spec.name for spec in request.tools]}"
+    )
     agent = Agent(
         "a",
         model=lambda context: model,
         instructions=lambda context: context["tenant"],
         tools=lambda context: [add] if context["tenant"] == "acme" else [],
     )
-    assert (await reply_of(runtime, agent, id="s", context={"tenant": "acme"})).text == "acme ['add']"
+    assert (
+        await reply_of(runtime, agent, id="s", context={"tenant": "acme"})
+    ).text == "acme ['add']"
     assert (await reply_of(runtime, agent, id="s")).text == "acme ['add']"
     assert (await reply_of(runtime, agent, context={"tenant": "other"})).text == "other []"
     with pytest.raises(Conflict, match="another context"):
@@ -188,15 +234,27 @@ async def test_changing_the_agent_in_mid_turn_never_blocks(runtime):
         started.append(1)
         await forever()
 
-    async with runtime(agent := Agent("a", model=ScriptedModel(call("old")), tools=[old])) as running:
+    async with runtime(
+        agent := Agent("a", model=ScriptedModel(call("old")), tools=[old])
+    ) as running:
         await (await running.session(agent, id="s")).send("Go", key="k")
         await until(lambda: started)
-    async with runtime(agent := Agent("a", model=ScriptedModel(then=results), instructions="New")) as running:
-        assert "possibly ran" in (await (await (await running.session(agent, id="s")).turn("k")).result(30)).text
+    async with runtime(
+        agent := Agent("a", model=ScriptedModel(then=results), instructions="New")
+    ) as running:
+        assert (
+            "possibly ran"
+            in (await (await (await running.session(agent, id="s")).turn("k")).result(30)).text
+        )
 
 
 async def test_opaque_blocks_come_back_intact(runtime):
-    parts = (Opaque("scripted", {"type": "thinking", "thinking": "", "signature": "s", "$odd": ["$list"]}), Text("Hi"))
+    parts = (
+        Opaque(
+            "scripted", {"type": "thinking", "thinking": "", "signature": "s", "$odd": ["$list"]}
+        ),
+        Text("Hi"),
+    )
     agent = Agent("a", model=(model := ScriptedModel(ModelResponse(parts), "Again")))
     for _ in range(2):
         await reply_of(runtime, agent, id="s")
@@ -209,7 +267,12 @@ class Address(BaseModel):
 
 def test_the_schema_comes_from_the_signature_and_docstring():
     @tool
-    def ship(to: Address, schema: Literal["air", "sea"], kilos: Annotated[int, Field(gt=0)] = 1, n: int = Field(2)):
+    def ship(
+        to: Address,
+        schema: Literal["air", "sea"],
+        kilos: Annotated[int, Field(gt=0)] = 1,
+        n: int = Field(2),
+    ):
         """Ship a parcel.
 
         Args:
@@ -217,8 +280,15 @@ def test_the_schema_comes_from_the_signature_and_docstring():
         """
 
     properties = ship.spec.parameters["properties"]
-    assert (ship.spec.description, ship.spec.parameters["required"]) == ("Ship a parcel.", ["to", "schema"])
-    assert properties["schema"] == {"description": "How it travels.", "enum": ["air", "sea"], "type": "string"}
+    assert (ship.spec.description, ship.spec.parameters["required"]) == (
+        "Ship a parcel.",
+        ["to", "schema"],
+    )
+    assert properties["schema"] == {
+        "description": "How it travels.",
+        "enum": ["air", "sea"],
+        "type": "string",
+    }
     assert properties["kilos"] == {"default": 1, "exclusiveMinimum": 0, "type": "integer"}
     assert ship.parse('{"to": {"city": "Oslo"}, "schema": "air"}') == {
         "to": Address(city="Oslo"),
@@ -238,7 +308,10 @@ def needs_a_lock(lock: asyncio.Lock):
         (lambda: Agent("a", model="gpt"), "anthropic/NAME"),
         (lambda: Agent("a", model=ScriptedModel(), tools=[print]), "put @tool on it"),
         (lambda: Agent("a", model=ScriptedModel(), tools=add), "list of tools"),
-        (lambda: Agent("a", model=ScriptedModel(), tools=[add, tool(name="add")(results)]), "two tools"),
+        (
+            lambda: Agent("a", model=ScriptedModel(), tools=[add, tool(name="add")(results)]),
+            "two tools",
+        ),
         (lambda: tool(lambda: None), "refuse the tool name"),
         (lambda: tool(name="t")(lambda *args: None), "by name"),
         (lambda: tool(needs_a_lock).spec, "no JSON Schema"),

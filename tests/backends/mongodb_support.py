@@ -29,7 +29,9 @@ def message(key="k", payload=b"payload"):
 
 
 async def leased(world, id="run", **options):
-    return (await world.runs.create(NewRun(id, "flow", "running", lease_ms=60_000, **options))).lease
+    return (
+        await world.runs.create(NewRun(id, "flow", "running", lease_ms=60_000, **options))
+    ).lease
 
 
 async def log(world, uid, *window):
@@ -48,10 +50,16 @@ class Stored:
         return await self.database[RUNS].find(self._ours).to_list()
 
     async def pieces(self, part=""):
-        return [piece for piece in await self.database[PIECES].find(self._ours).to_list() if part in piece["_id"]]
+        return [
+            piece
+            for piece in await self.database[PIECES].find(self._ours).to_list()
+            if part in piece["_id"]
+        ]
 
     async def end_grace(self):
-        await self.database[RUNS].update_many({**self._ours, "sweep_at": {"$gte": 0}}, {"$set": {"sweep_at": 0}})
+        await self.database[RUNS].update_many(
+            {**self._ours, "sweep_at": {"$gte": 0}}, {"$set": {"sweep_at": 0}}
+        )
 
 
 @pytest.fixture
@@ -68,14 +76,19 @@ async def stored(mongodb_url, world):
 
 
 class Commands(monitoring.CommandListener):
-    """Records the commands that a World's operations send, but not those of its listener and its sweep."""
+    """Records the commands that a World's operations send, but not those of its listener and its
+    sweep.
+    """
 
     def __init__(self):
         self.sent = []
 
     def started(self, event):
         command = event.command
-        if HINTS not in (command.get(event.command_name), command.get("collection")) and command.get("hint") != "sweep":
+        if (
+            HINTS not in (command.get(event.command_name), command.get("collection"))
+            and command.get("hint") != "sweep"
+        ):
             self.sent.append(command)
 
     def succeeded(self, event):
@@ -92,6 +105,9 @@ class Commands(monitoring.CommandListener):
 async def watched(url, **options):
     """A World on an application's client, with that client and its commands."""
     commands = Commands()
-    async with AsyncMongoClient(url, event_listeners=[commands], **options) as client, mongodb(client=client) as world:
+    async with (
+        AsyncMongoClient(url, event_listeners=[commands], **options) as client,
+        mongodb(client=client) as world,
+    ):
         commands.take()
         yield world, client, commands

@@ -58,7 +58,10 @@ async def until_blocked(sql, count=1):
     """Wait until exactly this many sessions wait for a lock."""
 
     async def blocked():
-        return await sql.fetchval("SELECT count(DISTINCT pid) FROM pg_locks WHERE NOT granted") == count
+        return (
+            await sql.fetchval("SELECT count(DISTINCT pid) FROM pg_locks WHERE NOT granted")
+            == count
+        )
 
     await until(blocked)
 
@@ -75,7 +78,11 @@ async def exercise(world, id="run"):
     await world.events.append(Batch(lease, 0, [b"\0", b""], hint=False))
     await world.events.append(Batch(lease, 2, [b"\xff"], acknowledge=1, status="running"))
     assert [event.payload for event in await world.events.read(run.uid)] == [b"\0", b"", b"\xff"]
-    assert [entry.payload for entry in await world.queue.inbox(run.uid)] == [None, b"payload", b"payload"]
+    assert [entry.payload for entry in await world.queue.inbox(run.uid)] == [
+        None,
+        b"payload",
+        b"payload",
+    ]
     await world.streams.append(lease, "out", 0, [b"chunk"])
     await world.streams.close(lease, "out")
     await world.streams.drop(lease, "other")
@@ -125,6 +132,10 @@ class Link:
                         sink.write(data)
             sink.close()
 
-        upstream_reader, upstream_writer = await asyncio.open_connection("127.0.0.1", self._target.port)
-        await asyncio.gather(pump(reader, upstream_writer, True), pump(upstream_reader, writer, False))
+        upstream_reader, upstream_writer = await asyncio.open_connection(
+            "127.0.0.1", self._target.port
+        )
+        await asyncio.gather(
+            pump(reader, upstream_writer, True), pump(upstream_reader, writer, False)
+        )
         self._tasks.discard(asyncio.current_task())

@@ -56,7 +56,8 @@ async def calls(server, operation):
     await server.config_resetstat()
     await operation
     counts = {
-        name.removeprefix("cmdstat_"): stat["calls"] for name, stat in (await server.info("commandstats")).items()
+        name.removeprefix("cmdstat_"): stat["calls"]
+        for name, stat in (await server.info("commandstats")).items()
     }
     return {name: count for name, count in counts.items() if not name.startswith("config")}
 
@@ -70,7 +71,9 @@ class Link:
         self._tls = tls
         self._tasks = set()
         self.cut_after = None
-        """The next request that holds these bytes reaches the server, and its reply ends the connection."""
+        """The next request that holds these bytes reaches the server, and its reply ends the
+        connection.
+        """
         self.silent = False
         self.swallowed = b""
         self.sent = b""
@@ -82,7 +85,9 @@ class Link:
         else:
             self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0, ssl=self._tls)
             port = self._server.sockets[0].getsockname()[1]
-            self.url = f"redis{'s' if self._tls else ''}://:{self._target.password}@127.0.0.1:{port}"
+            self.url = (
+                f"redis{'s' if self._tls else ''}://:{self._target.password}@127.0.0.1:{port}"
+            )
         return self
 
     async def __aexit__(self, *exc_info):
@@ -108,6 +113,10 @@ class Link:
             with suppress(OSError):
                 await sink.wait_closed()
 
-        upstream_reader, upstream_writer = await asyncio.open_connection("127.0.0.1", self._target.port)
-        await asyncio.gather(pump(reader, upstream_writer, True), pump(upstream_reader, writer, False))
+        upstream_reader, upstream_writer = await asyncio.open_connection(
+            "127.0.0.1", self._target.port
+        )
+        await asyncio.gather(
+            pump(reader, upstream_writer, True), pump(upstream_reader, writer, False)
+        )
         self._tasks.discard(asyncio.current_task())

@@ -29,7 +29,9 @@ async def behind_one_write(disk, writes):
 
 async def test_writes_share_the_next_commit_and_keep_their_own_outcomes():
     disk = Disk()
-    _, tasks = await behind_one_write(disk, [("a", "1", 1), ("bad", "2", 1), ("b", "1", 1), ("big", "3", GROUP_BYTES)])
+    _, tasks = await behind_one_write(
+        disk, [("a", "1", 1), ("bad", "2", 1), ("b", "1", 1), ("big", "3", GROUP_BYTES)]
+    )
     tasks[0].cancel()
     disk.proceed.set()
     _, a, bad, b, big = await asyncio.gather(*tasks, return_exceptions=True)
@@ -63,7 +65,9 @@ async def test_a_crowd_is_halved_only_if_it_keeps_coming_and_is_slower_than_stor
         patch.setattr(asyncio.get_running_loop(), "time", lambda: now[0])
         group = GroupCommit(commit)
         for _ in range(3):
-            replies = await asyncio.gather(*(group.submit(number, str(number), 1) for number in range(writers)))
+            replies = await asyncio.gather(
+                *(group.submit(number, str(number), 1) for number in range(writers))
+            )
             assert replies == list(range(writers))
             now[0] += 5
     assert list(map(len, groups)) == sizes

@@ -16,7 +16,18 @@ import pytest
 from backends import open_world
 from backends.local import disk, folder, log, reading, state
 from tests.support.waiting import until
-from world import Batch, Corrupt, Invalid, NewMessage, NewRun, NotFound, Parent, Release, RunQuery, Unavailable
+from world import (
+    Batch,
+    Corrupt,
+    Invalid,
+    NewMessage,
+    NewRun,
+    NotFound,
+    Parent,
+    Release,
+    RunQuery,
+    Unavailable,
+)
 
 HOUR = 3_600_000
 
@@ -167,7 +178,9 @@ async def test_a_log_torn_at_every_byte_of_its_last_commit(local, tmp_path, no_s
             assert await payloads(world, lease.uid) == [b"earlier", b"later"]
 
 
-async def test_a_last_commit_with_an_unwritten_sector_is_torn_despite_its_checkpoint(local, tmp_path):
+async def test_a_last_commit_with_an_unwritten_sector_is_torn_despite_its_checkpoint(
+    local, tmp_path
+):
     async with local() as world:
         lease = await held(world)
         await world.events.append(Batch(lease, 0, [b"x" * 100_000]))
@@ -199,7 +212,8 @@ async def test_damage_at_any_byte_before_the_last_commit_is_corrupt(local, tmp_p
 async def test_a_damaged_payload_in_the_last_commit_is_corrupt(local, tmp_path):
     async with local() as world:
         lease = await held(world)
-        # The first payload moves the second commit off the first sector's end, where a zero would look like a hole.
+        # The first payload moves the second commit off the first sector's end, where a zero would
+        # look like a hole.
         await world.events.append(Batch(lease, 0, [b"x" * 500]))
         await world.events.append(Batch(lease, 1, [b"y" * 2000]))
     log = file_of(tmp_path, lease.uid)
@@ -224,7 +238,9 @@ async def test_a_damaged_run_stops_no_other_and_can_be_deleted(local, tmp_path, 
     async with local() as world:
         parent = await held(world, "parent")
         bad = (
-            await world.runs.create(NewRun("bad", "job", "new", message=message(), parent=Parent(parent.uid, 0)))
+            await world.runs.create(
+                NewRun("bad", "job", "new", message=message(), parent=Parent(parent.uid, 0))
+            )
         ).run
         await world.queue.send(bad.uid, message("second"))
         await world.runs.create(NewRun("good", "job", "new", message=message()))
@@ -267,7 +283,11 @@ async def test_a_failed_sync_is_unavailable_and_never_read_unsynced(local, monke
         with monkeypatch.context() as patch:
             patch.setattr(os, "fsync", fail)
             patch.setattr(os, "fdatasync", fail, raising=False)
-            for operation in (world.events.append(batch), world.events.append(batch), payloads(reader, lease.uid)):
+            for operation in (
+                world.events.append(batch),
+                world.events.append(batch),
+                payloads(reader, lease.uid),
+            ):
                 with pytest.raises(Unavailable, match="Input/output error"):
                     await operation
             with pytest.raises(Unavailable):
@@ -291,25 +311,38 @@ async def test_a_short_write_is_unavailable_and_leaves_no_half_commit(local, mon
         await world.streams.append(lease, "out", 0, [b"whole"])
     async with local() as world:
         assert await payloads(world, lease.uid) == [b"whole"]
-        assert [chunk.payload for chunk in (await world.streams.read(lease.uid, "out")).chunks] == [b"whole"]
+        assert [chunk.payload for chunk in (await world.streams.read(lease.uid, "out")).chunks] == [
+            b"whole"
+        ]
 
 
 async def test_all_that_a_commit_points_at_is_synced_before_it(local, tmp_path, monkeypatch):
-    """The order that a power cut depends on: every new name and byte is synced, and before the commit point."""
+    """The order that a power cut depends on: every new name and byte is synced, and before the
+    commit point.
+    """
     synced = {}
     real_sync, real_append, real_rename = disk.sync, disk.append, os.rename
 
     def view(path):
-        return set(os.listdir(path)) if stat.S_ISDIR(os.stat(path).st_mode) else os.stat(path).st_size  # noqa: PTH116, PTH208
+        return (
+            set(os.listdir(path)) if stat.S_ISDIR(os.stat(path).st_mode) else os.stat(path).st_size
+        )
 
     def sync(fds, **options):
         synced.update({os.fstat(fd).st_ino: view(fd) for fd in fds})
         real_sync(fds, **options)
 
     def unsynced():
-        paths = [path for part in ("runs", "due", "ids") for path in (tmp_path / "default" / part).rglob("*")]
-        names = [path for path in paths if path.name not in synced.get(path.parent.stat().st_ino, ())]
-        # An empty file has only its name to sync, and may have the inode of a directory that was synced and pruned.
+        paths = [
+            path
+            for part in ("runs", "due", "ids")
+            for path in (tmp_path / "default" / part).rglob("*")
+        ]
+        names = [
+            path for path in paths if path.name not in synced.get(path.parent.stat().st_ino, ())
+        ]
+        # An empty file has only its name to sync, and may have the inode of a directory that was
+        # synced and pruned.
         files = [path for path in paths if path.is_file() and view(path)]
         return names + [path for path in files if synced.get(path.stat().st_ino) != view(path)]
 
@@ -358,7 +391,9 @@ async def test_an_idle_claim_does_not_look_at_runs_that_are_not_due(local, no_sy
     async with local() as world:
         leases = await asyncio.gather(*(held(world, str(number)) for number in range(200)))
         for number, lease in enumerate(leases):
-            await world.queue.release(lease, Release(0, (number + 1) * HOUR if number % 2 else None))
+            await world.queue.release(
+                lease, Release(0, (number + 1) * HOUR if number % 2 else None)
+            )
         assert len(world.store._folder._logs) == 16
         await world.queue.claim(["job"], 10, HOUR)
         with counted() as counts:
@@ -379,7 +414,9 @@ async def test_renewals_add_nothing_to_the_log(local, tmp_path):
 
 
 async def test_a_renewal_that_is_overtaken_by_a_claim_is_lost(local, monkeypatch):
-    """The renewal finds its lease standing; then the lease expires, and a claim decides before the renewal lands."""
+    """The renewal finds its lease standing; then the lease expires, and a claim decides before the
+    renewal lands.
+    """
     clock = [folder.now()]
     monkeypatch.setattr("backends.local.leases.now", lambda: clock[0])
     async with local() as world, local() as other:
@@ -421,7 +458,9 @@ async def test_a_long_log_is_read_from_its_checkpoint_which_can_be_lost(local, t
         await world.streams.close(lease, "out")
         await world.streams.drop(lease, "old")
         for after in range(0, 100_000, 200):
-            await world.events.append(Batch(lease, after, [b"%20d" % (after + n + 1) for n in range(200)]))
+            await world.events.append(
+                Batch(lease, after, [b"%20d" % (after + n + 1) for n in range(200)])
+            )
         expected = await world.runs.get("run")
 
     async def read_cold():
@@ -430,7 +469,9 @@ async def test_a_long_log_is_read_from_its_checkpoint_which_can_be_lost(local, t
                 assert await world.runs.get("run") == expected
                 assert await payloads(world, lease.uid, 99_999) == [b"%20d" % 100_000]
                 assert (await world.queue.send(lease.uid, message())).position == 1
-            assert await payloads(world, lease.uid, 54_321) == [b"%20d" % seq for seq in range(54_322, 55_322)]
+            assert await payloads(world, lease.uid, 54_321) == [
+                b"%20d" % seq for seq in range(54_322, 55_322)
+            ]
             assert (await world.streams.read(lease.uid, "out")).ended
             with pytest.raises(NotFound):
                 await world.streams.read(lease.uid, "old")
@@ -454,27 +495,41 @@ async def test_interleaved_series_read_from_every_position(local, no_sync):
             if number % 7 == 0:
                 await world.queue.send(lease.uid, message(str(number // 7)))
         for after in (*range(60), *reversed(range(60))):
-            assert await payloads(world, lease.uid, after) == [b"%d" % number * 1000 for number in range(after, 60)]
+            assert await payloads(world, lease.uid, after) == [
+                b"%d" % number * 1000 for number in range(after, 60)
+            ]
         for after in range(10):
-            assert [each.key for each in await world.queue.inbox(lease.uid, after)] == [*map(str, range(after, 9))]
+            assert [each.key for each in await world.queue.inbox(lease.uid, after)] == [
+                *map(str, range(after, 9))
+            ]
 
 
 async def test_keys_with_one_hash_stay_apart(local, monkeypatch):
     monkeypatch.setattr(state, "_key_hash", lambda key: b"same")
     async with local() as world:
         lease = await held(world)
-        assert [(await world.queue.send(lease.uid, message(key))).position for key in "abcba"] == [1, 2, 3, 2, 1]
+        assert [(await world.queue.send(lease.uid, message(key))).position for key in "abcba"] == [
+            1,
+            2,
+            3,
+            2,
+            1,
+        ]
 
 
 async def test_a_copy_of_the_directory_is_a_backup(local, tmp_path, tmp_path_factory):
     async with local() as world:
         await world.runs.create(NewRun("run", "job", "new", message=message()))
-    copy = shutil.copytree(tmp_path, tmp_path_factory.mktemp("copy") / "data", copy_function=shutil.copy)
+    copy = shutil.copytree(
+        tmp_path, tmp_path_factory.mktemp("copy") / "data", copy_function=shutil.copy
+    )
     async with open_world("local", data_dir=copy, namespace="default") as world:
         assert [claim.run.id for claim in await world.queue.claim(["job"], 5, HOUR)] == ["run"]
 
 
-async def test_a_checkpoint_takes_16_bytes_for_a_dropped_stream_and_forgets_none(local, tmp_path, no_sync):
+async def test_a_checkpoint_takes_16_bytes_for_a_dropped_stream_and_forgets_none(
+    local, tmp_path, no_sync
+):
     names = [f"{'long name ' * 10}{number}" for number in range(1000)]
     async with local() as world:
         lease = await held(world)
@@ -502,7 +557,9 @@ async def test_a_checkpoint_of_another_layout_is_passed_over(local, tmp_path, no
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="macOS syncs with other calls")
 @pytest.mark.parametrize("failing", [None, 0, 1, 31])
-async def test_a_large_group_is_acknowledged_only_when_every_file_is_synced(local, tmp_path, monkeypatch, failing):
+async def test_a_large_group_is_acknowledged_only_when_every_file_is_synced(
+    local, tmp_path, monkeypatch, failing
+):
     async with local() as world:
         leases = [await held(world, str(number)) for number in range(disk.OPEN_FILES)]
         files, synced = [file_of(tmp_path, lease.uid).stat().st_ino for lease in leases], []
@@ -522,20 +579,32 @@ async def test_a_large_group_is_acknowledged_only_when_every_file_is_synced(loca
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="macOS syncs with other calls")
-async def test_with_no_thread_to_spare_a_group_is_synced_and_other_work_can_be_tried_again(local, monkeypatch):
+async def test_with_no_thread_to_spare_a_group_is_synced_and_other_work_can_be_tried_again(
+    local, monkeypatch
+):
     async with local() as world:
-        leases, synced, sync = [await held(world, str(number)) for number in range(disk.OPEN_FILES)], [], os.fdatasync
+        leases, synced, sync = (
+            [await held(world, str(number)) for number in range(disk.OPEN_FILES)],
+            [],
+            os.fdatasync,
+        )
 
         def refuse(thread):
             raise RuntimeError("can't start new thread")
 
-        monkeypatch.setattr(os, "fdatasync", lambda fd: (sync(fd), synced.append(os.fstat(fd).st_ino)))
+        monkeypatch.setattr(
+            os, "fdatasync", lambda fd: (sync(fd), synced.append(os.fstat(fd).st_ino))
+        )
         monkeypatch.setattr(threading.Thread, "start", refuse)
-        await asyncio.gather(*(world.events.append(Batch(lease, 0, [b"event"])) for lease in leases))
+        await asyncio.gather(
+            *(world.events.append(Batch(lease, 0, [b"event"])) for lease in leases)
+        )
         assert len(synced) == len(set(synced)) == len(leases)
         released = threading.Event()
         monkeypatch.setattr(reading, "get", lambda *_: released.wait())
-        reads = [asyncio.ensure_future(world.runs.get(str(number))) for number in range(disk.OPEN_FILES)]
+        reads = [
+            asyncio.ensure_future(world.runs.get(str(number))) for number in range(disk.OPEN_FILES)
+        ]
         done, _ = await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
         released.set()
         await asyncio.gather(*reads, return_exceptions=True)

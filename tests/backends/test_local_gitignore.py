@@ -11,7 +11,9 @@ from world import NewMessage, NewRun
 
 async def store_a_run(data_dir, namespace="default"):
     async with open_world("local", data_dir=data_dir, namespace=namespace) as world:
-        await world.runs.create(NewRun("run", "job", "new", message=NewMessage("k", "d", b"secret")))
+        await world.runs.create(
+            NewRun("run", "job", "new", message=NewMessage("k", "d", b"secret"))
+        )
 
 
 def staged(project):
@@ -38,7 +40,9 @@ async def test_opening_one_namespace_of_an_older_store_ignores_all_of_it(tmp_pat
         assert staged(tmp_path) == []
 
 
-@pytest.mark.parametrize("own", ["data/notes.txt", "data/default/notes.txt", ".workflow-data/notes.txt"])
+@pytest.mark.parametrize(
+    "own", ["data/notes.txt", "data/default/notes.txt", ".workflow-data/notes.txt"]
+)
 async def test_the_users_files_in_the_data_directory_stay_visible(tmp_path, own):
     (tmp_path / own).parent.mkdir(parents=True)
     (tmp_path / own).touch()

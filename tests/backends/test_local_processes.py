@@ -1,6 +1,7 @@
 """The local backend with real processes that are killed, stopped, limited or racing.
 
-Run as a script, this file forks a child for each line of its input, which is far quicker than starting Python anew.
+Run as a script, this file forks a child for each line of its input, which is far quicker than
+starting Python anew.
 """
 
 import asyncio
@@ -19,7 +20,19 @@ import pytest
 
 from backends import open_world
 from backends.local import deletion, disk
-from world import Batch, Invalid, Lease, LeaseLost, NewMessage, NewRun, NotFound, Parent, Release, RunQuery, Unavailable
+from world import (
+    Batch,
+    Invalid,
+    Lease,
+    LeaseLost,
+    NewMessage,
+    NewRun,
+    NotFound,
+    Parent,
+    Release,
+    RunQuery,
+    Unavailable,
+)
 
 HOUR = 3_600_000
 MESSAGE = NewMessage("key", "digest", b"hello")
@@ -30,7 +43,9 @@ def local(directory):
 
 
 async def held(world, id="run", lease_ms=HOUR, **settings):
-    return (await world.runs.create(NewRun(id, "job", "running", lease_ms=lease_ms, **settings))).lease
+    return (
+        await world.runs.create(NewRun(id, "job", "running", lease_ms=lease_ms, **settings))
+    ).lease
 
 
 async def runs(world):
@@ -48,7 +63,8 @@ async def expire(world, lease):
     return claim
 
 
-# Each scenario has a run "run" under `lease`. `act` is interrupted, and `check` is what another process does then.
+# Each scenario has a run "run" under `lease`. `act` is interrupted, and `check` is what another
+# process does then.
 
 
 class Create:
@@ -64,7 +80,10 @@ class Create:
         self.uid = created.run.uid
 
     async def resumed(self, world, lease):
-        assert [run.uid for run in (await world.runs.list(RunQuery())).runs] == [lease.uid, self.uid]
+        assert [run.uid for run in (await world.runs.list(RunQuery())).runs] == [
+            lease.uid,
+            self.uid,
+        ]
 
 
 class Fork:
@@ -87,12 +106,16 @@ class Fork:
 class Append:
     async def act(self, world, lease):
         with suppress(LeaseLost):
-            await world.events.append(Batch(lease, 0, [b"one", bytes(40_000)], release=Release(0, 0)))
+            await world.events.append(
+                Batch(lease, 0, [b"one", bytes(40_000)], release=Release(0, 0))
+            )
 
     async def check(self, world, lease):
         run = await world.runs.get("run")
         assert (run.last_seq, run.held) in [(0, True), (2, False)]
-        (claim,) = [await expire(world, lease)] if run.held else await world.queue.claim(["job"], 10, HOUR)
+        (claim,) = (
+            [await expire(world, lease)] if run.held else await world.queue.claim(["job"], 10, HOUR)
+        )
         await world.events.append(Batch(claim.lease, run.last_seq, [b"taken over"]))
         self.tokens = [1] * run.last_seq + [2]
 
@@ -153,7 +176,9 @@ class Stream:
         if self.chunks is None:
             assert not list(Path(world.location).rglob("stream-*"))
         else:
-            assert [chunk.payload for chunk in (await world.streams.read(lease.uid, "out")).chunks] == self.chunks
+            assert [
+                chunk.payload for chunk in (await world.streams.read(lease.uid, "out")).chunks
+            ] == self.chunks
 
 
 class Delete:
@@ -192,7 +217,18 @@ def interrupt_at(step, number):
 
         return call
 
-    for name in ("open", "write", "writev", "mkdir", "rmdir", "rename", "replace", "link", "unlink", "utime"):
+    for name in (
+        "open",
+        "write",
+        "writev",
+        "mkdir",
+        "rmdir",
+        "rename",
+        "replace",
+        "link",
+        "unlink",
+        "utime",
+    ):
         setattr(os, name, interrupting(name, getattr(os, name)))
     disk.sync = interrupting("sync", lambda fds, metadata=False: None)
 
@@ -241,7 +277,9 @@ async def size_limited(directory):
 async def descriptor_limited(directory):
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     async with local(directory) as world:
-        await asyncio.gather(*(world.runs.create(NewRun(str(n), "job", "new", message=MESSAGE)) for n in range(1000)))
+        await asyncio.gather(
+            *(world.runs.create(NewRun(str(n), "job", "new", message=MESSAGE)) for n in range(1000))
+        )
         leases = [claim.lease for claim in await world.queue.claim(["job"], 1000, HOUR)]
         await asyncio.gather(
             *(world.events.append(Batch(lease, 0, [b"event"])) for lease in leases),
@@ -319,7 +357,9 @@ def children():
 
 
 async def assert_all_is_cleared_away(directory):
-    """Once the runs are deleted and the leftovers are old, a worker's claim leaves no file but the format's."""
+    """Once the runs are deleted and the leftovers are old, a worker's claim leaves no file but the
+    format's.
+    """
     async with local(directory) as world:
         for run in (await runs(world)).values():
             await world.runs.delete(run.uid)
@@ -333,7 +373,9 @@ async def assert_all_is_cleared_away(directory):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
-async def test_a_process_interrupted_at_every_step_holds_nobody_up(children, tmp_path, monkeypatch, name, number):
+async def test_a_process_interrupted_at_every_step_holds_nobody_up(
+    children, tmp_path, monkeypatch, name, number
+):
     # Signals lose nothing that was written, so syncing would only take time.
     monkeypatch.setattr(disk, "sync", lambda fds, metadata=False: None)
     for step in itertools.count(1):
@@ -380,8 +422,12 @@ async def test_processes_race_to_open_create_send_and_claim(children, tmp_path):
     async with local(tmp_path / "new") as world:
         (run,) = (await world.runs.list(RunQuery())).runs
         keys = [each.key for each in await world.queue.inbox(run.uid)]
-        assert sorted(keys) == sorted(f"{name} {number}" for name in (*range(6), "shared") for number in range(40))
-        assert [event.token for event in await world.events.read(run.uid)] == list(range(1, run.token + 1))
+        assert sorted(keys) == sorted(
+            f"{name} {number}" for name in (*range(6), "shared") for number in range(40)
+        )
+        assert [event.token for event in await world.events.read(run.uid)] == list(
+            range(1, run.token + 1)
+        )
         assert await claimed(world) == (["run"] if run.acknowledged < len(keys) else [])
 
 

@@ -8,7 +8,16 @@ from conformance.checks import CHECKS
 from conformance.servers import running
 from conformance.servers.mongodb import MongoDB
 
-MOTOR_AREAS = ("runs.", "events.", "inbox.", "deletion.", "group_commit.", "lost_replies.", "lifecycle.", "claims.")
+MOTOR_AREAS = (
+    "runs.",
+    "events.",
+    "inbox.",
+    "deletion.",
+    "group_commit.",
+    "lost_replies.",
+    "lifecycle.",
+    "claims.",
+)
 
 
 class TestStandalone(WorldSuite):

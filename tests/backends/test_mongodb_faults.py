@@ -10,7 +10,16 @@ from pymongo import AsyncMongoClient
 from backends.mongodb import creation, spill
 from conformance.servers import running
 from conformance.servers.mongodb import MongoDB
-from tests.backends.mongodb_support import LARGE, SMALL, leased, log, message, mongodb, stored, world  # noqa: F401
+from tests.backends.mongodb_support import (  # noqa: F401
+    LARGE,
+    SMALL,
+    leased,
+    log,
+    message,
+    mongodb,
+    stored,
+    world,
+)
 from tests.support.waiting import until
 from world import Batch, NewRun, NotFound, Parent, Release, RunQuery, Unavailable, inbox_topic
 
@@ -41,7 +50,9 @@ async def test_acknowledged_writes_survive_a_killed_server_and_the_world_recover
             await asyncio.to_thread(server.start)
 
             async def answers():
-                [outcome] = await asyncio.gather(world.queue.renew(leases, 60_000), return_exceptions=True)
+                [outcome] = await asyncio.gather(
+                    world.queue.renew(leases, 60_000), return_exceptions=True
+                )
                 return not isinstance(outcome, Unavailable)
 
             await until(answers)
@@ -66,9 +77,14 @@ async def test_nothing_is_acknowledged_on_the_word_of_a_write_that_is_not_journa
             AsyncMongoClient(server.url) as client,
         ):
             lease = await leased(world)
-            pause = await client.admin.command("configureFailPoint", "pauseJournalFlusherBeforeFlush", mode="alwaysOn")
+            pause = await client.admin.command(
+                "configureFailPoint", "pauseJournalFlusherBeforeFlush", mode="alwaysOn"
+            )
             await client.admin.command(
-                "waitForFailPoint", "pauseJournalFlusherBeforeFlush", timesEntered=pause["count"] + 1, maxTimeMS=60_000
+                "waitForFailPoint",
+                "pauseJournalFlusherBeforeFlush",
+                timesEntered=pause["count"] + 1,
+                maxTimeMS=60_000,
             )
             sending = asyncio.create_task(world.queue.send(lease.uid, message()))
 
@@ -77,11 +93,15 @@ async def test_nothing_is_acknowledged_on_the_word_of_a_write_that_is_not_journa
 
             await until(visible)
             outcomes = await asyncio.gather(
-                impatient.queue.send(lease.uid, message()), impatient.queue.inbox(lease.uid), return_exceptions=True
+                impatient.queue.send(lease.uid, message()),
+                impatient.queue.inbox(lease.uid),
+                return_exceptions=True,
             )
             assert [type(outcome) for outcome in outcomes] == [Unavailable, Unavailable]
             assert not sending.done()
-            await client.admin.command("configureFailPoint", "pauseJournalFlusherBeforeFlush", mode="off")
+            await client.admin.command(
+                "configureFailPoint", "pauseJournalFlusherBeforeFlush", mode="off"
+            )
             assert await sending == await world.queue.send(lease.uid, message())
 
 
@@ -127,7 +147,9 @@ async def swept(url, world, stored):
         await until(done)
 
 
-async def test_what_a_dead_writer_staged_is_never_seen_and_is_freed_with_the_run(mongodb_url, world, stored):
+async def test_what_a_dead_writer_staged_is_never_seen_and_is_freed_with_the_run(
+    mongodb_url, world, stored
+):
     lease = await leased(world)
     before = await world.runs.get("run")
     operations = (
@@ -135,7 +157,9 @@ async def test_what_a_dead_writer_staged_is_never_seen_and_is_freed_with_the_run
         "world.streams.append(lease, 'out', 0, [large])",
         "world.queue.send(uid, NewMessage('k', 'dead', large))",
     )
-    await asyncio.gather(*(dies_in(operation, mongodb_url, world, lease) for operation in operations))
+    await asyncio.gather(
+        *(dies_in(operation, mongodb_url, world, lease) for operation in operations)
+    )
     assert len(await stored.pieces("/blob/")) == 3
     assert await world.runs.get("run") == before
 
@@ -143,16 +167,28 @@ async def test_what_a_dead_writer_staged_is_never_seen_and_is_freed_with_the_run
     await world.streams.append(lease, "out", 0, [LARGE])
     assert (await world.queue.send(lease.uid, message("k", LARGE))).digest == "digest"
     assert await log(world, lease.uid) == [LARGE]
-    assert [chunk.payload for chunk in (await world.streams.read(lease.uid, "out")).chunks] == [LARGE]
+    assert [chunk.payload for chunk in (await world.streams.read(lease.uid, "out")).chunks] == [
+        LARGE
+    ]
     assert [entry.payload for entry in await world.queue.inbox(lease.uid)] == [LARGE]
     await world.runs.delete(lease.uid)
     assert await stored.pieces() == []
 
 
-async def test_a_dead_creator_holds_neither_the_id_nor_the_parent_and_is_swept(mongodb_url, world, stored):
+async def test_a_dead_creator_holds_neither_the_id_nor_the_parent_and_is_swept(
+    mongodb_url, world, stored
+):
     parent = await leased(world)
-    create = "world.runs.create(NewRun('new', 'flow', 'pending', message=NewMessage('k', 'd', large), parent={}))"
-    await asyncio.gather(*(dies_in(create.format(to), mongodb_url, world, parent) for to in ("None", "Parent(uid, 0)")))
+    create = (
+        "world.runs.create(NewRun('new', 'flow', 'pending', message=NewMessage('k', 'd', large), "
+        "parent={}))"
+    )
+    await asyncio.gather(
+        *(
+            dies_in(create.format(to), mongodb_url, world, parent)
+            for to in ("None", "Parent(uid, 0)")
+        )
+    )
     assert len(await stored.pieces("/blob/")) == 2
     assert [run.id for run in (await world.runs.list(RunQuery())).runs] == ["run"]
     assert await world.queue.claim(["flow"], 5, 60_000) == []
@@ -165,7 +201,9 @@ async def test_a_dead_creator_holds_neither_the_id_nor_the_parent_and_is_swept(m
     assert ([run["id"] for run in await stored.runs()], await stored.pieces()) == (["new"], [])
 
 
-async def test_the_sweep_finishes_a_dead_deleters_purge_and_spares_a_run_that_a_fork_keeps(mongodb_url, world, stored):
+async def test_the_sweep_finishes_a_dead_deleters_purge_and_spares_a_run_that_a_fork_keeps(
+    mongodb_url, world, stored
+):
     root = await leased(world, "root")
     parent = await leased(world, "parent", parent=Parent(root.uid, 0))
     fork = await leased(world, "fork", parent=Parent(parent.uid, 0))
@@ -185,7 +223,9 @@ async def test_the_sweep_finishes_a_dead_deleters_purge_and_spares_a_run_that_a_
     assert await log(world, root.uid) == [LARGE]
 
 
-async def test_a_parent_deleted_just_before_the_forks_commit_calls_it_off(world, stored, monkeypatch):
+async def test_a_parent_deleted_just_before_the_forks_commit_calls_it_off(
+    world, stored, monkeypatch
+):
     parent = await leased(world)
     runs = world.store._space.runs
     write_unique = runs.write_unique

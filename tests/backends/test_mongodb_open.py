@@ -28,15 +28,30 @@ def shown(error, world):
 
 @pytest.mark.parametrize(
     ("path", "variable", "expected"),
-    [("", "", "durable_world"), ("admin", "", "durable_world"), ("app", "", "app"), ("app", "chosen", "chosen")],
+    [
+        ("", "", "durable_world"),
+        ("admin", "", "durable_world"),
+        ("app", "", "app"),
+        ("app", "chosen", "chosen"),
+    ],
 )
-async def test_the_environment_names_the_server_and_the_database(mongodb_url, monkeypatch, path, variable, expected):
+async def test_the_environment_names_the_server_and_the_database(
+    mongodb_url, monkeypatch, path, variable, expected
+):
     monkeypatch.setenv("WORKFLOW_MONGODB_URI", mongodb_url.replace("/?", f"/{path}?"))
     monkeypatch.setenv("WORKFLOW_MONGODB_DATABASE_NAME", variable)
-    async with open_world("mongodb", namespace=unique()) as world, AsyncMongoClient(mongodb_url) as client:
+    async with (
+        open_world("mongodb", namespace=unique()) as world,
+        AsyncMongoClient(mongodb_url) as client,
+    ):
         await leased(world)
         assert await client[expected][RUNS].count_documents({"ns": world.namespace}) == 1
-        assert set(await client[expected].list_collection_names()) == {HINTS, NAMESPACES, PIECES, RUNS}
+        assert set(await client[expected].list_collection_names()) == {
+            HINTS,
+            NAMESPACES,
+            PIECES,
+            RUNS,
+        }
 
 
 @pytest.mark.parametrize(
@@ -69,7 +84,9 @@ async def test_a_user_with_read_write_is_enough_and_a_wrong_login_shows_no_passw
         with MongoClient(server.url) as client:
             client.admin.command("createUser", "root", pwd=password, roles=["root"])
         with MongoClient(server.url, username="root", password=password) as client:
-            client.admin.command("createUser", "me", pwd=password, roles=[{"role": "readWrite", "db": "app"}])
+            client.admin.command(
+                "createUser", "me", pwd=password, roles=[{"role": "readWrite", "db": "app"}]
+            )
         async with mongodb(f"mongodb://me:{password}@{address}/app?authSource=admin") as world:
             lease = await leased(world)
             await world.events.append(Batch(lease, 0, [LARGE]))
@@ -105,8 +122,12 @@ async def test_a_server_that_does_not_answer_fails_the_opening_briefly(listens, 
     assert len(str(failure.value)) < 200
 
 
-async def test_the_applications_client_is_left_open_and_its_codec_and_pool_size_do_not_matter(mongodb_url):
-    async with AsyncMongoClient(mongodb_url, document_class=RawBSONDocument, maxPoolSize=1) as client:
+async def test_the_applications_client_is_left_open_and_its_codec_and_pool_size_do_not_matter(
+    mongodb_url,
+):
+    async with AsyncMongoClient(
+        mongodb_url, document_class=RawBSONDocument, maxPoolSize=1
+    ) as client:
         async with mongodb(client=client) as world:
             lease = await leased(world)
             await world.events.append(Batch(lease, 0, [b"event"]))
@@ -116,7 +137,9 @@ async def test_the_applications_client_is_left_open_and_its_codec_and_pool_size_
         await world.open()
 
 
-async def test_hints_cross_between_worlds_on_either_driver_even_from_one_that_closes_at_once(mongodb_url):
+async def test_hints_cross_between_worlds_on_either_driver_even_from_one_that_closes_at_once(
+    mongodb_url,
+):
     with closing(AsyncIOMotorClient(mongodb_url)) as client:
         first = mongodb(mongodb_url)
         second = mongodb(client=client, namespace=first.namespace)
@@ -133,13 +156,18 @@ async def test_hints_cross_between_worlds_on_either_driver_even_from_one_that_cl
 async def test_a_newer_format_is_refused(mongodb_url):
     world = mongodb(mongodb_url)
     async with world, AsyncMongoClient(mongodb_url) as client:
-        await client.durable_world[NAMESPACES].update_one({"_id": world.namespace}, {"$set": {"format": 99}})
+        await client.durable_world[NAMESPACES].update_one(
+            {"_id": world.namespace}, {"$set": {"format": 99}}
+        )
     with pytest.raises(Corrupt, match=r"format 99.*Upgrade"):
         await world.open()
 
 
 async def test_opening_an_existing_namespace_writes_nothing(mongodb_url):
-    async with watched(mongodb_url) as (first, client, commands), mongodb(client=client, namespace=first.namespace):
+    async with (
+        watched(mongodb_url) as (first, client, commands),
+        mongodb(client=client, namespace=first.namespace),
+    ):
         assert [next(iter(command)) for command in commands.take()] == [
             "hello",
             "serverStatus",
@@ -149,7 +177,10 @@ async def test_opening_an_existing_namespace_writes_nothing(mongodb_url):
 
 
 async def test_a_destroyed_namespace_is_named_as_such(mongodb_url):
-    async with mongodb(mongodb_url) as world, mongodb(mongodb_url, namespace=world.namespace) as other:
+    async with (
+        mongodb(mongodb_url) as world,
+        mongodb(mongodb_url, namespace=world.namespace) as other,
+    ):
         await other.destroy()
         with pytest.raises(Corrupt, match="destroyed"):
             await leased(world)
@@ -159,10 +190,16 @@ async def test_a_replica_set_gets_majority_writes_and_is_refused_if_it_does_not_
     with running(MongoDB(replica_set=True)) as server:
         async with watched(server.url, w=1) as (world, client, commands):
             await leased(world)
-            assert [command["writeConcern"] for command in commands.take()] == [{"w": "majority", "j": True}] * 2
+            assert [command["writeConcern"] for command in commands.take()] == [
+                {"w": "majority", "j": True}
+            ] * 2
             assert await world.warnings() == []
             config = (await client.admin.command("replSetGetConfig"))["config"]
-            changed = {**config, "version": config["version"] + 1, "writeConcernMajorityJournalDefault": False}
+            changed = {
+                **config,
+                "version": config["version"] + 1,
+                "writeConcernMajorityJournalDefault": False,
+            }
             await client.admin.command("replSetReconfig", changed, force=True)
             [warning] = await world.warnings()
         with pytest.raises(Invalid, match=r"JournalDefault.*WORKFLOW_ALLOW_DATA_LOSS=1"):

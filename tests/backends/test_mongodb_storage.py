@@ -10,7 +10,16 @@ from backends.mongodb import commit, documents, payloads
 from backends.mongodb.space import PIECES, RUNS
 from conformance.checks import CHECKS
 from harness import Runtime, step, workflow
-from tests.backends.mongodb_support import LARGE, SMALL, leased, log, message, stored, watched, world  # noqa: F401
+from tests.backends.mongodb_support import (  # noqa: F401
+    LARGE,
+    SMALL,
+    leased,
+    log,
+    message,
+    stored,
+    watched,
+    world,
+)
 from world import Batch, Conflict, Corrupt, LeaseLost, NewRun, NotFound, Receipt, Release
 
 # ruff: noqa: F811
@@ -31,7 +40,9 @@ async def test_forty_megabytes_of_history_and_then_a_result_of_twenty(world):
     assert (len(result), hash(result)) == (20 * 2**20, hash(expected))
 
 
-async def test_any_window_of_a_log_or_stream_is_read_across_pages_blobs_and_the_document(world, stored):
+async def test_any_window_of_a_log_or_stream_is_read_across_pages_blobs_and_the_document(
+    world, stored
+):
     lease, chance = await leased(world), random.Random(0)
     written = []
     for _ in range(40):
@@ -40,7 +51,9 @@ async def test_any_window_of_a_log_or_stream_is_read_across_pages_blobs_and_the_
         await world.events.append(Batch(lease, len(written), batch))
         await world.streams.append(lease, "out", len(written), batch)
         written += batch
-    assert all([len(await stored.pieces(part)) > 2 for part in ("/log/page/", "/log/blob/", "/stream/")])
+    assert all(
+        [len(await stored.pieces(part)) > 2 for part in ("/log/page/", "/log/blob/", "/stream/")]
+    )
     for after in range(len(written) + 1):
         limit = chance.choice([1, 2, 9])
         page = await world.streams.read(lease.uid, "out", after, limit)
@@ -50,11 +63,21 @@ async def test_any_window_of_a_log_or_stream_is_read_across_pages_blobs_and_the_
 
 @pytest.mark.parametrize(
     "check",
-    [name for name in CHECKS if name.startswith(("streams.", "inbox.", "model.")) or "appends" in name]
+    [
+        name
+        for name in CHECKS
+        if name.startswith(("streams.", "inbox.", "model.")) or "appends" in name
+    ]
     + ["races.concurrent_writes_lose_no_update", "races.one_append_wins", "races.one_message_a_key"]
-    + ["races.close_fences_chunks_in_flight", "races.sends_commit_in_order", "races.delete_is_final"],
+    + [
+        "races.close_fences_chunks_in_flight",
+        "races.sends_commit_in_order",
+        "races.delete_is_final",
+    ],
 )
-async def test_the_contract_holds_when_almost_every_write_spills_and_shelves(check, mongodb_url, monkeypatch):
+async def test_the_contract_holds_when_almost_every_write_spills_and_shelves(
+    check, mongodb_url, monkeypatch
+):
     monkeypatch.setattr(documents, "ROOM", 300)
     monkeypatch.setitem(documents.HAS_ROOM, "carried", {"$lte": 300})
     monkeypatch.setattr(payloads, "INLINE_BYTES", 2)
@@ -81,12 +104,18 @@ async def test_the_document_stays_small_however_many_streams_and_keys_the_run_ha
     with pytest.raises(Conflict):
         await world.streams.append(lease, names[0], 0, [b"again"])
     await world.streams.append(lease, names[0], 1, [b"more"])
-    assert [chunk.payload for chunk in (await world.streams.read(lease.uid, names[0])).chunks] == [b"chunk", b"more"]
+    assert [chunk.payload for chunk in (await world.streams.read(lease.uid, names[0])).chunks] == [
+        b"chunk",
+        b"more",
+    ]
 
 
 async def test_acknowledging_dropping_and_deleting_free_the_payloads(world, stored):
     async def holds(payload):
-        return any(payload in bson.encode(document) for document in await stored.runs() + await stored.pieces())
+        return any(
+            payload in bson.encode(document)
+            for document in await stored.runs() + await stored.pieces()
+        )
 
     lease = await leased(world, message=message("first", LARGE))
     for n in range(12):
@@ -121,7 +150,9 @@ async def test_a_refused_write_frees_what_it_staged(world, stored):
     assert len(await stored.pieces("/blob/")) == 1
 
 
-async def test_a_write_that_landed_keeps_its_blob_when_a_later_one_hides_its_mark(world, monkeypatch):
+async def test_a_write_that_landed_keeps_its_blob_when_a_later_one_hides_its_mark(
+    world, monkeypatch
+):
     lease, stale = await leased(world), await leased(world, "stale")
     unmarked = commit._unmarked
 
@@ -145,19 +176,25 @@ async def test_a_missing_piece_is_an_error_and_never_a_short_read(world, stored,
     for n, payload in enumerate([LARGE, *[SMALL] * 8]):
         await world.events.append(Batch(lease, n, [payload]))
         await world.streams.append(lease, "out", n, [payload])
-    lost = await stored.pieces(part) + await stored.pieces("/inbox/message/" if part == "/page/" else part)
+    lost = await stored.pieces(part) + await stored.pieces(
+        "/inbox/message/" if part == "/page/" else part
+    )
     await stored.database[PIECES].delete_many({"_id": {"$in": [piece["_id"] for piece in lost]}})
     for read in (world.events.read, world.queue.inbox, lambda uid: world.streams.read(uid, "out")):
         with pytest.raises(Corrupt, match="missing"):
             await read(lease.uid)
 
 
-async def test_a_small_append_is_one_journalled_update_and_so_is_a_group_whatever_the_clients_concerns(mongodb_url):
+async def test_a_small_append_is_one_journalled_update_and_so_is_a_group_whatever_the_clients_concerns(
+    mongodb_url,
+):
     async with watched(mongodb_url, w=0, readPreference="secondary") as (world, _, commands):
         leases = await asyncio.gather(*(leased(world, str(n)) for n in range(100)))
         assert len(commands.take()) == 2
         await world.events.append(Batch(leases[0], 0, [b"result", b"intent"]))
-        await asyncio.gather(*(world.events.append(Batch(lease, 0, [b"event"])) for lease in leases[1:]))
+        await asyncio.gather(
+            *(world.events.append(Batch(lease, 0, [b"event"])) for lease in leases[1:])
+        )
         sent = commands.take()
         assert [len(command["updates"]) for command in sent] == [1, 99]
         assert [command["writeConcern"] for command in sent] == [{"w": 1, "j": True}] * 2
@@ -170,7 +207,9 @@ async def test_runs_that_fill_up_together_are_spilled_together(mongodb_url):
         leases = await asyncio.gather(*(leased(world, str(n)) for n in range(30)))
         commands.take()
         for after in range(10):
-            await asyncio.gather(*(world.events.append(Batch(lease, after, [SMALL])) for lease in leases))
+            await asyncio.gather(
+                *(world.events.append(Batch(lease, after, [SMALL])) for lease in leases)
+            )
         assert 10 < len(commands.take()) <= 15
         assert await log(world, leases[-1].uid) == [SMALL] * 10
 
@@ -178,11 +217,20 @@ async def test_runs_that_fill_up_together_are_spilled_together(mongodb_url):
 async def test_a_claim_does_not_look_at_runs_that_are_not_due(mongodb_url):
     async with watched(mongodb_url) as (world, client, commands):
         await asyncio.gather(*(leased(world, f"held {n}") for n in range(200)))
-        await asyncio.gather(*(world.runs.create(NewRun(f"idle {n}", "flow", "idle")) for n in range(200)))
+        await asyncio.gather(
+            *(world.runs.create(NewRun(f"idle {n}", "flow", "idle")) for n in range(200))
+        )
         await world.runs.create(NewRun("due", "flow", "pending", message=message()))
         commands.take()
-        assert [claim.run.id for claim in await world.queue.claim(["flow", "other"], 100, 1)] == ["due"]
+        assert [claim.run.id for claim in await world.queue.claim(["flow", "other"], 100, 1)] == [
+            "due"
+        ]
         search, _ = commands.take()
-        query = {"find": RUNS, **{name: search[name] for name in ("filter", "sort", "limit", "hint")}}
-        work = (await client.durable_world.command("explain", query, verbosity="executionStats"))["executionStats"]
+        query = {
+            "find": RUNS,
+            **{name: search[name] for name in ("filter", "sort", "limit", "hint")},
+        }
+        work = (await client.durable_world.command("explain", query, verbosity="executionStats"))[
+            "executionStats"
+        ]
         assert work["totalKeysExamined"] + work["totalDocsExamined"] < 10

@@ -8,7 +8,16 @@ import asyncpg
 import pytest
 
 from conformance.servers import PgBouncer, running
-from tests.backends.postgres_support import admin, exercise, leased, message, new_database, postgres, schema, until
+from tests.backends.postgres_support import (
+    admin,
+    exercise,
+    leased,
+    message,
+    new_database,
+    postgres,
+    schema,
+    until,
+)
 from world import DUE, Batch, Invalid, NewRun, Release, Unavailable, inbox_topic, run_topic
 
 
@@ -23,7 +32,10 @@ async def exercise_at_once(world, count=12):
 
 
 async def hears(world, url):
-    """Whether a message that another World sends gives this one a hint. Never returns if it does not."""
+    """Whether a message that another World sends gives this one a hint.
+
+    Never returns if it does not.
+    """
     heard = asyncio.Event()
     async with postgres(url, namespace=world.namespace) as other:
         uid = (await leased(other, "listened-to")).uid
@@ -35,10 +47,14 @@ async def hears(world, url):
 async def test_a_pool_of_one_with_its_own_codecs_and_search_path(postgres_url):
     async def init(connection):
         for name in ("json", "jsonb", "uuid"):
-            await connection.set_type_codec(name, schema="pg_catalog", encoder=json.dumps, decoder=json.loads)
+            await connection.set_type_codec(
+                name, schema="pg_catalog", encoder=json.dumps, decoder=json.loads
+            )
 
     settings = {"search_path": "nowhere"}
-    async with asyncpg.create_pool(postgres_url, min_size=1, max_size=1, init=init, server_settings=settings) as pool:
+    async with asyncpg.create_pool(
+        postgres_url, min_size=1, max_size=1, init=init, server_settings=settings
+    ) as pool:
         async with postgres(pool=pool) as world:
             await exercise_at_once(world)
         assert await pool.fetchval("SHOW search_path") == "nowhere"
@@ -63,7 +79,10 @@ async def test_a_pool_that_is_closed_or_exhausted_is_named(postgres_url):
 
 
 async def test_a_world_on_a_pool_recovers_from_a_restart(own_postgres):
-    async with asyncpg.create_pool(own_postgres.url, min_size=0) as pool, postgres(pool=pool) as world:
+    async with (
+        asyncpg.create_pool(own_postgres.url, min_size=0) as pool,
+        postgres(pool=pool) as world,
+    ):
         await asyncio.to_thread(own_postgres.kill)
         with pytest.raises(Unavailable):
             await leased(world)
@@ -78,10 +97,15 @@ async def test_a_world_on_a_pool_recovers_from_a_restart(own_postgres):
 @pytest.mark.parametrize("borrowed", [False, True])
 async def test_pgbouncer_needs_no_setting_and_is_left_no_session_state(bouncer_url, borrowed):
     async with AsyncExitStack() as stack:
-        pool = await stack.enter_async_context(asyncpg.create_pool(bouncer_url, min_size=0)) if borrowed else None
+        pool = (
+            await stack.enter_async_context(asyncpg.create_pool(bouncer_url, min_size=0))
+            if borrowed
+            else None
+        )
         async with postgres(None if borrowed else bouncer_url, pool=pool) as world:
             await exercise_at_once(world, 30)
-            # Open transactions keep a server each, so together they see every session of the bouncer.
+            # Open transactions keep a server each, so together they see every session of the
+            # bouncer.
             for _ in range(5):
                 sql = await stack.enter_async_context(admin(bouncer_url))
                 await sql.execute("BEGIN")
@@ -116,13 +140,19 @@ async def test_a_serializable_default_changes_nothing(postgres_url, bouncer_url,
         sql = await stack.enter_async_context(admin(postgres_url))
         await sql.execute(f"ALTER DATABASE {name} SET default_transaction_isolation = serializable")
         if route == "pool":
-            world = postgres(pool=await stack.enter_async_context(asyncpg.create_pool(url, min_size=0)))
+            world = postgres(
+                pool=await stack.enter_async_context(asyncpg.create_pool(url, min_size=0))
+            )
         else:
-            world = postgres(url if route == "direct" else bouncer_url.removesuffix("postgres") + name)
+            world = postgres(
+                url if route == "direct" else bouncer_url.removesuffix("postgres") + name
+            )
         async with world:
             await exercise_at_once(world, 4)
             uid = (await leased(world)).uid
-            receipts = await asyncio.gather(*(world.queue.send(uid, message(str(n))) for n in range(40)))
+            receipts = await asyncio.gather(
+                *(world.queue.send(uid, message(str(n))) for n in range(40))
+            )
     assert sorted(receipt.position for receipt in receipts) == list(range(1, 41))
 
 

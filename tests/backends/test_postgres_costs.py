@@ -7,7 +7,16 @@ import asyncpg
 import pytest
 
 from conformance.servers import Postgres, running
-from tests.backends.postgres_support import Link, admin, exercise, leased, message, postgres, schema, until
+from tests.backends.postgres_support import (
+    Link,
+    admin,
+    exercise,
+    leased,
+    message,
+    postgres,
+    schema,
+    until,
+)
 from world import Batch, NewRun, Parent
 
 
@@ -24,9 +33,18 @@ async def test_a_group_takes_one_round_trip(postgres_url):
         for turn in range(2):
             counts = [
                 await round_trips(*(leased(world, f"{turn}-{n}") for n in range(50))),
-                await round_trips(world.events.append(Batch(leases[0], turn, [b"event"], hint=False))),
-                await round_trips(*(world.events.append(Batch(each, turn, [b"e"], status="s")) for each in leases[1:])),
-                await round_trips(*(world.streams.append(lease, "out", turn, [b"chunk"]) for lease in leases)),
+                await round_trips(
+                    world.events.append(Batch(leases[0], turn, [b"event"], hint=False))
+                ),
+                await round_trips(
+                    *(
+                        world.events.append(Batch(each, turn, [b"e"], status="s"))
+                        for each in leases[1:]
+                    )
+                ),
+                await round_trips(
+                    *(world.streams.append(lease, "out", turn, [b"chunk"]) for lease in leases)
+                ),
                 await round_trips(world.queue.renew(leases, 60_000)),
                 await round_trips(world.queue.send(leases[0].uid, message(str(turn)))),
                 await round_trips(world.queue.claim(["flow"], 10, 60_000)),
@@ -43,7 +61,9 @@ async def pool(postgres_url):
 
 async def statistic(pool, world, expression, view="pg_stat_user_tables"):
     await pool.execute("SELECT pg_stat_force_next_flush()")
-    return await pool.fetchval(f"SELECT {expression} FROM {view} WHERE schemaname = $1", schema(world))
+    return await pool.fetchval(
+        f"SELECT {expression} FROM {view} WHERE schemaname = $1", schema(world)
+    )
 
 
 async def test_plain_appends_update_no_index_of_runs(pool):
@@ -51,8 +71,13 @@ async def test_plain_appends_update_no_index_of_runs(pool):
         leases = await asyncio.gather(*(leased(world, str(n)) for n in range(3)))
         for seq in range(100):
             await world.events.append(Batch(leases[0], seq, [b"event"], hint=False))
-            await asyncio.gather(*(world.events.append(Batch(lease, seq, [b"event"])) for lease in leases[1:]))
-        assert await statistic(pool, world, "ARRAY[sum(n_tup_upd), sum(n_tup_hot_upd)]") == [300, 300]
+            await asyncio.gather(
+                *(world.events.append(Batch(lease, seq, [b"event"])) for lease in leases[1:])
+            )
+        assert await statistic(pool, world, "ARRAY[sum(n_tup_upd), sum(n_tup_hot_upd)]") == [
+            300,
+            300,
+        ]
 
 
 @pytest.mark.parametrize("analyzed", [False, True])
@@ -71,7 +96,10 @@ async def test_plans_made_on_empty_tables_read_few_rows_of_full_ones(pool, analy
         return scanned + await statistic(pool, world, "sum(idx_tup_read)", "pg_stat_user_indexes")
 
     async with postgres(pool=pool) as world:
-        tables = [f"{schema(world)}.{name}" for name in ("runs", "events", "messages", "streams", "chunks")]
+        tables = [
+            f"{schema(world)}.{name}"
+            for name in ("runs", "events", "messages", "streams", "chunks")
+        ]
         for table in tables:
             # Fresh statistics would have the plans made again.
             await pool.execute(f"ALTER TABLE {table} SET (autovacuum_enabled = off)")
@@ -82,11 +110,20 @@ async def test_plans_made_on_empty_tables_read_few_rows_of_full_ones(pool, analy
 
         kinds = [{}, {"message": message()}, {"lease_ms": 600_000}]
         news = [NewRun(str(n), "flow", "idle", **kinds[n % 3]) for n in range(3000)]
-        leases = [created.lease for created in await asyncio.gather(*map(world.runs.create, news)) if created.lease]
-        await asyncio.gather(*(world.events.append(Batch(lease, 0, [b"event"])) for lease in leases))
-        await asyncio.gather(*(world.streams.append(lease, "out", 0, [b"chunk"]) for lease in leases))
+        leases = [
+            created.lease
+            for created in await asyncio.gather(*map(world.runs.create, news))
+            if created.lease
+        ]
+        await asyncio.gather(
+            *(world.events.append(Batch(lease, 0, [b"event"])) for lease in leases)
+        )
+        await asyncio.gather(
+            *(world.streams.append(lease, "out", 0, [b"chunk"]) for lease in leases)
+        )
         await pool.execute(
-            f"SELECT count(*) FROM generate_series(1, 500) n, {schema(world)}.send($1, n::text, 'd', '', NULL)",
+            f"SELECT count(*) FROM generate_series(1, 500) n, {schema(world)}.send($1, n::text, "
+            "'d', '', NULL)",
             busy.uid,
         )
         # The first pass steps over the dead index entries of those sends, once.
@@ -98,23 +135,33 @@ async def test_plans_made_on_empty_tables_read_few_rows_of_full_ones(pool, analy
 
 
 async def test_autovacuum_clears_the_way_for_claims_however_many_runs_rest():
-    """By default it waits for a fifth of the table to be dead, and skips indexes unless a fiftieth of its pages are."""
+    """By default it waits for a fifth of the table to be dead, and skips indexes unless a fiftieth
+    of its pages are.
+    """
     with running(Postgres(autovacuum_naptime="1")) as server:
         async with postgres(server.url) as world, admin(server.url) as sql:
             runs = f"{schema(world)}.runs"
 
             async def add(first, last, due_at):
                 await sql.execute(
-                    f"INSERT INTO {runs} (number, created_at, updated_at, inbox_length, token, due_at, held, uid, id, "
-                    "definition, status, labels) SELECT n, 0, 0, 0, 0, $3, false, '', n::text, 'flow', 'idle', '{}' "
-                    "FROM generate_series($1::int, $2::int) n",
+                    f"INSERT INTO {runs} (number, created_at, updated_at, inbox_length, token, "
+                    "due_at, held, uid, id, definition, status, labels) SELECT n, 0, 0, 0, 0, "
+                    f"$3, false, '', n::text, 'flow', 'idle', '{{}}' FROM "
+                    "generate_series($1::int, $2::int) n",
                     *(first, last, due_at),
                 )
 
             async def claims_read_few_pages():
-                due = f"SELECT number FROM {runs} WHERE definition = 'flow' AND due_at <= 1 ORDER BY due_at LIMIT 10"
-                [report] = json.loads(await sql.fetchval(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {due}"))
-                return report["Plan"]["Shared Hit Blocks"] + report["Plan"]["Shared Read Blocks"] < 10
+                due = (
+                    f"SELECT number FROM {runs} WHERE definition = 'flow' AND due_at <= 1 ORDER "
+                    "BY due_at LIMIT 10"
+                )
+                [report] = json.loads(
+                    await sql.fetchval(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {due}")
+                )
+                return (
+                    report["Plan"]["Shared Hit Blocks"] + report["Plan"]["Shared Read Blocks"] < 10
+                )
 
             await add(1, 400_000, None)
             await add(400_001, 406_000, 1)

@@ -8,7 +8,16 @@ import pytest
 
 from backends.postgres import database
 from conformance.servers import Postgres, running
-from tests.backends.postgres_support import Link, admin, leased, message, postgres, schema, until, until_blocked
+from tests.backends.postgres_support import (
+    Link,
+    admin,
+    leased,
+    message,
+    postgres,
+    schema,
+    until,
+    until_blocked,
+)
 from world import DUE, Batch, Invalid, Unavailable, inbox_topic
 
 
@@ -19,7 +28,9 @@ async def test_acknowledged_writes_survive_a_killed_server_and_the_world_recover
     async def write(lease):
         with pytest.raises(Unavailable):
             while True:
-                await world.events.append(Batch(lease, acknowledged.setdefault(lease, 0), [b"event"], hint=False))
+                await world.events.append(
+                    Batch(lease, acknowledged.setdefault(lease, 0), [b"event"], hint=False)
+                )
                 acknowledged[lease] += 1
 
     async with postgres(url) as world:
@@ -80,7 +91,9 @@ async def test_a_listener_on_a_silent_link_reconnects(postgres_url, monkeypatch)
             assert await asyncio.wait_for(gap.wait(), 30)
 
 
-async def test_a_request_that_was_given_up_leaves_the_queue_for_a_lock_and_frees_its_connection(postgres_url):
+async def test_a_request_that_was_given_up_leaves_the_queue_for_a_lock_and_frees_its_connection(
+    postgres_url,
+):
     async with postgres(postgres_url, pool_size=1) as world, admin(postgres_url) as sql:
         lease = await leased(world)
         async with sql.transaction():
@@ -97,7 +110,9 @@ async def test_closing_fails_the_requests_in_flight(postgres_url):
         async with postgres(postgres_url, pool_size=1) as world:
             lease = await leased(world)
             await sql.execute(f"BEGIN; SELECT FROM {schema(world)}.runs FOR UPDATE")
-            sends = asyncio.gather(*(world.queue.send(lease.uid, message(k)) for k in "ab"), return_exceptions=True)
+            sends = asyncio.gather(
+                *(world.queue.send(lease.uid, message(k)) for k in "ab"), return_exceptions=True
+            )
             await until_blocked(sql)
         assert [type(outcome) for outcome in await sends] == [Unavailable, Unavailable]
 
@@ -105,7 +120,9 @@ async def test_closing_fails_the_requests_in_flight(postgres_url):
 async def test_a_read_only_server_is_unavailable_for_writes(postgres_url):
     async with postgres(postgres_url) as writer:
         lease = await leased(writer)
-    async with postgres(f"{postgres_url}?default_transaction_read_only=on", namespace=writer.namespace) as world:
+    async with postgres(
+        f"{postgres_url}?default_transaction_read_only=on", namespace=writer.namespace
+    ) as world:
         with pytest.raises(Unavailable, match="primary"):
             await world.events.append(Batch(lease, 0, [b"event"]))
         assert (await world.runs.get("run")).last_seq == 0
@@ -153,7 +170,9 @@ async def test_commits_are_synced_even_where_synchronous_commit_is_off(route):
             assert (await recovered.runs.get("run")).held
 
 
-async def test_a_borrowed_connection_that_falls_silent_in_a_transaction_times_out(postgres_url, monkeypatch):
+async def test_a_borrowed_connection_that_falls_silent_in_a_transaction_times_out(
+    postgres_url, monkeypatch
+):
     monkeypatch.setattr(database, "CLOSE_SECONDS", 0.2)
     settings = {"default_transaction_isolation": "serializable"}
     async with (

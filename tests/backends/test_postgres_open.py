@@ -64,7 +64,9 @@ def test_a_wrong_setting_is_refused_before_connecting(settings, named, monkeypat
     ],
 )
 async def test_a_wrong_url_is_invalid_and_shows_no_password(postgres_url, template, named):
-    password, _, address = postgres_url.removeprefix("postgresql://postgres:").removesuffix("/postgres").partition("@")
+    password, _, address = (
+        postgres_url.removeprefix("postgresql://postgres:").removesuffix("/postgres").partition("@")
+    )
     world = postgres("postgresql://" + template.format(password=password, address=address))
     with pytest.raises(Invalid, match=named) as refusal:
         await world.open()
@@ -104,25 +106,36 @@ async def test_an_older_format_is_migrated_with_its_data(postgres_url, monkeypat
     read, following = migrations._read, migrations.FORMAT + 1
     step = "ALTER TABLE @schema@.runs ADD added integer;"
     monkeypatch.setattr(migrations, "FORMAT", following)
-    monkeypatch.setattr(migrations, "_read", lambda name: step if name == f"format_{following}" else read(name))
+    monkeypatch.setattr(
+        migrations, "_read", lambda name: step if name == f"format_{following}" else read(name)
+    )
     async with world, admin(postgres_url) as sql:
         assert (await world.runs.get("run")).uid == lease.uid
-        assert await sql.fetchval(f"SELECT count(*) FROM {schema(world)}.runs WHERE added IS NULL") == 1
+        assert (
+            await sql.fetchval(f"SELECT count(*) FROM {schema(world)}.runs WHERE added IS NULL")
+            == 1
+        )
 
 
 async def test_opening_a_current_schema_writes_nothing_and_waits_for_no_lock(postgres_url):
     async with postgres(postgres_url) as first, admin(postgres_url) as sql, sql.transaction():
         await leased(first)
         await sql.execute(
-            f"LOCK {schema(first)}.runs; SELECT pg_advisory_xact_lock({migrations.lock_key(schema(first))})"
+            f"LOCK {schema(first)}.runs; SELECT "
+            f"pg_advisory_xact_lock({migrations.lock_key(schema(first))})"
         )
-        second = postgres(f"{postgres_url}?default_transaction_read_only=on", namespace=first.namespace, timeout=5)
+        second = postgres(
+            f"{postgres_url}?default_transaction_read_only=on", namespace=first.namespace, timeout=5
+        )
         async with second:
             assert await second.warnings() == []
 
 
 async def test_a_destroyed_namespace_is_named_as_such(postgres_url):
-    async with postgres(postgres_url) as world, postgres(postgres_url, namespace=world.namespace) as other:
+    async with (
+        postgres(postgres_url) as world,
+        postgres(postgres_url, namespace=world.namespace) as other,
+    ):
         await other.destroy()
         with pytest.raises(Corrupt, match="destroyed"):
             await leased(world)
@@ -145,10 +158,13 @@ async def test_sixteen_processes_open_an_empty_database_and_one_is_killed_midway
     world = postgres(postgres_url)
 
     def opener():
-        return asyncio.create_subprocess_exec(sys.executable, "-c", OPENER, postgres_url, world.namespace)
+        return asyncio.create_subprocess_exec(
+            sys.executable, "-c", OPENER, postgres_url, world.namespace
+        )
 
     async with admin(postgres_url) as sql:
-        # An uncommitted table of the same name stops the first migration halfway, with the lock in its hands.
+        # An uncommitted table of the same name stops the first migration halfway, with the lock in
+        # its hands.
         await sql.execute(f"CREATE SCHEMA {schema(world)}")
         await sql.execute(f"BEGIN; CREATE TABLE {schema(world)}.streams ()")
         victim = await opener()
@@ -158,9 +174,12 @@ async def test_sixteen_processes_open_an_empty_database_and_one_is_killed_midway
         await until_blocked(sql, 16)
         victim.kill()
         await victim.wait()
-        # The server would finish the script for a dead client. Losing the session too is the harder case.
+        # The server would finish the script for a dead client. Losing the session too is the harder
+        # case.
         await sql.execute(f"SELECT pg_terminate_backend({session}, 10000); ROLLBACK")
 
         assert [await other.wait() for other in others] == [0] * 15
-        assert await sql.fetchval(f"SELECT count(*) FROM {schema(world)}.format") == migrations.FORMAT
+        assert (
+            await sql.fetchval(f"SELECT count(*) FROM {schema(world)}.format") == migrations.FORMAT
+        )
         assert await sql.fetchval(f"SELECT count(*) FROM {schema(world)}.runs") == 15

@@ -1,4 +1,6 @@
-"""Two operations that queue for one run's lock, in a known order: the second began before the first committed."""
+"""Two operations that queue for one run's lock, in a known order: the second began before the first
+committed.
+"""
 
 import asyncio
 import random
@@ -6,7 +8,16 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from tests.backends.postgres_support import admin, leased, message, postgres, schema, unique, until, until_blocked
+from tests.backends.postgres_support import (
+    admin,
+    leased,
+    message,
+    postgres,
+    schema,
+    unique,
+    until,
+    until_blocked,
+)
 from world import Batch, Lease, LeaseLost, NewRun, NotFound, Parent, Release
 
 
@@ -85,7 +96,9 @@ async def test_deleting_the_last_two_forks_at_once_purges_every_row(world, race,
 async def test_a_claim_sees_the_stream_write_that_it_waited_for(world, race):
     lease = (await world.runs.create(NewRun("run", "flow", "running", lease_ms=1))).lease
     await asyncio.sleep(0.002)
-    _, claim = await race(world.streams.append(lease, "out", 0, [b"chunk"]), world.queue.claim_run("run", 1000))
+    _, claim = await race(
+        world.streams.append(lease, "out", 0, [b"chunk"]), world.queue.claim_run("run", 1000)
+    )
     assert claim.run.streams == {"out": 1}
 
 
@@ -94,7 +107,10 @@ async def test_a_claim_passes_over_locked_runs(world, postgres_url):
         await world.runs.create(NewRun(str(n), "flow", "pending", message=message()))
     async with admin(postgres_url) as sql, sql.transaction():
         await sql.execute(f"SELECT FROM {schema(world)}.runs WHERE id < '3' FOR UPDATE")
-        assert [claim.run.id for claim in await world.queue.claim(["flow"], 2, 60_000)] == ["3", "4"]
+        assert [claim.run.id for claim in await world.queue.claim(["flow"], 2, 60_000)] == [
+            "3",
+            "4",
+        ]
 
 
 async def test_a_lease_from_another_namespace_does_not_disturb_the_run_with_its_number(world):
@@ -115,7 +131,9 @@ async def test_groups_that_overlap_in_any_order_do_not_deadlock(postgres_url):
         shuffled = random.Random(seed).sample
         for turn in range(12):
             some = shuffled(leases, len(leases))
-            forks = await asyncio.gather(*(fork(world, lease.uid, f"{turn}-{lease.uid}") for lease in some))
+            forks = await asyncio.gather(
+                *(fork(world, lease.uid, f"{turn}-{lease.uid}") for lease in some)
+            )
             new_runs.extend(created.run.uid for created in forks if created.new)
             await asyncio.gather(
                 world.queue.renew(some, 60_000),
@@ -127,7 +145,10 @@ async def test_groups_that_overlap_in_any_order_do_not_deadlock(postgres_url):
     async with admin(postgres_url) as sql:
         before = await sql.fetchval(deadlocks)
         async with AsyncExitStack() as stack:
-            worlds = [await stack.enter_async_context(postgres(url, namespace=namespace)) for _ in range(4)]
+            worlds = [
+                await stack.enter_async_context(postgres(url, namespace=namespace))
+                for _ in range(4)
+            ]
             leases, new_runs = [await leased(worlds[0], str(n)) for n in range(15)], []
             await asyncio.gather(*(churn(world, seed) for seed, world in enumerate(worlds)))
         # A session reports its statistics as it ends.

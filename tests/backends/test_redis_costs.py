@@ -37,11 +37,15 @@ async def create(world, count, **options):
 async def test_a_plain_append_is_one_script_with_one_write_and_so_is_a_group(world, server):
     leases = [created.lease for created in await create(world, 100, lease_ms=60_000)]
     await world.events.append(Batch(leases[0], 0, [b"loads the script"]))
-    lone = await calls(server, world.events.append(Batch(leases[0], 1, [b"result", b"intent"], hint=False)))
+    lone = await calls(
+        server, world.events.append(Batch(leases[0], 1, [b"result", b"intent"], hint=False))
+    )
     assert lone == {"evalsha": 1, "hget": 1, "zscore": 2, "hmget": 1, "time": 1, "hset": 1}
 
     async def together():
-        await asyncio.gather(*(world.events.append(Batch(lease, 0, [b"1", b"2"])) for lease in leases[1:]))
+        await asyncio.gather(
+            *(world.events.append(Batch(lease, 0, [b"1", b"2"])) for lease in leases[1:])
+        )
 
     assert await calls(server, together()) == lone | {"hmget": 99, "hset": 99, "publish": 1}
 
@@ -98,17 +102,31 @@ async def test_large_payloads_are_read_in_steps(world, server):
 async def test_a_long_chain_is_purged_in_steps_and_leaves_nothing(world, server):
     chain = [await leased(world)]
     for number in range(150):
-        new = NewRun(str(number), "flow", "running", {"a": "1"}, message(), Parent(chain[-1].uid, 0), lease_ms=60_000)
+        new = NewRun(
+            str(number),
+            "flow",
+            "running",
+            {"a": "1"},
+            message(),
+            Parent(chain[-1].uid, 0),
+            lease_ms=60_000,
+        )
         chain.append((await world.runs.create(new)).lease)
         await world.streams.append(chain[-1], "out", 0, [b"1"])
-        await world.events.append(Batch(chain[-1], 0, [b"1"], labels={"b": "2"}, definition="other"))
+        await world.events.append(
+            Batch(chain[-1], 0, [b"1"], labels={"b": "2"}, definition="other")
+        )
         await world.runs.delete(chain[-2].uid)
     assert (await calls(server, world.runs.delete(chain[-1].uid)))["evalsha"] == 3
     with pytest.raises(NotFound):
         await world.runs.get_by_uid(chain[0].uid)
     assert len(await server.keys(key(world, "*"))) == 3
     assert sorted(await server.hkeys(key(world, "names"))) == ["format", "last_number"]
-    assert await server.zrange(key(world, "index"), 0, -1) == await server.zrange(key(world, "due"), 0, -1) == [""]
+    assert (
+        await server.zrange(key(world, "index"), 0, -1)
+        == await server.zrange(key(world, "due"), 0, -1)
+        == [""]
+    )
 
 
 async def test_destroying_sweeps_in_steps_and_leaves_nothing(world, server):

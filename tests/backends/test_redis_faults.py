@@ -8,7 +8,17 @@ import pytest
 from backends.redis import listener
 from conformance.servers import running
 from conformance.servers.redis import Redis
-from tests.backends.redis_support import Link, admin, configured, exercise, key, leased, message, until, world_at
+from tests.backends.redis_support import (
+    Link,
+    admin,
+    configured,
+    exercise,
+    key,
+    leased,
+    message,
+    until,
+    world_at,
+)
 from world import (
     DUE,
     Batch,
@@ -33,7 +43,11 @@ def redis_url():
 
 async def filled(world, id="run"):
     """The lease on a run that has something of every kind."""
-    lease = (await world.runs.create(NewRun(id, "flow", "running", {"a": "1"}, message(), lease_ms=60_000))).lease
+    lease = (
+        await world.runs.create(
+            NewRun(id, "flow", "running", {"a": "1"}, message(), lease_ms=60_000)
+        )
+    ).lease
     await world.events.append(Batch(lease, 0, [b"1", b"2", b"3"]))
     await world.streams.append(lease, "out", 0, [b"a", b"b"])
     return lease
@@ -41,7 +55,11 @@ async def filled(world, id="run"):
 
 async def contents(server, world):
     return {
-        name: await (server.hgetall(name) if await server.type(name) == "hash" else server.zrange(name, 0, -1))
+        name: await (
+            server.hgetall(name)
+            if await server.type(name) == "hash"
+            else server.zrange(name, 0, -1)
+        )
         for name in await server.keys(key(world, "*"))
     }
 
@@ -77,7 +95,9 @@ async def test_the_write_that_fills_the_server_is_whole():
             lease = await leased(world)
             with pytest.raises(Unavailable, match="full"):
                 for done in itertools.count():
-                    await world.events.append(Batch(lease, done * 100, [b"x" * 2000] * 100, labels={"n": str(done)}))
+                    await world.events.append(
+                        Batch(lease, done * 100, [b"x" * 2000] * 100, labels={"n": str(done)})
+                    )
             [run] = (await world.runs.list(RunQuery(labels={"n": str(done - 1)}))).runs
             assert run.last_seq == done * 100 > 0
             assert len(await world.events.read(lease.uid, run.last_seq - 100)) == 100
@@ -116,7 +136,9 @@ async def test_a_lost_key_is_an_error_and_is_not_written_over(redis_url, name, o
                 lambda: world.queue.send(lease.uid, message("new")),
                 lambda: world.queue.claim_run("run", 1),
                 lambda: world.queue.release(lease, Release(0)),
-                lambda: world.runs.create(NewRun("fork", "flow", "pending", parent=Parent(lease.uid, 0))),
+                lambda: world.runs.create(
+                    NewRun("fork", "flow", "pending", parent=Parent(lease.uid, 0))
+                ),
             ]
         if ":" not in name:
             operations += [
@@ -146,7 +168,9 @@ async def test_a_damaged_run_stops_no_other_and_can_be_deleted(redis_url, name, 
         await world.queue.release(damaged, Release(0))
         await server.delete(key(world, f"{name}:{damaged.uid}"))
         refused, stored = await asyncio.gather(
-            world.runs.create(NewRun("run", "flow", "pending")), leased(world, "new"), return_exceptions=True
+            world.runs.create(NewRun("run", "flow", "pending")),
+            leased(world, "new"),
+            return_exceptions=True,
         )
         assert isinstance(refused, Corrupt)
         assert await world.queue.renew([damaged, stored], 60_000) == [None, 0]
@@ -158,7 +182,9 @@ async def test_a_damaged_run_stops_no_other_and_can_be_deleted(redis_url, name, 
         await world.runs.delete(damaged.uid)
         with pytest.raises(NotFound):
             await world.runs.get("run")
-        assert [run.id for run in (await world.runs.list(RunQuery(labels={"a": "1"}))).runs] == ["sound"]
+        assert [run.id for run in (await world.runs.list(RunQuery(labels={"a": "1"}))).runs] == [
+            "sound"
+        ]
 
 
 async def test_a_write_whose_reply_is_lost_is_sent_once_and_stored_once(redis_url):
@@ -168,7 +194,9 @@ async def test_a_write_whose_reply_is_lost_is_sent_once_and_stored_once(redis_ur
         for mark, write in {
             b"an event": lambda: world.events.append(Batch(lease, 3, [b"an event"])),
             b"a chunk": lambda: world.streams.append(lease, "out", 2, [b"a chunk"]),
-            b"a message": lambda: world.queue.send(lease.uid, NewMessage("new", "digest", b"a message")),
+            b"a message": lambda: world.queue.send(
+                lease.uid, NewMessage("new", "digest", b"a message")
+            ),
         }.items():
             before = await world.runs.get("run")
             link.cut_after = mark
@@ -206,7 +234,10 @@ async def test_flushed_scripts_and_closed_connections_cost_no_request(redis_url)
 
 async def test_a_killed_server_loses_nothing_acknowledged_and_hints_resume():
     with running(Redis()) as server:
-        async with world_at(server.url) as world, world_at(server.url, namespace=world.namespace) as other:
+        async with (
+            world_at(server.url) as world,
+            world_at(server.url, namespace=world.namespace) as other,
+        ):
             leases = [await leased(world, str(number)) for number in range(8)]
             acknowledged = dict.fromkeys(leases, 0)
 
@@ -214,7 +245,9 @@ async def test_a_killed_server_loses_nothing_acknowledged_and_hints_resume():
                 with pytest.raises(Unavailable):
                     while True:
                         after = acknowledged[lease]
-                        await world.events.append(Batch(lease, after, [b"a", b"b"], labels={"seq": str(after + 2)}))
+                        await world.events.append(
+                            Batch(lease, after, [b"a", b"b"], labels={"seq": str(after + 2)})
+                        )
                         acknowledged[lease] += 2
 
             writers = asyncio.gather(*map(write, leases))
@@ -231,7 +264,10 @@ async def test_a_killed_server_loses_nothing_acknowledged_and_hints_resume():
                 for lease, seq in acknowledged.items():
                     run = await world.runs.get_by_uid(lease.uid)
                     assert run.last_seq in (seq, seq + 2)
-                    assert run in (await world.runs.list(RunQuery(labels={"seq": str(run.last_seq)}))).runs
+                    assert (
+                        run
+                        in (await world.runs.list(RunQuery(labels={"seq": str(run.last_seq)}))).runs
+                    )
                     await world.events.append(Batch(lease, seq, [b"a", b"b"]))
                     assert len(await world.events.read(lease.uid, seq - 40)) == 42
                 # Listening again wakes every waiter, as hints were lost meanwhile.
@@ -257,7 +293,9 @@ async def test_a_listener_whose_link_fell_silent_connects_again(redis_url, monke
 async def test_any_node_of_a_cluster_leads_to_the_one_that_holds_the_namespace():
     with (
         running(Redis(cluster=True)) as primary,
-        running(Redis(cluster=True, masterauth=primary.password, requirepass=primary.password)) as replica,
+        running(
+            Redis(cluster=True, masterauth=primary.password, requirepass=primary.password)
+        ) as replica,
     ):
         async with admin(primary.url) as first, admin(replica.url) as second:
 

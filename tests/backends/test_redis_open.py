@@ -16,7 +16,17 @@ from backends import open_world
 from backends.redis import durability, scripts, store
 from conformance.servers import running
 from conformance.servers.redis import Redis
-from tests.backends.redis_support import Link, admin, configured, exercise, key, leased, unique, until, world_at
+from tests.backends.redis_support import (
+    Link,
+    admin,
+    configured,
+    exercise,
+    key,
+    leased,
+    unique,
+    until,
+    world_at,
+)
 from world import Batch, Corrupt, Invalid, RunQuery, Unavailable
 
 
@@ -101,7 +111,8 @@ async def test_a_unix_socket(redis_url):
 
 async def test_tls_verifies_the_server(redis_url, tmp_path):
     request = (
-        "req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+        "req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=test -addext "
+        "subjectAltName=IP:127.0.0.1"
     )
     subprocess.run(["openssl", *request.split()], cwd=tmp_path, check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -113,7 +124,9 @@ async def test_tls_verifies_the_server(redis_url, tmp_path):
             await exercise(world)
 
 
-async def test_a_silent_server_is_unavailable_long_before_the_timeout_of_a_request(redis_url, monkeypatch):
+async def test_a_silent_server_is_unavailable_long_before_the_timeout_of_a_request(
+    redis_url, monkeypatch
+):
     monkeypatch.setattr(store, "CONNECT_SECONDS", 0.1)
     async with Link(redis_url) as link:
         link.silent = True
@@ -124,7 +137,9 @@ async def test_a_silent_server_is_unavailable_long_before_the_timeout_of_a_reque
 async def test_an_evicting_policy_is_refused_unless_overridden(redis_url, monkeypatch):
     async with configured(redis_url, maxmemory_policy="allkeys-lru") as server:
         refused = world_at(redis_url)
-        with pytest.raises(Invalid, match=r"allkeys-lru.*noeviction.*WORKFLOW_REDIS_ALLOW_EVICTION"):
+        with pytest.raises(
+            Invalid, match=r"allkeys-lru.*noeviction.*WORKFLOW_REDIS_ALLOW_EVICTION"
+        ):
             await refused.open()
         assert await server.keys(key(refused, "*")) == []
         async with world_at(redis_url, allow_eviction=True) as world:
@@ -145,7 +160,9 @@ async def test_an_evicting_policy_is_refused_unless_overridden(redis_url, monkey
         ({"no_appendfsync_on_rewrite": "yes"}, "no-appendfsync-on-rewrite no"),
     ],
 )
-async def test_a_server_that_does_not_sync_is_refused_unless_accepted(redis_url, settings, named, caplog, monkeypatch):
+async def test_a_server_that_does_not_sync_is_refused_unless_accepted(
+    redis_url, settings, named, caplog, monkeypatch
+):
     async with configured(redis_url, **settings) as server:
         for refused in (world_at(redis_url), world_at(redis_url, allow_eviction=True)):
             with pytest.raises(Invalid, match=f"{named}.*WORKFLOW_ALLOW_DATA_LOSS=1"):
@@ -181,7 +198,9 @@ async def test_a_server_that_hides_its_settings_is_refused_unless_accepted(redis
 
 
 async def test_the_documented_rights_suffice_even_without_hints(redis_url):
-    rights = "~durable_world:* +@connection +@scripting +@hash +@sortedset +exists +unlink +scan +time"
+    rights = (
+        "~durable_world:* +@connection +@scripting +@hash +@sortedset +exists +unlink +scan +time"
+    )
     rights += " +info +config|get"
     async with user(redis_url, *rights.split()) as url, world_at(url) as world:
         lease = await leased(world)
@@ -191,7 +210,9 @@ async def test_the_documented_rights_suffice_even_without_hints(redis_url):
         await world.destroy()
 
 
-@pytest.mark.parametrize(("rule", "named"), [("-zadd", "ZADD"), ("-@scripting", "evalsha"), ("resetkeys", "key")])
+@pytest.mark.parametrize(
+    ("rule", "named"), [("-zadd", "ZADD"), ("-@scripting", "evalsha"), ("resetkeys", "key")]
+)
 async def test_a_user_who_could_not_finish_a_write_is_refused(redis_url, rule, named):
     async with user(redis_url, "~*", "&*", "+@all", rule) as url, admin(redis_url) as server:
         world = world_at(url)
@@ -263,4 +284,6 @@ async def test_sixteen_processes_open_an_empty_database_and_one_is_killed_midway
     await victim.wait()
     assert [await other.wait() for other in others] == [0] * 15
     async with world:
-        assert {run.id for run in (await world.runs.list(RunQuery())).runs} == {str(other.pid) for other in others}
+        assert {run.id for run in (await world.runs.list(RunQuery())).runs} == {
+            str(other.pid) for other in others
+        }

@@ -51,7 +51,10 @@ def test_a_url_without_a_target_selects_its_backend(monkeypatch, variable, url, 
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
-        ({"WORKFLOW_POSTGRES_URL": URL, "WORKFLOW_REDIS_URL": "redis://h"}, "one of postgres, redis"),
+        (
+            {"WORKFLOW_POSTGRES_URL": URL, "WORKFLOW_REDIS_URL": "redis://h"},
+            "one of postgres, redis",
+        ),
         ({"WORKFLOW_POSTGRES_URL": URL, "WORKFLOW_POSTGRES_URI": f"{URL}2"}, "different values"),
         ({"WORKFLOW_POSTGRES_LISTEN_URL": URL}, "Set WORKFLOW_POSTGRES_URL"),
         ({"WORKFLOW_DATABASE_URL": URL}, "Set WORKFLOW_POSTGRES_URL"),
@@ -114,7 +117,9 @@ async def test_a_url_does_not_hide_the_directory_that_dot_env_names(monkeypatch,
 async def test_dot_env_does_not_lead_a_script_away_from_its_runs(monkeypatch, tmp_path, variables):
     await store_a_local_run()
     before = repr(open_world())
-    (tmp_path / ".env").write_text("".join(f"{name}={value}\n" for name, value in variables.items()))
+    (tmp_path / ".env").write_text(
+        "".join(f"{name}={value}\n" for name, value in variables.items())
+    )
     with pytest.raises(Invalid, match=r"\.env selects .* hide the runs in .*workflow-data/default"):
         open_world()
     for name, value in variables.items():
@@ -192,7 +197,9 @@ async def test_a_script_encrypts_with_the_keys_in_dot_env(tmp_path):
     assert b"canary" not in log.read_bytes()
 
 
-async def test_a_worker_says_which_store_it_uses_without_the_password(monkeypatch, postgres_url, caplog):
+async def test_a_worker_says_which_store_it_uses_without_the_password(
+    monkeypatch, postgres_url, caplog
+):
     monkeypatch.setenv("WORKFLOW_POSTGRES_URL", postgres_url)
     monkeypatch.setenv("WORKFLOW_NAMESPACE", "announced")
     with caplog.at_level(logging.INFO, "durable_world"):
@@ -225,14 +232,23 @@ def test_wrong_choices(target, settings, message):
 
 @pytest.mark.parametrize(
     "url",
-    ["x://u:hunter2@h", "x://u:a@b/hunter2@h", "x://u:hunter2?@h", "x://h?password=a@hunter2", "password=hunter2"],
+    [
+        "x://u:hunter2@h",
+        "x://u:a@b/hunter2@h",
+        "x://u:hunter2?@h",
+        "x://h?password=a@hunter2",
+        "password=hunter2",
+    ],
 )
 def test_a_secret_is_hidden_wherever_it_is(url):
     assert "hunter2" not in redact(url)
 
 
 def test_two_databases_of_one_redis_have_different_locations():
-    assert open_world("redis", url="redis://:secret@host?db=1&client_name=x").location == "redis://host?db=1"
+    assert (
+        open_world("redis", url="redis://:secret@host?db=1&client_name=x").location
+        == "redis://host?db=1"
+    )
 
 
 def test_only_our_own_lines_of_an_env_file_must_be_utf_8(tmp_path):

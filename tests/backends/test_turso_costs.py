@@ -1,4 +1,6 @@
-"""What operations cost, counted in statements, steps of SQLite's machine, query plans and pages, never in seconds."""
+"""What operations cost, counted in statements, steps of SQLite's machine, query plans and pages,
+never in seconds.
+"""
 
 import asyncio
 import re
@@ -52,18 +54,29 @@ async def leased(world, **options):
 async def test_a_group_of_appends_is_one_transaction_of_three_statements(world, meter, size):
     leases = await asyncio.gather(*(leased(world) for _ in range(size)))
     meter.statements.clear()
-    await asyncio.gather(*(world.events.append(Batch(lease, 0, [b"result", b"intent"])) for lease in leases))
-    assert (meter.statements[0], len(meter.statements), meter.statements[-1]) == ("BEGIN IMMEDIATE", 5, "COMMIT")
+    await asyncio.gather(
+        *(world.events.append(Batch(lease, 0, [b"result", b"intent"])) for lease in leases)
+    )
+    assert (meter.statements[0], len(meter.statements), meter.statements[-1]) == (
+        "BEGIN IMMEDIATE",
+        5,
+        "COMMIT",
+    )
 
 
 async def test_commits_are_synced(world, meter):
-    assert [connection.execute("PRAGMA synchronous").fetchall() for connection in meter.connections] == [[(2,)]] * 2
+    assert [
+        connection.execute("PRAGMA synchronous").fetchall() for connection in meter.connections
+    ] == [[(2,)]] * 2
 
 
 async def test_a_claim_costs_the_same_however_many_runs_wait(world, meter):
     async def cost():
         await world.runs.create(new_run(message=message("first")))
-        return [await meter.steps_of(world.queue.claim(["job", "rare"], 10, HOUR)) for _ in ("due", "idle")]
+        return [
+            await meter.steps_of(world.queue.claim(["job", "rare"], 10, HOUR))
+            for _ in ("due", "idle")
+        ]
 
     await leased(world)
     await cost()
@@ -107,8 +120,14 @@ async def test_deleting_leaves_no_row_and_its_space_is_used_again(world, tmp_pat
 
     with closing(sqlite3.connect(tmp_path / "world.db")) as connection:
         assert await fill_and_delete() == await fill_and_delete()
-        tables = connection.execute("SELECT name FROM sqlite_master WHERE type = 'table' AND name LIKE 'durable%'")
-        filled = [name for (name,) in tables.fetchall() if connection.execute(f"SELECT 1 FROM {name}").fetchall()]
+        tables = connection.execute(
+            "SELECT name FROM sqlite_master WHERE type = 'table' AND name LIKE 'durable%'"
+        )
+        filled = [
+            name
+            for (name,) in tables.fetchall()
+            if connection.execute(f"SELECT 1 FROM {name}").fetchall()
+        ]
     assert filled == ["durable_world_default_format"]
 
 
@@ -139,7 +158,11 @@ async def test_no_plan_scans_a_table(engine, request, tmp_path, monkeypatch):
         for sql, arguments in sent.items():
             explain = Statement(f"EXPLAIN QUERY PLAN {sql}", arguments, (int, int, int, str))
             [plan] = await transport.run([explain], write=False)
-            scans += [(step, sql) for *_, step in plan if re.match(r"SCAN (durable_world|[a-z]\b|lead)", step)]
+            scans += [
+                (step, sql)
+                for *_, step in plan
+                if re.match(r"SCAN (durable_world|[a-z]\b|lead)", step)
+            ]
         await world.destroy()
     assert len(sent) > 40
     assert scans == []
@@ -147,12 +170,16 @@ async def test_no_plan_scans_a_table(engine, request, tmp_path, monkeypatch):
 
 async def use_everything(world):
     large = bytes(10_000)
-    leases = await asyncio.gather(*(leased(world, labels={"a": "b"}, message=message("first")) for _ in range(2)))
+    leases = await asyncio.gather(
+        *(leased(world, labels={"a": "b"}, message=message("first")) for _ in range(2))
+    )
     first, second = leases
     fork = await leased(world, id="fork", parent=Parent(first.uid, 0))
     await asyncio.gather(*(world.events.append(Batch(lease, 0, [large])) for lease in leases))
     await world.events.append(Batch(first, 1, [b"2"]))
-    await world.events.append(Batch(second, 1, [b"2"], acknowledge=1, labels={"c": "d"}, release=Release(1, 0)))
+    await world.events.append(
+        Batch(second, 1, [b"2"], acknowledge=1, labels={"c": "d"}, release=Release(1, 0))
+    )
     await world.streams.append(first, "out", 0, [large])
     await world.queue.send(first.uid, NewMessage("second", "digest", large))
     await world.events.read(first.uid)

@@ -1,4 +1,6 @@
-"""The reply parser gives rows of the declared types or an error of the contract, whatever it is fed."""
+"""The reply parser gives rows of the declared types or an error of the contract, whatever it is
+fed.
+"""
 
 import json
 
@@ -20,7 +22,10 @@ ROW = [
     {"type": "blob", "base64": "AP8"},
     {"type": "null"},
 ]
-BATCH = {"step_results": [{"rows": []}, {"rows": [ROW]}, {"rows": []}, None], "step_errors": [None] * 4}
+BATCH = {
+    "step_results": [{"rows": []}, {"rows": [ROW]}, {"rows": []}, None],
+    "step_errors": [None] * 4,
+}
 REPLY = {"baton": None, "results": [{"type": "ok", "response": {"type": "batch", "result": BATCH}}]}
 RESULT = ("results", 0, "response", "result")
 VALUES = (*RESULT, "step_results", 1, "rows", 0)
@@ -67,7 +72,10 @@ def test_a_token_that_the_server_repeats_is_not_shown_even_in_part(token, paddin
     assert token[:4] not in str(caught.value)
 
 
-WORDS = st.sampled_from(["type", "error", "ok", "message", "code", "rows", "value", "blob", "text"]) | st.text()
+WORDS = (
+    st.sampled_from(["type", "error", "ok", "message", "code", "rows", "value", "blob", "text"])
+    | st.text()
+)
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | WORDS,
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(WORDS, inner, max_size=4),
@@ -76,7 +84,10 @@ JSON = st.recursive(
 
 
 @settings(max_examples=500, deadline=None, database=None, derandomize=True)
-@given(st.builds(changed, st.sampled_from(paths(REPLY)), JSON) | JSON | st.binary(), st.sampled_from([200, 200, 500]))
+@given(
+    st.builds(changed, st.sampled_from(paths(REPLY)), JSON) | JSON | st.binary(),
+    st.sampled_from([200, 200, 500]),
+)
 def test_any_reply_gives_rows_or_an_error_of_the_contract(reply, status):
     try:
         [rows] = parse(reply, status)

@@ -99,7 +99,9 @@ for url in ("libsql://db.invalid", "wss://db.invalid"):
     except Invalid as error:
         print(error)
 """
-    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=clean_environment(), text=True)
+    printed = subprocess.check_output(
+        [sys.executable, "-c", code], cwd=tmp_path, env=clean_environment(), text=True
+    )
     assert printed.count("durable-world[turso]") == 2
     assert (tmp_path / "a.db").exists()
 
@@ -147,7 +149,9 @@ async def test_the_applications_tables_are_neither_used_nor_destroyed(tmp_path):
 
 
 async def test_a_namespace_destroyed_by_another_is_corrupt(turso_url):
-    world, other = (open_world("turso", url=turso_url, namespace=name) for name in [namespace_name()] * 2)
+    world, other = (
+        open_world("turso", url=turso_url, namespace=name) for name in [namespace_name()] * 2
+    )
     async with world, other:
         await other.destroy()
         with pytest.raises(Corrupt, match="destroyed"):

@@ -35,7 +35,8 @@ async def main(path, name):
 asyncio.run(main(*sys.argv[1:]))
 """
 
-# It writes until its input ends. Its event loop answers each line with how many appends were acknowledged.
+# It writes until its input ends. Its event loop answers each line with how many appends were
+# acknowledged.
 WRITER = """
 import asyncio, sys
 from backends import open_world
@@ -110,7 +111,9 @@ async def test_many_connections_race_to_make_a_new_file(tmp_path):
             return (await world.runs.create(new_run(name))).new
 
     for lap in range(5):
-        made = await asyncio.gather(*(open_and_create(tmp_path / f"{lap}.db", "same") for _ in range(16)))
+        made = await asyncio.gather(
+            *(open_and_create(tmp_path / f"{lap}.db", "same") for _ in range(16))
+        )
         assert made.count(True) == 1
 
 
@@ -131,7 +134,8 @@ async def test_four_writers_outlast_a_fifth_that_holds_the_lock_for_six_seconds(
         await each_writes_more()
         with closing(sqlite3.connect(path, timeout=60, isolation_level=None)) as holder:
             holder.execute("BEGIN IMMEDIATE")
-            # Longer than sqlite3 waits by default. A writer whose loop or reads were blocked would never answer.
+            # Longer than sqlite3 waits by default. A writer whose loop or reads were blocked would
+            # never answer.
             first = await counts()
             for _ in range(12):
                 await asyncio.sleep(0.5)
@@ -144,7 +148,11 @@ async def test_four_writers_outlast_a_fifth_that_holds_the_lock_for_six_seconds(
 
         for name, total in zip("abcd", totals, strict=True):
             uid = (await world.runs.get(name)).uid
-            log = [event for after in range(0, total + 1, 1000) for event in await world.events.read(uid, after)]
+            log = [
+                event
+                for after in range(0, total + 1, 1000)
+                for event in await world.events.read(uid, after)
+            ]
             assert [event.payload for event in log] == [b"%d" % count for count in range(total)]
         assert (await world.runs.get_by_uid(shared.uid)).inbox_length == sum(totals)
 

@@ -15,7 +15,13 @@ from backends.turso import database
 from conformance.context import HOUR, message, new_run
 from conformance.servers import running
 from conformance.servers.turso import Turso
-from tests.support.hrana_server import HranaServer, afterwards, answering, hanging_up, staying_silent
+from tests.support.hrana_server import (
+    HranaServer,
+    afterwards,
+    answering,
+    hanging_up,
+    staying_silent,
+)
 from tests.support.waiting import until
 from world import MAX_PAYLOAD, Batch, Invalid, NewMessage, NotFound, Parent, Unavailable
 
@@ -30,7 +36,9 @@ async def server(tmp_path):
 
 
 def connect(server, scheme="http", **settings):
-    return open_world("turso", url=f"{scheme}://{server.address}", **{"auth_token": TOKEN, **settings})
+    return open_world(
+        "turso", url=f"{scheme}://{server.address}", **{"auth_token": TOKEN, **settings}
+    )
 
 
 async def leased(world, **options):
@@ -95,7 +103,9 @@ async def test_a_redirect_is_not_followed(server, tmp_path, scheme):
 async def test_a_dead_server_is_unavailable(scheme):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
-        world = open_world("turso", url=f"{scheme}://127.0.0.1:{reserved.getsockname()[1]}?authToken={TOKEN}")
+        world = open_world(
+            "turso", url=f"{scheme}://127.0.0.1:{reserved.getsockname()[1]}?authToken={TOKEN}"
+        )
         with pytest.raises(Unavailable, match="Cannot reach") as caught:
             await world.open()
     assert len(str(caught.value)) < 200
@@ -103,7 +113,9 @@ async def test_a_dead_server_is_unavailable(scheme):
 
 
 @both_schemes
-async def test_opening_does_not_wait_a_whole_timeout_for_a_silent_server(server, scheme, monkeypatch):
+async def test_opening_does_not_wait_a_whole_timeout_for_a_silent_server(
+    server, scheme, monkeypatch
+):
     monkeypatch.setattr(database, "CONNECT_SECONDS", 0.1)
     server.faults.append(staying_silent)
     with pytest.raises(Unavailable, match="in time"):
@@ -133,7 +145,9 @@ async def test_a_failed_request_is_reported_once_and_the_next_works(server, faul
         assert await log(world, lease) == [b"next"]
 
 
-@pytest.mark.parametrize("loss", [hanging_up, staying_silent, answering(504), answering(200, '{"results": [')])
+@pytest.mark.parametrize(
+    "loss", [hanging_up, staying_silent, answering(504), answering(200, '{"results": [')]
+)
 async def test_a_write_whose_reply_is_lost_is_not_sent_again_and_can_be(server, loss):
     async with connect(server, timeout=2 if loss is staying_silent else 30) as world:
         lease = await leased(world)
@@ -157,7 +171,9 @@ async def test_a_transaction_that_fails_late_stores_nothing(server, scheme, fail
             raise sqlite3.OperationalError("database or disk is full")
 
     # Left open, a stream that was not rolled back would keep the write lock.
-    async with open_world("turso", url=f"{scheme}://{server.address}?close=0", auth_token=TOKEN) as world:
+    async with open_world(
+        "turso", url=f"{scheme}://{server.address}?close=0", auth_token=TOKEN
+    ) as world:
         lease = await leased(world)
         server.on_statement = fill_the_disk
         with pytest.raises(Unavailable, match="Free some disk space"):
@@ -196,7 +212,9 @@ async def test_a_page_of_many_payloads_passes_the_limit_on_replies(server, schem
     async with connect(server, scheme) as world:
         lease = await leased(world)
         await world.streams.append(lease, "out", 0, payloads)
-        intact = [chunk.payload for chunk in (await world.streams.read(lease.uid, "out")).chunks] == payloads
+        intact = [
+            chunk.payload for chunk in (await world.streams.read(lease.uid, "out")).chunks
+        ] == payloads
     assert intact
 
 
@@ -242,7 +260,9 @@ async def test_cancelling_one_request_spares_the_others_on_its_websocket(server)
     async with connect(server, "ws") as world:
         lease = await leased(world)
         server.socket_gate.clear()
-        cancelled, spared = (asyncio.create_task(world.runs.get_by_uid(lease.uid)) for _ in range(2))
+        cancelled, spared = (
+            asyncio.create_task(world.runs.get_by_uid(lease.uid)) for _ in range(2)
+        )
         await until(lambda: len(world.store._transport._requests) == 2)
         cancelled.cancel()
         await asyncio.wait([cancelled])
@@ -278,14 +298,18 @@ async def test_the_applications_client_is_left_open_and_is_needed_open(server):
         (["synchronous = OFF", "journal_mode = OFF"], ["synchronous off", "journal_mode off"]),
     ],
 )
-async def test_each_setting_that_weakens_durability_is_refused_unless_accepted(server, pragmas, expected):
+async def test_each_setting_that_weakens_durability_is_refused_unless_accepted(
+    server, pragmas, expected
+):
     server.pragmas = pragmas
     for words in expected:
         with pytest.raises(Invalid, match=f"{words}.*WORKFLOW_ALLOW_DATA_LOSS=1"):
             await connect(server).open()
     async with connect(server, allow_data_loss=bool(expected)) as world:
         warnings = await world.warnings()
-    assert [words in warning for words, warning in zip(expected, warnings, strict=True)] == [True] * len(expected)
+    assert [words in warning for words, warning in zip(expected, warnings, strict=True)] == [
+        True
+    ] * len(expected)
 
 
 async def test_a_server_that_hides_its_settings_gives_no_warning(server):

@@ -19,7 +19,11 @@ FILES = {
 @pytest.mark.parametrize(
     ("arguments", "variables", "message"),
     [
-        (["list"], {"WORKFLOW_TARGET_WORLD": "oracle"}, "Set WORKFLOW_TARGET_WORLD to one of local, postgres"),
+        (
+            ["list"],
+            {"WORKFLOW_TARGET_WORLD": "oracle"},
+            "Set WORKFLOW_TARGET_WORLD to one of local, postgres",
+        ),
         (["list"], {"WORKFLOW_TARGET_WORLD": "postgres"}, "Set WORKFLOW_POSTGRES_URL"),
         (["list"], {"WORKFLOW_NAMESPACE": "My App"}, "lower-case letters"),
         (["list", "--status", "done"], {}, "The statuses are"),

@@ -20,12 +20,31 @@ def test_a_task_is_shown_applied_and_followed_up(cli, server, bubblewrap, option
         (project / name).write_text("old\n")
     (project / ".gitignore").write_text("*.key\nodd\\\n")
     (project / "host.key").symlink_to(cli.folder)
-    variables = {"HOME": str(cli.folder), "ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_API_KEY": KEY}
-    server.script(Reply(Call("bash", {"command": "echo new | tee a b; ln -s host.key/x out"})), "Done.")
-    out, err = cli(
-        "code", "Change it", "--dir", project, "--model", "anthropic/m", "--session", "s", *options, **variables
+    variables = {
+        "HOME": str(cli.folder),
+        "ANTHROPIC_BASE_URL": server.url,
+        "ANTHROPIC_API_KEY": KEY,
+    }
+    server.script(
+        Reply(Call("bash", {"command": "echo new | tee a b; ln -s host.key/x out"})), "Done."
     )
-    assert ("-old\n+new\n" in out, "is unchanged" in err, (project / "a").read_text()) == (True, True, "old\n")
+    out, err = cli(
+        "code",
+        "Change it",
+        "--dir",
+        project,
+        "--model",
+        "anthropic/m",
+        "--session",
+        "s",
+        *options,
+        **variables,
+    )
+    assert ("-old\n+new\n" in out, "is unchanged" in err, (project / "a").read_text()) == (
+        True,
+        True,
+        "old\n",
+    )
     assert cli("files", "s")[0].split()[1::2] == [".gitignore", "a", "b", "out"]
     assert (cli("files", "s", "a")[0], cli("files", "s", "--diff")[0].count("+new")) == ("new\n", 2)
     assert cli("files", "s", "--export", "copy") and (cli.folder / "copy/a").read_text() == "new\n"
@@ -33,16 +52,34 @@ def test_a_task_is_shown_applied_and_followed_up(cli, server, bubblewrap, option
     (project / "b").write_text("mine\n")
     server.script(Reply(Call("write", {"path": "src/c", "content": "c"})), "Done again.")
     err = cli("code", "And c", "--session", "s", "--yes", **variables)[1]
-    assert [(project / name).read_text() for name in ("a", "b", "src/c")] == ["new\n", "mine\n", "c"]
-    assert ("Left alone: b" in err, (project / "out").is_symlink(), server.refusals) == (True, False, [])
+    assert [(project / name).read_text() for name in ("a", "b", "src/c")] == [
+        "new\n",
+        "mine\n",
+        "c",
+    ]
+    assert ("Left alone: b" in err, (project / "out").is_symlink(), server.refusals) == (
+        True,
+        False,
+        [],
+    )
     (project / "a").write_text("old\n")
     assert "nothing to change" in cli("code", "--session", "s", "--yes", **variables)[1]
 
 
 def test_a_killed_task_resumes(cli, server):
-    variables = {"HOME": str(cli.folder), "ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_API_KEY": KEY}
-    server.script(Reply(Call("bash", {"command": "echo once >> a"})), Reply("Hal", pause := Pause(), "f"), "Done.")
-    process = cli.start("code", "Do it", "--virtual", "--model", "anthropic/m", "--session", "s", **variables)
+    variables = {
+        "HOME": str(cli.folder),
+        "ANTHROPIC_BASE_URL": server.url,
+        "ANTHROPIC_API_KEY": KEY,
+    }
+    server.script(
+        Reply(Call("bash", {"command": "echo once >> a"})),
+        Reply("Hal", pause := Pause(), "f"),
+        "Done.",
+    )
+    process = cli.start(
+        "code", "Do it", "--virtual", "--model", "anthropic/m", "--session", "s", **variables
+    )
     assert pause.reached.wait(60)
     process.kill()
     cli("code", "--session", "s", "--yes", **variables)
@@ -57,12 +94,19 @@ def test_bad_options_say_what_to_do(cli):
 @pytest.mark.slow
 def test_another_harness_does_the_work(cli, server, bubblewrap):
     programs = npm.install("pi", "@earendil-works/pi-coding-agent@1.10.0") / ".bin"
-    variables = {"HOME": str(cli.folder), "ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_API_KEY": KEY}
+    variables = {
+        "HOME": str(cli.folder),
+        "ANTHROPIC_BASE_URL": server.url,
+        "ANTHROPIC_API_KEY": KEY,
+    }
     variables["PATH"] = f"{programs}:{npm.node().parent}:{os.environ['PATH']}"
     server.script(Reply(Call("write", {"path": "a", "content": "by pi"})), "Done.")
     cli("code", "Do it", "--harness", "pi", "--model", "anthropic/m", "--yes", **variables)
     assert (cli.folder / "a").read_text() == "by pi"
-    assert "Choose from" in cli("code", "Do it", "--harness", "vi", "--model", "anthropic/m", status=1)[1]
+    assert (
+        "Choose from"
+        in cli("code", "Do it", "--harness", "vi", "--model", "anthropic/m", status=1)[1]
+    )
 
 
 @pytest.mark.parametrize("options", [[], ["--virtual"]], ids=["sandbox", "virtual"])
@@ -78,7 +122,11 @@ def test_the_agent_gets_what_git_tracks_and_no_secret(cli, server, bubblewrap, o
     remote = ["remote", "add", "origin", "https://canary@example.test/a"]
     for arguments in (["init"], remote, ["add", "--force", "build/tracked"]):
         subprocess.run(["git", *arguments], cwd=project, check=True, capture_output=True)
-    variables = {"HOME": str(cli.folder), "ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_API_KEY": KEY}
+    variables = {
+        "HOME": str(cli.folder),
+        "ANTHROPIC_BASE_URL": server.url,
+        "ANTHROPIC_API_KEY": KEY,
+    }
     command = "cat .env.production app/a.key build/* .git/config > seen; echo new > build/tracked"
     server.script(Reply(Call("bash", {"command": command})), "Done.")
     cli("code", "Look", "--dir", project, "--model", "anthropic/m", "--yes", *options, **variables)

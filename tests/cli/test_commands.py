@@ -61,7 +61,10 @@ def test_run_list_and_show(cli):
     assert json.loads(cli("list", "--json", "--status", "failed")[0]) == []
     assert 'roll_back {"deployment_id":"d-42"} [never]' in cli("show", "incident-7")[0]
     events = json.loads(cli("show", "incident-7", "--json")[0])["events"]
-    assert [event["kind"] for event in events if event["type"] == "intent"] == ["model", "tool"] * 2 + ["model"]
+    assert [event["kind"] for event in events if event["type"] == "intent"] == [
+        "model",
+        "tool",
+    ] * 2 + ["model"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
@@ -71,7 +74,9 @@ async def test_run_without_a_prompt_resumes(cli, tmp_path, number):
     await until(written(tmp_path / "paid"))
     process.send_signal(number)
     if number != signal.SIGKILL:
-        assert any("Resume with: durable-world run app --session s" in line for line in process.stderr)
+        assert any(
+            "Resume with: durable-world run app --session s" in line for line in process.stderr
+        )
     (tmp_path / "go").touch()
     assert process.wait(60) in (-number, 128 + number)
     out, _ = cli("run", "app.py", "--session", "s")
@@ -82,7 +87,10 @@ async def test_run_without_a_prompt_resumes(cli, tmp_path, number):
 async def test_worker_serves_until_sigterm(cli, variables):
     worker = cli.start("worker", EXAMPLE, **variables)
     async with Runtime(worker=False) as client:
-        assert "rolled it back" in (await (await (await client.session("ops")).send("Go")).result(60)).text
+        assert (
+            "rolled it back"
+            in (await (await (await client.session("ops")).send("Go")).result(60)).text
+        )
     worker.terminate()
     assert worker.wait(60) == 0
 
@@ -127,7 +135,9 @@ def test_a_script_and_the_command_use_the_store_that_dot_env_names(cli, tmp_path
         "        await runtime.session('ops', id='from-script')\n"
         "asyncio.run(main())"
     )
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=clean_environment(), check=True)
+    subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, env=clean_environment(), check=True
+    )
     assert "from-script" in cli("list")[0]
     assert not (tmp_path / ".workflow-data").exists()
 

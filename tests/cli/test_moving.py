@@ -6,7 +6,9 @@ from tests.support.waiting import reaches
 from tests.support.worlds import DURABLE, variables_for
 
 
-async def test_a_parked_run_goes_through_all_five_and_an_archive_with_no_step_repeated(cli, request, monkeypatch):
+async def test_a_parked_run_goes_through_all_five_and_an_archive_with_no_step_repeated(
+    cli, request, monkeypatch
+):
     effects = []
 
     @step
@@ -27,7 +29,9 @@ async def test_a_parked_run_goes_through_all_five_and_an_archive_with_no_step_re
     async with Runtime(main, world=world_of(stops[0])) as runtime:
         await reaches(await runtime.start(main, id="r", context="tenant"), "waiting")
     for source, target in pairwise(stops):
-        (cli.folder / "target.env").write_text("".join(f"{name}='{value}'\n" for name, value in target.items()))
+        (cli.folder / "target.env").write_text(
+            "".join(f"{name}='{value}'\n" for name, value in target.items())
+        )
         out, err = cli("copy", "--to-env-file", "target.env", **source)
         assert ("Moved and verified 1 run from" in out, "delivering: 1 of 1" in err) == (True, True)
     cli("export", "runs.jsonl", **stops[-1])
@@ -48,7 +52,10 @@ def test_bad_moves_say_what_to_do(cli):
     assert "would be lost" in cli("copy", "--to", "memory", status=1)[1]
     assert "no run 'x'" in cli("copy", "x", "--to-namespace", "b", status=1)[1]
     (cli.folder / "to.env").write_text("WORKFLOW_TARGET_WORLD=local")
-    assert "has a namespace" in cli("copy", "--to-env-file", "to.env", status=1, WORKFLOW_NAMESPACE="q")[1]
+    assert (
+        "has a namespace"
+        in cli("copy", "--to-env-file", "to.env", status=1, WORKFLOW_NAMESPACE="q")[1]
+    )
     assert "No such file" in cli("import", "missing.jsonl", status=1)[1]
     assert "not an archive" in cli("export", "notes.txt", status=1)[1]
     assert (cli.folder / "notes.txt").read_text() == "mine"

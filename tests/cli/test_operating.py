@@ -10,7 +10,9 @@ from tests.support.processes import ROOT, clean_environment
 
 def example(cli, name):
     command = [sys.executable, "-W", "error", ROOT / "examples" / name]
-    done = subprocess.run(command, cwd=cli.folder, env=clean_environment(MODEL=""), capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=cli.folder, env=clean_environment(MODEL=""), capture_output=True, text=True
+    )
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout
 
@@ -38,7 +40,10 @@ def test_the_research_agent_fans_out_and_its_tree_is_shown_forked_and_pruned(cli
 def test_the_on_call_agent_waits_with_no_worker(cli):
     first = example(cli, "approval.py")
     [request] = json.loads(cli("approvals", "--json")[0])
-    assert first == f"Paging: durable-world approve incident-8 {request['call_id']}\nWaiting for a person.\n"
+    assert (
+        first
+        == f"Paging: durable-world approve incident-8 {request['call_id']}\nWaiting for a person.\n"
+    )
     assert "{'deployment_id': 'd-42'}" in cli("approvals", "incident-8")[0]
     cli("approve", "incident-8", request["call_id"], "--by", "ada")
     assert "approved by ada first" in cli("deny", "incident-8", request["call_id"], status=1)[1]
@@ -75,7 +80,10 @@ def test_check_signal_and_retry(cli):
     example(cli, app)
     assert "Checked 1 open run: none would block" in cli("check", "app.py")[0]
     assert "calls new()" in cli("check", "app.py", STEP="new", status=1)[0]
-    assert "APP has no workflow:main, which leaves 1 open run to" in cli("check", ROOT / "examples/on_call.py")[0]
+    assert (
+        "APP has no workflow:main, which leaves 1 open run to"
+        in cli("check", ROOT / "examples/on_call.py")[0]
+    )
     assert "must be JSON" in cli("signal", "r", "go", "zero", status=1)[1]
     cli("signal", "r", "go", "0")
     example(cli, app)
@@ -87,9 +95,17 @@ def test_check_signal_and_retry(cli):
 def test_the_ledger_is_shown_listed_and_rebuilt(cli):
     for _ in range(2):
         out = example(cli, "ledger.py").splitlines()
-        assert out == ["rent True", "holiday False", "I have refunded 5.00.", "[('ada', 3500), ('bob', 7000)]"]
+        assert out == [
+            "rent True",
+            "holiday False",
+            "I have refunded 5.00.",
+            "[('ada', 3500), ('bob', 7000)]",
+        ]
     shown = cli("show", "ada")[0]
-    assert ("#2 posted {'cents': -7000}" in shown, "Overdrawn: The balance is 3000" in shown) == (True, True)
+    assert ("#2 posted {'cents': -7000}" in shown, "Overdrawn: The balance is 3000" in shown) == (
+        True,
+        True,
+    )
     assert cli("list", "--name", "account")[0].count("entity") == 2
     (cli.folder / "balances.db").unlink()
     assert "runs: 2 of 2" in cli("rebuild", ROOT / "examples/ledger.py", "balances", MODEL="")[1]

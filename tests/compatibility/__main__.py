@@ -1,4 +1,6 @@
-"""`python -m tests.compatibility NAME`: store a new set of fixtures, and pin the public names as they are now."""
+"""`python -m tests.compatibility NAME`: store a new set of fixtures, and pin the public names as
+they are now.
+"""
 
 import asyncio
 import shutil
@@ -35,7 +37,9 @@ def store(name):
         with tempfile.TemporaryDirectory() as folder, SERVERS.get(backend, nullcontext)() as server:
             asyncio.run(fill(backend, Path(folder), server and server.url))
             dumps.dump(backend, Path(folder), server and server.url)
-            made = shutil.make_archive(target / ("archive" if backend == "memory" else backend), "xztar", folder)
+            made = shutil.make_archive(
+                target / ("archive" if backend == "memory" else backend), "xztar", folder
+            )
             print(Path(made).name)
 
 

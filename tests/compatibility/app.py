@@ -1,4 +1,7 @@
-"""The program whose stored data is kept as fixtures. Add to it; never change what the fixtures already hold."""
+"""The program whose stored data is kept as fixtures.
+
+Add to it; never change what the fixtures already hold.
+"""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -54,7 +57,11 @@ async def pay(amount: int) -> str:
 
 def line(request):
     verb, _, rest = request.messages[-1].text.partition(" ")
-    calls = {"pay": call("pay", amount=5), "split": call("subtask", tasks=["pay"]), "sh": call("bash", command=rest)}
+    calls = {
+        "pay": call("pay", amount=5),
+        "split": call("subtask", tasks=["pay"]),
+        "sh": call("bash", command=rest),
+    }
     return calls.get(verb) or echo(request)
 
 
@@ -68,7 +75,11 @@ class Added:
 
 
 counter = Entity(
-    "counter", initial=0, events=[Added], evolve=lambda n, added: n + added.amount, decide=lambda _, n: Added(n)
+    "counter",
+    initial=0,
+    events=[Added],
+    evolve=lambda n, added: n + added.amount,
+    decide=lambda _, n: Added(n),
 )
 
 
@@ -77,4 +88,11 @@ async def totals(change):
     effects.append(f"{change.run_id} {change.seq}")
 
 
-DEFINITIONS = parent, child, agent, counter, totals, Schedule("leap", "0 0 29 2 *", child, "scheduled")
+DEFINITIONS = (
+    parent,
+    child,
+    agent,
+    counter,
+    totals,
+    Schedule("leap", "0 0 29 2 *", child, "scheduled"),
+)

@@ -1,4 +1,7 @@
-"""Each backend's own stored form, to and from the files of a folder. None of it goes through the backend's code."""
+"""Each backend's own stored form, to and from the files of a folder.
+
+None of it goes through the backend's code.
+"""
 
 import base64
 import json
@@ -27,7 +30,9 @@ def variables(backend, folder, url):
 
 def _postgres(program, url, *options):
     subprocess.run(
-        [conda.install("postgresql", postgres.VERSION) / program, "-d", url, *options], check=True, capture_output=True
+        [conda.install("postgresql", postgres.VERSION) / program, "-d", url, *options],
+        check=True,
+        capture_output=True,
     )
 
 
@@ -38,12 +43,20 @@ def dump(backend, folder, url):
         with pymongo.MongoClient(url) as client:
             database, described = client[NAMESPACE], {}
             for name in database.list_collection_names():
-                described[name] = {"options": database[name].options(), "indexes": list(database[name].list_indexes())}
-                (folder / f"{name}.bson").write_bytes(b"".join(map(bson.encode, database[name].find())))
+                described[name] = {
+                    "options": database[name].options(),
+                    "indexes": list(database[name].list_indexes()),
+                }
+                (folder / f"{name}.bson").write_bytes(
+                    b"".join(map(bson.encode, database[name].find()))
+                )
             (folder / "collections").write_bytes(bson.encode(described))
     elif backend == "redis":
         with redis.Redis.from_url(url) as client:
-            keys = {key.decode(): base64.b64encode(client.dump(key)).decode() for key in client.scan_iter()}
+            keys = {
+                key.decode(): base64.b64encode(client.dump(key)).decode()
+                for key in client.scan_iter()
+            }
         (folder / "keys.json").write_text(json.dumps(keys))
     elif backend == "turso":
         with closing(sqlite3.connect(folder / "world.db")) as connection:

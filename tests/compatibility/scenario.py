@@ -14,7 +14,9 @@ from tests.support.waiting import reaches, until
 async def leave_open(world):
     app.hangs[:] = ["cut off"]
     traced = Telemetry(tracer_provider=TracerProvider())
-    async with Runtime(*app.DEFINITIONS, world=world, poll=0.02, grace=0, telemetry=traced) as runtime:
+    async with Runtime(
+        *app.DEFINITIONS, world=world, poll=0.02, grace=0, telemetry=traced
+    ) as runtime:
         await reaches(await runtime.start(app.parent, id="parent"), "waiting")
         await reaches(await runtime.run("child"), "waiting")
         root = await runtime.session(app.agent, id="root", labels={"team": "a"})
@@ -37,7 +39,9 @@ async def leave_open(world):
 async def finish(world):
     app.hangs.clear()
     app.effects.clear()
-    async with Runtime(*app.DEFINITIONS, world=world, poll=0.02, encryption_keys=app.KEYS) as runtime:
+    async with Runtime(
+        *app.DEFINITIONS, world=world, poll=0.02, encryption_keys=app.KEYS
+    ) as runtime:
         await (await runtime.run("child")).signal("go", 7)
         assert await (await runtime.run("parent")).result(60) == (app.VALUE, 7)
         assert (await failure(await runtime.run("cut-off"))).type == "PossiblyRan"
@@ -47,8 +51,13 @@ async def finish(world):
         assert "paid 5" in (await (await fork.turn("open")).result(60)).text
         assert await said(fork, "sh cat file") == "kept\n"
         assert (await texts(fork, full=True))[0] == "sh echo kept > file"
-        assert ([each.id for each in await fork.ancestry()], (await fork.info()).labels) == (["root"], {"team": "a"})
-        assert (await (await (await runtime.get("secret")).turn("open")).result(60)).text == "re: unread"
+        assert ([each.id for each in await fork.ancestry()], (await fork.info()).labels) == (
+            ["root"],
+            {"team": "a"},
+        )
+        assert (
+            await (await (await runtime.get("secret")).turn("open")).result(60)
+        ).text == "re: unread"
         one = await runtime.entity(app.counter, "counter-fork")
         assert ((await one.execute(5)).seq, await one.state()) == (121, 125)
         assert await one.ancestry() == [Ancestor("counter", 120)]

@@ -35,7 +35,10 @@ def describe():
     root = typer.main.get_command(cli)
     lines += (f"durable-world {'|'.join(each.opts)}" for each in root.params)
     for name, command in root.commands.items():
-        lines += (f"durable-world {name} {'|'.join(each.opts)}{' required' * each.required}" for each in command.params)
+        lines += (
+            f"durable-world {name} {'|'.join(each.opts)}{' required' * each.required}"
+            for each in command.params
+        )
     return sorted(set(lines))
 
 
@@ -46,7 +49,11 @@ def _describe(path, value):
             if not name.startswith("_") and getattr(member, "__module__", None) == value.__name__:
                 yield from _describe(f"{path}.{name}", member)
     elif inspect.isclass(value):
-        yield from (f"{path} is {base.__name__}" for base in value.__mro__[1:] if issubclass(base, Exception))
+        yield from (
+            f"{path} is {base.__name__}"
+            for base in value.__mro__[1:]
+            if issubclass(base, Exception)
+        )
         if issubclass(value, enum.Enum):
             yield from (f"{path}.{each.name} = {each.value}" for each in value)
             return
@@ -55,7 +62,11 @@ def _describe(path, value):
             if not name.startswith("_") and owner.__module__.partition(".")[0] in OURS:
                 yield from _describe(f"{path}.{name}", member)
         if dataclasses.is_dataclass(value):
-            yield from (f"{path}.{each.name}" for each in dataclasses.fields(value) if not each.name.startswith("_"))
+            yield from (
+                f"{path}.{each.name}"
+                for each in dataclasses.fields(value)
+                if not each.name.startswith("_")
+            )
         if path.rpartition(".")[2] not in _HANDED_OUT and inspect.isfunction(value.__init__):
             yield from _parameters(path, value)
     elif inspect.isfunction(value):

@@ -19,12 +19,18 @@ def test_every_set_has_every_backend():
     assert len(names) == 6 * len({name for name, _ in names}) > 0
 
 
-@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: f"{path.parent.name}-{path.name.partition('.')[0]}")
+@pytest.mark.parametrize(
+    "fixture", FIXTURES, ids=lambda path: f"{path.parent.name}-{path.name.partition('.')[0]}"
+)
 async def test_stored_runs_open_and_finish(fixture, tmp_path, request):
     with tarfile.open(fixture) as packed:
         packed.extractall(tmp_path, filter="data")
     backend = fixture.name.partition(".")[0].replace("archive", "memory")
-    url = request.getfixturevalue(f"{backend}_url") if backend in ("postgres", "mongodb", "redis") else None
+    url = (
+        request.getfixturevalue(f"{backend}_url")
+        if backend in ("postgres", "mongodb", "redis")
+        else None
+    )
     dumps.restore(backend, tmp_path, url)
     async with open_world(backend, **dumps.variables(backend, tmp_path, url)) as world:
         if backend == "memory":
@@ -39,4 +45,6 @@ async def test_stored_runs_open_and_finish(fixture, tmp_path, request):
 def test_the_public_surface_is_as_pinned():
     pinned, now = set(surface.PINNED.read_text().splitlines()), set(surface.describe())
     assert pinned - now == set(), "Programs depend on these."
-    assert now - pinned == set(), "If none makes an old name need more, pin them: python -m tests.compatibility"
+    assert now - pinned == set(), (
+        "If none makes an old name need more, pin them: python -m tests.compatibility"
+    )

@@ -10,7 +10,17 @@ from pathlib import Path
 
 from backends import StoreWorld, open_world
 from backends.memory import MemoryStore
-from world import Batch, Conflict, Lease, LeaseLost, NotFound, Receipt, Release, RunPage, Unavailable
+from world import (
+    Batch,
+    Conflict,
+    Lease,
+    LeaseLost,
+    NotFound,
+    Receipt,
+    Release,
+    RunPage,
+    Unavailable,
+)
 
 FAULTS = {}
 """Each fault's function, and the check that must catch it."""
@@ -49,12 +59,16 @@ def latest(store, lease):
 
 @caught_by("fencing.taken_over_lease_is_refused")
 def no_fence_on_events(world, store):
-    around(store, "_append")(lambda append, batch: append(replace(batch, lease=latest(store, batch.lease))))
+    around(store, "_append")(
+        lambda append, batch: append(replace(batch, lease=latest(store, batch.lease)))
+    )
 
 
 @caught_by("fencing.taken_over_lease_is_refused")
 def no_fence_on_streams(world, store):
-    around(store, "_write")(lambda write, request: write(replace(request, lease=latest(store, request.lease))))
+    around(store, "_write")(
+        lambda write, request: write(replace(request, lease=latest(store, request.lease)))
+    )
 
 
 @caught_by("fencing.taken_over_lease_is_refused")
@@ -73,7 +87,9 @@ def expiry_refuses_writes(world, store):
 
 @caught_by("wake_ups.unseen_message_overrides_the_release")
 def lost_wake_up(world, store):
-    around(store, "release")(lambda release, lease, how: release(lease, Release(10**6, how.delay_ms)))
+    around(store, "release")(
+        lambda release, lease, how: release(lease, Release(10**6, how.delay_ms))
+    )
 
 
 @caught_by("races.no_wake_up_is_lost")
@@ -140,7 +156,9 @@ def payloads_cut_at_nul(world, store):
 
 @caught_by("limits.largest_message")
 def messages_cut_at_16_mib(world, store):
-    around(store, "send")(lambda send, uid, message: send(uid, replace(message, payload=message.payload[: 2**24])))
+    around(store, "send")(
+        lambda send, uid, message: send(uid, replace(message, payload=message.payload[: 2**24]))
+    )
 
 
 @caught_by("lost_replies.repeated_batch_changes_nothing")
@@ -180,7 +198,9 @@ def repeated_key_hides_other_content(world, store):
 @caught_by("races.each_due_run_is_claimed_once")
 def claim_reads_then_writes(world, store):
     async def claim(definitions, limit, lease_ms):
-        due = [each for each in store._with_due_time.values() if each.run.due_at <= store._now()][:limit]
+        due = [each for each in store._with_due_time.values() if each.run.due_at <= store._now()][
+            :limit
+        ]
         await asyncio.sleep(0)
         return [store._claim(stored, lease_ms) for stored in due]
 
@@ -233,7 +253,10 @@ def delete_frees_nothing(world, store):
 def paging_by_offset(world, store):
     @around(store, "list_runs")
     async def _(list_runs, query):
-        runs, start = (await list_runs(replace(query, cursor=None, limit=1000))).runs, int(query.cursor or 0)
+        runs, start = (
+            (await list_runs(replace(query, cursor=None, limit=1000))).runs,
+            int(query.cursor or 0),
+        )
         end = start + query.limit
         return RunPage(runs[start:end], str(end) if end < len(runs) else None)
 
@@ -259,7 +282,9 @@ def one_refusal_fails_the_group(world, store):
 def append_forgets_labels_of_runs_with_mail(world, store):
     @around(store, "_append")
     def _(append, batch):
-        append(replace(batch, labels=None) if store._leased(batch.lease).run.inbox_length else batch)
+        append(
+            replace(batch, labels=None) if store._leased(batch.lease).run.inbox_length else batch
+        )
 
 
 @caught_by("commit_points.the_queue_changes_whole")

@@ -14,7 +14,9 @@ from world import NewRun, RunQuery, Unavailable
 
 def kit(folder, *arguments, **variables):
     command = [sys.executable, "-m", "conformance", *arguments]
-    done = subprocess.run(command, cwd=folder, env=clean_environment(**variables), capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=folder, env=clean_environment(**variables), capture_output=True, text=True
+    )
     assert "Traceback" not in done.stderr
     return done.returncode, " ".join((done.stdout + done.stderr).split())
 
@@ -31,7 +33,9 @@ async def test_it_tests_the_environments_world_and_leaves_its_data_alone(tmp_pat
 
 def test_a_broken_world_gets_the_rule_and_a_failing_status(tmp_path):
     target = "tests.conformance.broken:create_world"
-    status, text = kit(tmp_path, "-k", "wake_ups", WORKFLOW_TARGET_WORLD=target, BROKEN_WORLD="busy_loop")
+    status, text = kit(
+        tmp_path, "-k", "wake_ups", WORKFLOW_TARGET_WORLD=target, BROKEN_WORLD="busy_loop"
+    )
     assert status == 1
     assert CHECKS["wake_ups.seen_message_wakes_nothing"].rule in text
 
@@ -43,15 +47,29 @@ def test_a_world_that_does_not_open_is_one_short_error(tmp_path):
 
 def test_the_example_backend_installs_is_found_by_its_entry_point_and_passes(tmp_path):
     site = tmp_path / "site"
-    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, ROOT / "examples/backend"]
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "-q",
+        "--no-deps",
+        "--target",
+        site,
+        ROOT / "examples/backend",
+    ]
     subprocess.run(install, check=True, capture_output=True)
-    status, text = kit(tmp_path, PYTHONPATH=f"{ROOT}:{site}", WORKFLOW_TARGET_WORLD="shelf", SHELF_PATH="shelf.db")
+    status, text = kit(
+        tmp_path, PYTHONPATH=f"{ROOT}:{site}", WORKFLOW_TARGET_WORLD="shelf", SHELF_PATH="shelf.db"
+    )
     assert (status, f"all {len(CHECKS)} 0" in text) == (0, True), text
 
 
 async def test_the_servers_command_prints_variables_that_work_and_cleans_up(monkeypatch):
     command = [sys.executable, "-m", "conformance.servers"]
-    with subprocess.Popen(command, env=clean_environment(), stdout=subprocess.PIPE, text=True) as servers:
+    with subprocess.Popen(
+        command, env=clean_environment(), stdout=subprocess.PIPE, text=True
+    ) as servers:
         try:
             for _ in range(5):
                 monkeypatch.setenv(*shlex.split(servers.stdout.readline())[1].split("=", 1))

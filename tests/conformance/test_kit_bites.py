@@ -1,4 +1,7 @@
-"""Each broken World fails the check for its fault. The memory and local Worlds, which they wrap, pass them all."""
+"""Each broken World fails the check for its fault.
+
+The memory and local Worlds, which they wrap, pass them all.
+"""
 
 import pytest
 

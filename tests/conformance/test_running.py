@@ -73,5 +73,10 @@ async def test_a_failed_check_destroys_its_namespaces_and_spares_the_application
 
 
 def test_the_checks_import_without_pytest():
-    code = "import sys; from conformance import CHECKS; print(bool(CHECKS), 'pytest' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["True", "False"]
+    code = (
+        "import sys; from conformance import CHECKS; print(bool(CHECKS), 'pytest' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [
+        "True",
+        "False",
+    ]

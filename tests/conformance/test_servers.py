@@ -51,7 +51,11 @@ def test_a_server_does_not_outlive_a_killed_test_process(postgres_url):
     )
     environment = {**os.environ, "DURABLE_WORLD_NO_DOCKER": "1"}
     with subprocess.Popen(
-        [sys.executable, "-c", script], env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        [sys.executable, "-c", script],
+        env=environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
     ) as tests:
         port, directory = tests.stdout.readline().split()
         assert listens(int(port))
@@ -78,7 +82,9 @@ def empty_cache(tmp_path, monkeypatch):
 
 def test_racing_installs_run_once(empty_cache):
     def install(_):
-        prefix = cache.installed("thing", lambda _: ["sh", "-c", "echo ran >> ../runs; sleep 0.1; touch whole"])
+        prefix = cache.installed(
+            "thing", lambda _: ["sh", "-c", "echo ran >> ../runs; sleep 0.1; touch whole"]
+        )
         return (prefix / "whole").exists()
 
     with ThreadPoolExecutor(4) as threads:

@@ -1,4 +1,7 @@
-"""The worker that the crash tests kill. `KILL_AT=boundary:name:n` makes it SIGKILL itself the nth time it is there."""
+"""The worker that the crash tests kill.
+
+`KILL_AT=boundary:name:n` makes it SIGKILL itself the nth time it is there.
+"""
 
 import asyncio
 import logging
@@ -144,7 +147,9 @@ if __name__ == "__main__":
         poll=0.05,
         concurrency=300,
         # With no hook, results share their commits with intents as they do in production.
-        crash_point=None if os.environ.get("KILL_AT", "inside").startswith("inside") else crash_point,
+        crash_point=None
+        if os.environ.get("KILL_AT", "inside").startswith("inside")
+        else crash_point,
     )
     logging.basicConfig(filename="workers.log", level=logging.INFO)
     note("worker")

@@ -33,7 +33,9 @@ async def test_workflow(client, workers, victim, boundary):
 
 
 @pytest.mark.parametrize("boundary", BOUNDARIES)
-@pytest.mark.parametrize("victim", ["scripted:1", "look_up:1", "scripted:2", "refund:1", "scripted:3"])
+@pytest.mark.parametrize(
+    "victim", ["scripted:1", "look_up:1", "scripted:2", "refund:1", "scripted:3"]
+)
 async def test_agent_turn(client, workers, victim, boundary):
     session = await client.session("support")
     turn = await session.send("Refund o-1")
@@ -47,7 +49,9 @@ async def test_agent_turn(client, workers, victim, boundary):
         assert "possibly ran" in reply.text
     else:
         assert reply.text == "refunded"
-    assert len(workers.effects("refund")) == (0 if (victim, boundary) == ("refund:1", "after_intent") else 1)
+    assert len(workers.effects("refund")) == (
+        0 if (victim, boundary) == ("refund:1", "after_intent") else 1
+    )
     assert len(workers.effects("look_up")) == times("look_up:1")
     assert len({effect["key"] for effect in workers.effects("look_up")}) == 1
     billed = [effect["number"] for effect in workers.effects("scripted")]

@@ -20,7 +20,10 @@ def git(folder, *arguments):
 def project(tmp_path):
     (folder := tmp_path / "project").mkdir()
     (folder / "calc.py").write_text("def add(a, b):\n    return a - b\n")
-    test = "import calc, unittest\nclass T(unittest.TestCase):\n    def test(self): assert calc.add(1, 2) == 3\n"
+    test = (
+        "import calc, unittest\nclass T(unittest.TestCase):\n    def test(self): assert "
+        "calc.add(1, 2) == 3\n"
+    )
     (folder / "test_calc.py").write_text(test)
     (folder / ".gitignore").write_text("__pycache__\n")
     for arguments in (["init"], ["add", "-A"], ["commit", "-m", "start"]):
@@ -29,7 +32,9 @@ def project(tmp_path):
 
 
 async def fix(client, workers, agent, project, kills):
-    """Each kill is of a new worker with an empty disk, at the first call of that tool that it makes."""
+    """Each kill is of a new worker with an empty disk, at the first call of that tool that it
+    makes.
+    """
     session = await client.session(agent, context=str(project))
     turn = await session.send("Fix it")
     for point in [*kills, ""]:
@@ -40,8 +45,14 @@ async def fix(client, workers, agent, project, kills):
     text, files = (await turn.result(60)).text, await session.files()
     worker.terminate()
     await workers.exit_code(worker)
-    assert sum(event.data["takeover"] for event in await events_of(session, "claimed")) == len(kills)
-    return text, {path: await files.read(path) for path in files if not path.startswith(".git/")}, files
+    assert sum(event.data["takeover"] for event in await events_of(session, "claimed")) == len(
+        kills
+    )
+    return (
+        text,
+        {path: await files.read(path) for path in files if not path.startswith(".git/")},
+        files,
+    )
 
 
 @pytest.mark.parametrize("variables", ["postgres"], indirect=True)
@@ -50,17 +61,31 @@ async def test_a_sandboxed_fix_killed_at_each_call_ends_as_an_undisturbed_one(
     client, workers, project, bubblewrap, boundary
 ):
     text, tree, _ = await fix(client, workers, "real", project, [])
-    assert (text.startswith("FAILED"), text.endswith("OK\n"), tree["runs"]) == (True, True, b"run\n")
-    *killed, files = await fix(client, workers, "real", project, [f"{boundary}:{call[:-1]}1" for call in CALLS])
+    assert (text.startswith("FAILED"), text.endswith("OK\n"), tree["runs"]) == (
+        True,
+        True,
+        b"run\n",
+    )
+    *killed, files = await fix(
+        client, workers, "real", project, [f"{boundary}:{call[:-1]}1" for call in CALLS]
+    )
     assert killed == [text, tree]
     await files.export(out := workers.folder / "out", git=True)
     assert (git(out, "log", "--format=%s"), git(out, "status", "-s")) == ("fix\nstart\n", "")
 
 
-async def test_a_virtual_fix_killed_at_each_call_ends_as_an_undisturbed_one(client, workers, project):
+async def test_a_virtual_fix_killed_at_each_call_ends_as_an_undisturbed_one(
+    client, workers, project
+):
     *undisturbed, _ = await fix(client, workers, "fake", project, [])
-    *killed, _ = await fix(client, workers, "fake", project, [f"after_effect:{call[:-1]}1" for call in CALLS])
-    assert (killed, b"a + b" in killed[1]["calc.py"], killed[1]["runs"]) == (undisturbed, True, b"run\n")
+    *killed, _ = await fix(
+        client, workers, "fake", project, [f"after_effect:{call[:-1]}1" for call in CALLS]
+    )
+    assert (killed, b"a + b" in killed[1]["calc.py"], killed[1]["runs"]) == (
+        undisturbed,
+        True,
+        b"run\n",
+    )
 
 
 def sleepers(seconds):
@@ -77,7 +102,10 @@ async def test_no_process_outlives_its_worker_or_its_lease(client, workers, bubb
     seconds = random.randrange(10**5, 10**6)
     await (await client.session("shell")).send(f"setsid sleep {seconds} & sleep {seconds}")
     worker = workers.start(
-        "tests.crashes.coding", AGENT="shell", TMPDIR=workers.folder, LEASE=3600 if fault == signal.SIGKILL else 2
+        "tests.crashes.coding",
+        AGENT="shell",
+        TMPDIR=workers.folder,
+        LEASE=3600 if fault == signal.SIGKILL else 2,
     )
     await until(lambda: sleepers(seconds) == 2)
     worker.send_signal(fault)

@@ -53,18 +53,27 @@ async def test_a_paused_worker_writes_nothing_once_it_is_replaced(client, worker
             await asyncio.wait_for(client.world.runs.get(session.id), 1)
             break
         except TimeoutError:
-            # tursodb serves one request at a time, so one that is frozen halfway stalls every client.
+            # tursodb serves one request at a time, so one that is frozen halfway stalls every
+            # client.
             paused.send_signal(signal.SIGCONT)
             await client.world.runs.get(session.id)
     workers.start()
     assert (await turn.result(60)).text == "Goodbye"
-    before = await session.events(), [chunk async for chunk in turn.stream()], await client.world.runs.get(session.id)
+    before = (
+        await session.events(),
+        [chunk async for chunk in turn.stream()],
+        await client.world.runs.get(session.id),
+    )
 
     workers.open_gate("lo")
     paused.send_signal(signal.SIGCONT)
     paused.terminate()
     assert await workers.exit_code(paused) == 0
-    after = await session.events(), [chunk async for chunk in turn.stream()], await client.world.runs.get(session.id)
+    after = (
+        await session.events(),
+        [chunk async for chunk in turn.stream()],
+        await client.world.runs.get(session.id),
+    )
     assert after == before
 
 
@@ -125,7 +134,9 @@ async def test_a_call_that_kills_every_worker_fails_in_the_end(client, workers):
 
 
 async def test_250_runs_survive_their_worker_and_then_their_database(own_postgres, tmp_path):
-    workers = Workers(tmp_path, {"WORKFLOW_TARGET_WORLD": "postgres", "WORKFLOW_POSTGRES_URL": own_postgres.url})
+    workers = Workers(
+        tmp_path, {"WORKFLOW_TARGET_WORLD": "postgres", "WORKFLOW_POSTGRES_URL": own_postgres.url}
+    )
     world = open_world("postgres", url=own_postgres.url, namespace="default")
     try:
         async with Runtime(world=world, worker=False) as client:

@@ -36,11 +36,16 @@ async def test_a_cancel_from_another_process_after_five_chunks(client, workers):
             await session.cancel()
     assert (await failure(turn)).partial == "".join(seen)
     assert len(workers.effects("stopped")) == 1
-    assert [(each.text, each.interrupted) for each in await session.messages()][1] == ("".join(seen), True)
+    assert [(each.text, each.interrupted) for each in await session.messages()][1] == (
+        "".join(seen),
+        True,
+    )
     assert await said(session, "and now?") == "Stopped."
 
 
-async def test_the_turn_completes_when_its_reader_goes_away_and_its_worker_gets_sigterm(client, workers):
+async def test_the_turn_completes_when_its_reader_goes_away_and_its_worker_gets_sigterm(
+    client, workers
+):
     worker = workers.start(LEASE=3600)
     turn = await (await client.session("talker")).send("hi")
     async for _ in turn.stream():

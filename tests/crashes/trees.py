@@ -41,4 +41,6 @@ class Endless:
 if __name__ == "__main__":
     lead = Agent("lead", model=ScriptedModel(then=line), tools=[subtask, work])
     note("worker")
-    asyncio.run(Runtime(lead, Agent("endless", model=Endless()), lease=1, poll=0.05, concurrency=3).serve())
+    asyncio.run(
+        Runtime(lead, Agent("endless", model=Endless()), lease=1, poll=0.05, concurrency=3).serve()
+    )

@@ -6,7 +6,18 @@ import pytest
 from pydantic import BaseModel
 
 from examples.ledger import Deposit, Overdrawn, Posted, Withdraw, account, refund, transfer
-from harness import Agent, Ancestor, CommandFailed, Entity, Refused, UnknownEvent, current_call, event, step, workflow
+from harness import (
+    Agent,
+    Ancestor,
+    CommandFailed,
+    Entity,
+    Refused,
+    UnknownEvent,
+    current_call,
+    event,
+    step,
+    workflow,
+)
 from harness.testing import ScriptedModel, call
 from tests.support.agents import failure
 from tests.support.spies import crash_after, record_calls
@@ -28,7 +39,10 @@ async def test_commands_keys_refusals_and_expected_seqs(runtime, durable_world):
             await ada.execute(Withdraw(10), key="k")
         with pytest.raises(Conflict, match="at seq 3, not 1"):
             await ada.execute(Deposit(1), expected_seq=1)
-        assert (await ada.seq(), [await ada.state(at=at) for at in (0, 1, 2, None)]) == (3, [0, 10, 11, 12])
+        assert (await ada.seq(), [await ada.state(at=at) for at in (0, 1, 2, None)]) == (
+            3,
+            [0, 10, 11, 12],
+        )
         with pytest.raises(NotFound):
             await running.entity(account, "bob", create=False)
 
@@ -66,7 +80,10 @@ def cart(**options):
             raise TooMany(most=5)
         return [Added(item=item) for item in command.items]
 
-    return Entity("cart", **{"initial": Cart(), "events": [Added], "evolve": evolve, "decide": decide, **options})
+    return Entity(
+        "cart",
+        **{"initial": Cart(), "events": [Added], "evolve": evolve, "decide": decide, **options},
+    )
 
 
 async def test_a_fault_in_the_code_fails_one_command_and_changes_nothing(runtime):
@@ -96,7 +113,9 @@ async def test_every_seq_is_found_through_forks(runtime):
         leaf, items = await fork.fork(), [*map(str, range(20)), "x"]
         for seq in range(22):
             assert (await leaf.state(at=seq)).items == items[:seq]
-            assert [each.event.item for each in await leaf.events(after=seq, limit=3)] == items[seq : seq + 3]
+            assert [each.event.item for each in await leaf.events(after=seq, limit=3)] == items[
+                seq : seq + 3
+            ]
         assert await leaf.ancestry() == [Ancestor("fork", 21), Ancestor("root", 20)]
         assert len((await root.state()).items) == 60
         for at in (3, 61):
@@ -119,21 +138,34 @@ async def test_following_gives_old_and_new_events_once(runtime):
 async def test_snapshots_bound_loading_until_the_version_changes(runtime, world):
     def counter(step, version):
         return Entity(
-            "n", initial=0, events=[Posted], evolve=lambda n, _: n + step, decide=lambda *_: Posted(1), version=version
+            "n",
+            initial=0,
+            events=[Posted],
+            evolve=lambda n, _: n + step,
+            decide=lambda *_: Posted(1),
+            version=version,
         )
 
     for entity, total, is_bounded in ((counter(1, 1), 1000, True), (counter(2, 2), 2000, False)):
         async with runtime(entity) as running:
             one = await running.entity(entity, "n")
             for number in range(0, 1000, 50):
-                await asyncio.gather(*(one.execute(None, key=str(number + n)) for n in range(50) if is_bounded))
+                await asyncio.gather(
+                    *(one.execute(None, key=str(number + n)) for n in range(50) if is_bounded)
+                )
             reads = record_calls(world.events, "read")
             assert await one.state() == total
             assert (sum(len(events) for _, events in reads) < 500) == is_bounded
 
 
-async def test_version_one_of_an_event_opens_with_version_two_and_unknown_ones_block(runtime, durable_world):
-    @event("posted", version=2, upcast={1: lambda old: {"amount": old["cents"] / 100, "currency": "EUR"}})
+async def test_version_one_of_an_event_opens_with_version_two_and_unknown_ones_block(
+    runtime, durable_world
+):
+    @event(
+        "posted",
+        version=2,
+        upcast={1: lambda old: {"amount": old["cents"] / 100, "currency": "EUR"}},
+    )
     @dataclass
     class Entry:
         amount: float
@@ -141,7 +173,11 @@ async def test_version_one_of_an_event_opens_with_version_two_and_unknown_ones_b
 
     def version(*events):
         return Entity(
-            "account", initial=0, events=events, evolve=lambda n, e: n + e.amount, decide=lambda *_: Entry(1, "NOK")
+            "account",
+            initial=0,
+            events=events,
+            evolve=lambda n, e: n + e.amount,
+            decide=lambda *_: Entry(1, "NOK"),
         )
 
     async with runtime(account, world=durable_world) as running:
@@ -156,7 +192,11 @@ async def test_version_one_of_an_event_opens_with_version_two_and_unknown_ones_b
     async with runtime(second := version(Entry), world=durable_world) as running:
         ada = await running.entity(second, "ada")
         await ada.execute(None)
-        assert [each.event for each in await ada.events()] == [Entry(2.5, "EUR"), Entry(1, "NOK"), Entry(1, "NOK")]
+        assert [each.event for each in await ada.events()] == [
+            Entry(2.5, "EUR"),
+            Entry(1, "NOK"),
+            Entry(1, "NOK"),
+        ]
     async with runtime(worker=False, world=durable_world) as client:
         with pytest.raises(UnknownEvent, match="Deploy newer code"):
             await (await client.entity(account, "ada")).state()
@@ -164,7 +204,9 @@ async def test_version_one_of_an_event_opens_with_version_two_and_unknown_ones_b
 
 @pytest.mark.parametrize("write", range(1, 17))
 async def test_a_workflow_and_a_tool_post_once_across_a_crash_at_any_write(runtime, world, write):
-    agent = Agent("a", model=ScriptedModel(call("refund", customer="ada", cents=5), "ok"), tools=[refund])
+    agent = Agent(
+        "a", model=ScriptedModel(call("refund", customer="ada", cents=5), "ok"), tools=[refund]
+    )
     definitions = (account, transfer, agent)
     async with runtime(account) as running:
         ada, bob = [await running.entity(account, id) for id in ("ada", "bob")]
@@ -198,7 +240,11 @@ async def test_a_rerun_that_sends_another_command_gets_a_conflict_and_no_second_
 
 async def test_a_state_that_would_change_its_type_gets_no_snapshot(runtime):
     entity = Entity(
-        "n", initial=Counter, events=[Posted], evolve=lambda n, _: n + Counter("a"), decide=lambda *_: Posted(1)
+        "n",
+        initial=Counter,
+        events=[Posted],
+        evolve=lambda n, _: n + Counter("a"),
+        decide=lambda *_: Posted(1),
     )
     async with runtime(entity) as running:
         one = await running.entity(entity, "n")

@@ -11,7 +11,9 @@ from tests.support.waiting import forever, until
 from world import Invalid
 
 
-async def test_a_failing_handler_is_visible_holds_nothing_up_and_catches_up_in_order(runtime, clock):
+async def test_a_failing_handler_is_visible_holds_nothing_up_and_catches_up_in_order(
+    runtime, clock
+):
     seen, is_down = [], True
 
     @projection(account, backoff=200)

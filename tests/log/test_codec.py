@@ -20,7 +20,9 @@ from harness.log.envelope import seal, unseal
 from world import Corrupt
 
 zones = st.none() | st.timezones() | st.just(timezone(timedelta(hours=5, seconds=1), "odd"))
-texts = st.text(st.characters(codec=None, exclude_categories=())) | st.sampled_from(["$tuple", "$list", "\ud800", "\0"])
+texts = st.text(st.characters(codec=None, exclude_categories=())) | st.sampled_from(
+    ["$tuple", "$list", "\ud800", "\0"]
+)
 leaves = st.one_of(
     st.none(),
     st.booleans(),
@@ -37,10 +39,17 @@ leaves = st.one_of(
     st.timedeltas(),
     zones,
 )
-keys = st.recursive(leaves, lambda inner: st.tuples(inner, inner) | st.frozensets(inner, max_size=3), max_leaves=4)
+keys = st.recursive(
+    leaves, lambda inner: st.tuples(inner, inner) | st.frozensets(inner, max_size=3), max_leaves=4
+)
 values = st.recursive(
     keys,
-    lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.sets(keys) | st.dictionaries(keys | texts, inner),
+    lambda inner: (
+        st.lists(inner)
+        | st.lists(inner).map(tuple)
+        | st.sets(keys)
+        | st.dictionaries(keys | texts, inner)
+    ),
     max_leaves=12,
 )
 
@@ -204,7 +213,9 @@ def test_a_secret_is_refused_rather_than_stored_as_stars():
         pack(Login(password="hunter2"))
 
 
-@pytest.mark.parametrize("wrap", [lambda v: [v], lambda v: (v,), lambda v: {1: v}, lambda v: {"k": v}])
+@pytest.mark.parametrize(
+    "wrap", [lambda v: [v], lambda v: (v,), lambda v: {1: v}, lambda v: {"k": v}]
+)
 def test_the_limit_on_depth(wrap):
     value = datetime.now(UTC)
     for _ in range(200):
@@ -221,18 +232,26 @@ def test_the_limit_on_size():
 
 
 def test_digests_ignore_order_and_nothing_else():
-    assert digest(pack({"a": {1: 2, 3: {8, 0}}, "b": 1})) == digest(pack({"b": 1, "a": {3: {0, 8}, 1: 2}}))
-    assert len({digest(pack(value)) for value in (1, 1.0, True, "1", [1], (1,), {1}, [1, 2], [2, 1])}) == 9
+    assert digest(pack({"a": {1: 2, 3: {8, 0}}, "b": 1})) == digest(
+        pack({"b": 1, "a": {3: {0, 8}, 1: 2}})
+    )
+    assert (
+        len({digest(pack(value)) for value in (1, 1.0, True, "1", [1], (1,), {1}, [1, 2], [2, 1])})
+        == 9
+    )
 
 
 def test_the_stored_form_is_fixed():
     record = events.Result("c", pack({"at": (1, b"x")}), at=5)
     assert (
-        encoding.encode(record) == b'\1\0["result",{"at":5,"call":"c","value":{"at":["$tuple",1,["$bytes","eA=="]]}}]'
+        encoding.encode(record)
+        == b'\1\0["result",{"at":5,"call":"c","value":{"at":["$tuple",1,["$bytes","eA=="]]}}]'
     )
 
 
-@pytest.mark.parametrize("payload", [b"", b"\2\0{}", b"\1\1{}", b"\1\0{", b'\1\0["new",{}]', b'\1\0["result",{}]'])
+@pytest.mark.parametrize(
+    "payload", [b"", b"\2\0{}", b"\1\1{}", b"\1\0{", b'\1\0["new",{}]', b'\1\0["result",{}]']
+)
 def test_a_payload_of_another_format_is_refused(payload):
     with pytest.raises(Corrupt):
         encoding.decode(payload)

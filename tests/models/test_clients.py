@@ -68,7 +68,9 @@ async def test_an_anthropic_token_serves_as_a_key(server, models, monkeypatch):
 
 async def test_a_client_that_is_handed_in_does_not_retry_and_stays_open(provider, server):
     server.script(Error(500), "Hello")
-    async with (anthropic.AsyncAnthropic if provider == "anthropic" else openai.AsyncOpenAI)(max_retries=5) as client:
+    async with (anthropic.AsyncAnthropic if provider == "anthropic" else openai.AsyncOpenAI)(
+        max_retries=5
+    ) as client:
         model = CLASSES[provider]("m", client=client)
         assert (await error_of(model)).retryable
         assert len(server.requests) == 1

@@ -5,7 +5,17 @@ import pytest
 from backends import open_world
 from harness import Agent, Image, Runtime, TurnFailed, tool
 from tests.models.test_sessions import reply_to, sent, session_with, status
-from tests.support.model_server import PROVIDERS, Call, Error, Pause, Redacted, Reply, Thinking, Unknown, png
+from tests.support.model_server import (
+    PROVIDERS,
+    Call,
+    Error,
+    Pause,
+    Redacted,
+    Reply,
+    Thinking,
+    Unknown,
+    png,
+)
 
 PHOTO, SCREEN = Image(png(1)), Image(png(2))
 BLOCKS = (Thinking("Private thought"), Thinking(""), Redacted(), Unknown({"type": "novel"}))
@@ -22,11 +32,18 @@ def blocks(request):
     found = []
     for item in request.transcript:
         if request.provider == "anthropic":
-            found += [each for each in item["content"] if each["type"] not in ("text", "tool_use", "tool_result")]
+            found += [
+                each
+                for each in item["content"]
+                if each["type"] not in ("text", "tool_use", "tool_result")
+            ]
         elif request.provider == "openai":
             found += [item] if item["type"] in ("reasoning", "novel") else []
         else:
-            found += [*item.get("reasoning_details", ()), *filter(None, [item.get("extra_content")])]
+            found += [
+                *item.get("reasoning_details", ()),
+                *filter(None, [item.get("extra_content")]),
+            ]
     return found
 
 
@@ -46,8 +63,13 @@ async def think(server, session):
 async def test_an_image_in_and_an_image_from_a_tool(provider, server):
     server.script(Reply(Call("screenshot"), Call("status")), "They differ.")
     async with session_with(f"{provider}/m", tools=[screenshot, status]) as session:
-        assert (await (await session.send("", images=[PHOTO])).result(timeout=30)).text == "They differ."
-    counts = [[sent(request).count(image.base64) for image in (PHOTO, SCREEN)] for request in server.requests]
+        assert (
+            await (await session.send("", images=[PHOTO])).result(timeout=30)
+        ).text == "They differ."
+    counts = [
+        [sent(request).count(image.base64) for image in (PHOTO, SCREEN)]
+        for request in server.requests
+    ]
     assert counts == [[1, 0], [1, 1]]
 
 
@@ -68,7 +90,11 @@ async def test_an_overflow_is_compacted_and_the_turn_completes(provider, server)
         assert [(await reply_to(session, letter * 2000)).text for letter in "abc"] == ["Noted."] * 3
     *_, refused, summary, last = server.requests
     assert server.refusals == [refused.refusal] and is_summary(summary) and summary.cache == (0, 0)
-    assert "They sent letters." in sent(last) and "c" * 2000 in sent(last) and "a" * 2000 not in sent(last)
+    assert (
+        "They sent letters." in sent(last)
+        and "c" * 2000 in sent(last)
+        and "a" * 2000 not in sent(last)
+    )
 
 
 async def test_an_overflow_with_nothing_to_compact_fails_the_turn_only(provider, server):
@@ -83,13 +109,20 @@ async def test_an_overflow_with_nothing_to_compact_fails_the_turn_only(provider,
 async def test_blocks_survive_a_restart_and_a_fork(provider, server, tmp_path):
     server.then = "Fine."
     agent = Agent("ops", model=f"{provider}/m", tools=[status])
-    async with Runtime(agent, world=open_world("local", data_dir=tmp_path / "world"), poll=0.02, grace=0) as runtime:
+    async with Runtime(
+        agent, world=open_world("local", data_dir=tmp_path / "world"), poll=0.02, grace=0
+    ) as runtime:
         made = await think(server, await runtime.session(agent, id="s"))
-    async with Runtime(agent, world=open_world("local", data_dir=tmp_path / "world"), poll=0.02, grace=0) as runtime:
+    async with Runtime(
+        agent, world=open_world("local", data_dir=tmp_path / "world"), poll=0.02, grace=0
+    ) as runtime:
         session = await runtime.session(agent, id="s")
         await reply_to(session, "Again")
         await reply_to(await session.fork(), "And here")
-    assert [blocks(request) for request in server.requests[2:]] == [made, made] and server.refusals == []
+    assert [blocks(request) for request in server.requests[2:]] == [
+        made,
+        made,
+    ] and server.refusals == []
 
 
 async def test_a_fork_to_another_model_leaves_them_out_and_a_fork_back_has_them(provider, server):
@@ -101,7 +134,10 @@ async def test_a_fork_to_another_model_leaves_them_out_and_a_fork_back_has_them(
         for other in others:
             await reply_to(session := await session.fork(agent=other), "And you?")
             request = server.requests[-1]
-            assert (request.provider, blocks(request)) == (other.name, []) and "all is live" in sent(request)
+            assert (request.provider, blocks(request)) == (
+                other.name,
+                [],
+            ) and "all is live" in sent(request)
         await reply_to(await session.fork(agent=agent), "Back")
     assert blocks(server.requests[-1]) == made and server.refusals == []
 
@@ -113,12 +149,20 @@ async def test_compact_leaves_them_out_and_later_ones_are_kept(provider, server)
         await session.compact(timeout=30)
         await think(server, session)
     summary, after = server.requests[2:4]
-    assert "all is live" in sent(summary) and not any(word in sent(summary) for word in ("Private", "novel"))
-    assert "It was live." in sent(after) and blocks(summary) == blocks(after) == [] and server.refusals == []
+    assert "all is live" in sent(summary) and not any(
+        word in sent(summary) for word in ("Private", "novel")
+    )
+    assert (
+        "It was live." in sent(after)
+        and blocks(summary) == blocks(after) == []
+        and server.refusals == []
+    )
 
 
 async def test_messages_that_a_compaction_keeps_retain_theirs(provider, server):
-    server.script("Noted.", Reply(*BLOCKS, Call("status")), Error(413), "They sent letters.", "Live.", "Fine.")
+    server.script(
+        "Noted.", Reply(*BLOCKS, Call("status")), Error(413), "They sent letters.", "Live.", "Fine."
+    )
     async with session_with(f"{provider}/m") as session:
         await reply_to(session, "a" * 8000)
         assert (await reply_to(session, "Is it live?")).text == "Live."

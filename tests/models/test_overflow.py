@@ -12,7 +12,8 @@ OVERFLOWS = [
     "Input is too long for requested model.",
     "Your input exceeds the context window of this model.",
     "Input tokens exceed the configured limit of 272000 tokens.",
-    "This endpoint's maximum context length is 8192 tokens. However, you requested about 9000 tokens",
+    "This endpoint's maximum context length is 8192 tokens. However, you requested about 9000 "
+    "tokens",
     "The input token count (1196265) exceeds the maximum number of tokens allowed (1048575)",
     "This model's maximum prompt length is 131072 but the request contains 537812 tokens",
     "Please reduce the length of the messages or completion.",
@@ -27,7 +28,9 @@ OVERFLOWS = [
 
 @pytest.mark.parametrize("status", [400, 422, 500, None])
 def test_the_wordings_of_an_overflow(status):
-    errors = [{"message": message} for message in OVERFLOWS] + [{"message": "No.", "code": "context_length_exceeded"}]
+    errors = [{"message": message} for message in OVERFLOWS] + [
+        {"message": "No.", "code": "context_length_exceeded"}
+    ]
     errors.append({"message": "Provider returned error", "metadata": {"raw": OVERFLOWS[0]}})
     for body in errors:
         error = failure({"error": body}, status, {}, ["max_tokens"])
@@ -47,7 +50,9 @@ def test_the_wordings_of_an_overflow(status):
     ],
 )
 def test_other_errors_are_no_overflow(status, message):
-    assert not failure({"error": {"message": message}}, status, {}, ["max_tokens", "tools"]).too_long
+    assert not failure(
+        {"error": {"message": message}}, status, {}, ["max_tokens", "tools"]
+    ).too_long
 
 
 @pytest.mark.parametrize(
@@ -65,7 +70,11 @@ def test_an_image_for_a_model_that_takes_none_is_taken_back(status, message):
 
 
 async def test_as_a_status_from_a_proxy_and_in_mid_stream(model, server):
-    lines = [Error(413, "Request exceeds the maximum size"), Error(413, body=b"<h1>nginx</h1>"), Error(413, body=b"")]
+    lines = [
+        Error(413, "Request exceeds the maximum size"),
+        Error(413, body=b"<h1>nginx</h1>"),
+        Error(413, body=b""),
+    ]
     for line in [*lines, Reply("Hel", Error(400, OVERFLOWS[0]))]:
         server.script(line)
         assert (await error_of(model)).too_long, line
@@ -75,8 +84,14 @@ async def test_as_a_status_from_a_proxy_and_in_mid_stream(model, server):
 
 async def test_a_stream_that_ends_with_the_context_full(model, provider, server):
     ends = {
-        "anthropic": {"type": "message_delta", "delta": {"stop_reason": "model_context_window_exceeded"}},
-        "openai": {"type": "response.failed", "response": {"error": {"code": "context_length_exceeded"}}},
+        "anthropic": {
+            "type": "message_delta",
+            "delta": {"stop_reason": "model_context_window_exceeded"},
+        },
+        "openai": {
+            "type": "response.failed",
+            "response": {"error": {"code": "context_length_exceeded"}},
+        },
         "openai-chat": {"choices": [{"delta": {}, "finish_reason": "model_length"}]},
     }
     last = [Raw({"type": "message_stop"})] if provider == "anthropic" else []
@@ -86,5 +101,9 @@ async def test_a_stream_that_ends_with_the_context_full(model, provider, server)
 
 async def test_an_overflow_that_mentions_reasoning_does_not_cost_the_blocks(models, server):
     model = models.get("openai-chat/m")
-    server.script(Reply(Thinking("Hm."), "One"), Error(400, f"{OVERFLOWS[5]}, 500 of them for reasoning."), "Two")
+    server.script(
+        Reply(Thinking("Hm."), "One"),
+        Error(400, f"{OVERFLOWS[5]}, 500 of them for reasoning."),
+        "Two",
+    )
     assert (await error_of(model, user("Hi"), said(await ask(model)), user("More"))).too_long

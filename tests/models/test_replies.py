@@ -12,7 +12,9 @@ from tests.support.model_server import Call, Cut, Pause, Raw, Reply, Thinking, T
 
 async def test_text_calls_and_usage(model, server):
     calls = Call("look", {"what": "süß 🎉"}, id="a"), Call("look", id="b")
-    server.script(Reply(Thinking("Not shown."), "Let me see.", *calls, tokens=Tokens(100, 7, 60, 30)))
+    server.script(
+        Reply(Thinking("Not shown."), "Let me see.", *calls, tokens=Tokens(100, 7, 60, 30))
+    )
     pieces = []
     response = await ask(model, on_text=pieces.append, instructions="Be brief.")
     assert pieces == ["Let", " me", " see."]
@@ -49,7 +51,11 @@ async def test_a_refused_reply_calls_nothing(model, server):
 
 async def test_settings_pass_through(model, server):
     server.script("Hello")
-    extras = {"extra_headers": {"x-team": "ops"}, "extra_query": {"v": "1"}, "extra_body": {"service_tier": "auto"}}
+    extras = {
+        "extra_headers": {"x-team": "ops"},
+        "extra_query": {"v": "1"},
+        "extra_body": {"service_tier": "auto"},
+    }
     await ask(model, metadata={"user_id": "u"}, stream=False, **extras)
     [request] = server.requests
     assert (request.body["metadata"], request.body["service_tier"]) == ({"user_id": "u"}, "auto")
@@ -121,7 +127,8 @@ ONE, TWO = '{"what": "1"}', '{"what": "2"}'
             fragment(None, TWO, index=1),
             fragment("", ONE, index=0),
         ],
-        [fragment("look", text, index=0, id="a") for text in (ONE[:4], ONE[4:])] + [fragment("look", TWO, index=1)],
+        [fragment("look", text, index=0, id="a") for text in (ONE[:4], ONE[4:])]
+        + [fragment("look", TWO, index=1)],
     ],
     ids=["no index", "one index", "no ids", "objects", "interleaved", "repeated name"],
 )
@@ -133,7 +140,9 @@ async def test_how_compatible_servers_stream_calls(models, server, fragments):
 
 async def test_a_chat_calls_own_id_and_signature_go_back_to_its_model_only(models, server):
     id, signed = "functions.look:0/" + "s" * 50, {"google": {"thought_signature": "abc"}}
-    server.script(Reply(Call("look", id=id), fragment(index=0, extra_content=signed)), "Done", "Done")
+    server.script(
+        Reply(Call("look", id=id), fragment(index=0, extra_content=signed)), "Done", "Done"
+    )
     messages = [user("Hi"), *answered(*(await ask(models.get("openai-chat/m"))).parts)]
     await ask(models.get("openai-chat/m"), *messages)
     await ask(models.get("openai-chat/other"), *messages)
@@ -148,7 +157,11 @@ async def test_a_chat_reply_that_came_whole_survives_a_cut(models, server):
 
 
 async def test_a_refusal_in_words_is_the_text(models, server):
-    item = {"type": "message", "role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
+    item = {
+        "type": "message",
+        "role": "assistant",
+        "content": [{"type": "refusal", "refusal": "No."}],
+    }
     done = Raw({"type": "response.output_item.done", "output_index": 0, "item": item})
     server.script(Reply(chunk(refusal="No.")), Reply(done))
     for name in ("openai-chat/m", "openai/m"):
@@ -159,15 +172,23 @@ async def test_a_refusal_in_words_is_the_text(models, server):
 async def test_anthropic_blocks_that_stream_are_put_together(models, server):
     def block(index, start, *deltas):
         yield Raw({"type": "content_block_start", "index": index, "content_block": start})
-        yield from (Raw({"type": "content_block_delta", "index": index, "delta": delta}) for delta in deltas)
+        yield from (
+            Raw({"type": "content_block_delta", "index": index, "delta": delta}) for delta in deltas
+        )
 
-    search = server.make("m", {"type": "server_tool_use", "id": "srvtoolu_1", "name": "s", "input": {"what": "1"}})
+    search = server.make(
+        "m", {"type": "server_tool_use", "id": "srvtoolu_1", "name": "s", "input": {"what": "1"}}
+    )
     novel = server.make("m", {"type": "novel", "content": "ab", "extra": None})
     pieces = [{"type": "input_json_delta", "partial_json": text} for text in (ONE[:4], ONE[4:])]
     cited = {"type": "citations_delta", "citation": {"url": "u"}}
     reply = Reply(
         *block(0, {**search, "input": {}}, *pieces),
-        *block(1, {**novel, "content": None}, *({"type": "novel_delta", "content": text} for text in "ab")),
+        *block(
+            1,
+            {**novel, "content": None},
+            *({"type": "novel_delta", "content": text} for text in "ab"),
+        ),
         *block(2, {"type": "text", "text": ""}, cited, {"type": "text_delta", "text": "So."}),
     )
     server.script(reply, "Done")

@@ -1,4 +1,6 @@
-"""The stand-in server: it is strict, it agrees with the SDKs' types, and other processes can use it."""
+"""The stand-in server: it is strict, it agrees with the SDKs' types, and other processes can use
+it.
+"""
 
 import copy
 import http.client
@@ -13,9 +15,22 @@ from openai.types.responses import ResponseStreamEvent, response_create_params
 from pydantic import TypeAdapter
 
 from tests.models.conversation import answered, ask, user
-from tests.support.model_server import KEY, Call, Redacted, Reply, Thinking, chat_api, messages_api, responses_api
+from tests.support.model_server import (
+    KEY,
+    Call,
+    Redacted,
+    Reply,
+    Thinking,
+    chat_api,
+    messages_api,
+    responses_api,
+)
 
-PATHS = {"anthropic": "/v1/messages", "openai": "/v1/responses", "openai-chat": "/v1/chat/completions"}
+PATHS = {
+    "anthropic": "/v1/messages",
+    "openai": "/v1/responses",
+    "openai-chat": "/v1/chat/completions",
+}
 REPLY = Reply(Thinking("Hm"), Redacted(), "So", Call("look", {"what": "x"}, id="ID"))
 
 
@@ -34,10 +49,22 @@ async def test_it_refuses_what_the_real_apis_refuse(model, provider, server):
     await ask(model, user("Hi"), *answered(*(await ask(model)).parts))
     body = server.requests[1].body
     valid, unanswered = json.dumps(body), copy.deepcopy(body)
-    unanswered["input" if provider == "openai" else "messages"][-1] = {"role": "user", "content": "Hi"}
-    edits = [('"Hi"', '" "'), ('"Hi"', '"\\ud800"'), ('"ID"', '""'), ('"found"', '""'), ('"Hm"', '"Edited"')]
+    unanswered["input" if provider == "openai" else "messages"][-1] = {
+        "role": "user",
+        "content": "Hi",
+    }
+    edits = [
+        ('"Hi"', '" "'),
+        ('"Hi"', '"\\ud800"'),
+        ('"ID"', '""'),
+        ('"found"', '""'),
+        ('"Hm"', '"Edited"'),
+    ]
     edits += [('"ID"', f'"{"." * 65}"'), ('"look"', '"a.b"'), ('"model": "m"', '"model": "other"')]
-    broken = [valid.replace(*edit) for edit in edits] + [json.dumps(unanswered), json.dumps({**body, "novel": 1})]
+    broken = [valid.replace(*edit) for edit in edits] + [
+        json.dumps(unanswered),
+        json.dumps({**body, "novel": 1}),
+    ]
     assert post(server, provider, valid)[0] == 200
     assert [post(server, provider, payload)[0] for payload in broken] == [400] * len(broken)
 
@@ -58,11 +85,16 @@ def test_its_events_fit_the_sdks_types(provider, server):
         "stream": True,
         "input" if provider == "openai" else "messages": [{"role": "user", "content": "Hi"}],
     }
-    body |= {"anthropic": {"max_tokens": 9}, "openai-chat": {"stream_options": {"include_usage": True}}}.get(
-        provider, {}
-    )
+    body |= {
+        "anthropic": {"max_tokens": 9},
+        "openai-chat": {"stream_options": {"include_usage": True}},
+    }.get(provider, {})
     lines = post(server, provider, json.dumps(body))[1].splitlines()
-    events = [json.loads(line[6:]) for line in lines if line.startswith("data: {") and '"ping"' not in line]
+    events = [
+        json.loads(line[6:])
+        for line in lines
+        if line.startswith("data: {") and '"ping"' not in line
+    ]
     assert len(events) > 5
     for event in events:
         assert TypeAdapter(type_of(provider, event)).validate_python(event).to_dict() == event
@@ -72,9 +104,15 @@ def type_of(provider, event):
     """One member of the union, since building a validator for all of it takes seconds."""
     if provider == "openai-chat":
         return ChatCompletionChunk
-    union = typing.get_args(RawMessageStreamEvent if provider == "anthropic" else ResponseStreamEvent)[0]
+    union = typing.get_args(
+        RawMessageStreamEvent if provider == "anthropic" else ResponseStreamEvent
+    )[0]
     members = typing.get_args(union)
-    return next(each for each in members if event["type"] in typing.get_args(each.model_fields["type"].annotation))
+    return next(
+        each
+        for each in members
+        if event["type"] in typing.get_args(each.model_fields["type"].annotation)
+    )
 
 
 WORKER = """
@@ -96,6 +134,8 @@ def test_another_process_finds_it_through_the_environment(server, tmp_path, monk
     monkeypatch.setenv("OPENAI_ORG_ID", "inherited")
     server.script("Hello")
     command = [sys.executable, "-W", "error", "-c", WORKER]
-    done = subprocess.run(command, env=server.environment(tmp_path), cwd=tmp_path, capture_output=True, timeout=120)
+    done = subprocess.run(
+        command, env=server.environment(tmp_path), cwd=tmp_path, capture_output=True, timeout=120
+    )
     assert (done.stdout, done.stderr) == (b"Hello\n", b"")
     assert "openai-organization" not in server.requests[0].headers

@@ -8,7 +8,17 @@ import pytest
 
 from backends import open_world
 from harness import Agent, Runtime, TurnFailed, Usage, tool
-from tests.support.model_server import PROVIDERS, Call, Cut, Error, Pause, Reply, Thinking, Tokens, by_position
+from tests.support.model_server import (
+    PROVIDERS,
+    Call,
+    Cut,
+    Error,
+    Pause,
+    Reply,
+    Thinking,
+    Tokens,
+    by_position,
+)
 from world import Invalid
 
 
@@ -40,7 +50,9 @@ async def test_a_tool_round_trip(provider, server):
     async with session_with(f"{provider}/m") as session:
         reply = await reply_to(session, "Are they live?")
     assert (reply.text, reply.usage, reply.stop) == ("Both are live.", Usage(50, 7, 15, 15), "end")
-    assert all(text in sent(server.requests[1]) for text in ("d-1 is live", "d-2 is live", "Both, then."))
+    assert all(
+        text in sent(server.requests[1]) for text in ("d-1 is live", "d-2 is live", "Both, then.")
+    )
     assert server.refusals == []
 
 
@@ -55,12 +67,20 @@ async def test_text_arrives_while_the_model_is_still_writing(provider, server):
 
 
 async def test_failures_are_retried_with_back_off_and_retry_after(provider, server):
-    server.script(Error(500), Reply("Hel", Cut()), Error(529), Error(429, headers={"retry-after": "0.3"}), "Hello")
+    server.script(
+        Error(500),
+        Reply("Hel", Cut()),
+        Error(529),
+        Error(429, headers={"retry-after": "0.3"}),
+        "Hello",
+    )
     async with session_with(f"{provider}/m", model_backoff=0.02) as session:
         assert (await reply_to(session, "Hi")).text == "Hello"
     waits = [later.at - earlier.at for earlier, later in pairwise(server.requests)]
     # The engine's clock counts whole milliseconds.
-    assert all(wait >= least - 0.002 for wait, least in zip(waits, (0.02, 0.04, 0.08, 0.3), strict=True)), waits
+    assert all(
+        wait >= least - 0.002 for wait, least in zip(waits, (0.02, 0.04, 0.08, 0.3), strict=True)
+    ), waits
 
 
 async def test_retries_run_out(provider, server):
@@ -104,11 +124,16 @@ async def test_switching_provider_mid_session(server):
     order = [*PROVIDERS, *PROVIDERS]
     async with session_with(lambda context: f"{current}/m") as session:
         for number, current in enumerate(order):
-            server.script(Reply(Thinking(f"Thought of {current}."), Call("status", id="same")), f"Reply {number}")
+            server.script(
+                Reply(Thinking(f"Thought of {current}."), Call("status", id="same")),
+                f"Reply {number}",
+            )
             assert (await reply_to(session, "Hi")).text == f"Reply {number}"
             request = server.requests[-1]
             assert request.provider == current and sent(request).count("all is live") == number + 1
-            assert [each for each in PROVIDERS if f"Thought of {each}." in sent(request)] == [current]
+            assert [each for each in PROVIDERS if f"Thought of {each}." in sent(request)] == [
+                current
+            ]
     assert server.refusals == []
 
 
@@ -118,7 +143,10 @@ async def test_new_instructions_do_not_block_a_session_with_signed_thinking(serv
     async with session_with("anthropic/m", instructions=lambda context: instructions) as session:
         await reply_to(session, "One")
         instructions = "Be kind."
-        assert [(await reply_to(session, text)).text for text in ("Two", "Three")] == ["Hello", "Hello"]
+        assert [(await reply_to(session, text)).text for text in ("Two", "Three")] == [
+            "Hello",
+            "Hello",
+        ]
     [refusal] = server.refusals
     assert "bound to a different conversation" in refusal
 

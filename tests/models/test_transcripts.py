@@ -14,22 +14,52 @@ def look(id="a", arguments="{}"):
     return ToolCall(id, "look", arguments)
 
 
-NOT_OBJECTS = ['{"what": "cut of', "[1]", "null", "", '{"n": NaN}', '{"n": 1e999}', '{"s": "\\ud800"}', '{"s": "\0"}']
+NOT_OBJECTS = [
+    '{"what": "cut of',
+    "[1]",
+    "null",
+    "",
+    '{"n": NaN}',
+    '{"n": 1e999}',
+    '{"s": "\\ud800"}',
+    '{"s": "\0"}',
+]
 AWKWARD = {
     "adjacent users": ([user("Second"), user("Third")], ["Second", "Third"]),
     "user after results": ([*answered(look()), user("Second")], ["found", "Second"]),
-    "empty assistants": ([assistant(), user("Second"), assistant("", " \n"), user("Third")], ["Second", "Third"]),
+    "empty assistants": (
+        [assistant(), user("Second"), assistant("", " \n"), user("Third")],
+        ["Second", "Third"],
+    ),
     "empty after results": ([*answered(look()), assistant(), user("Second")], ["found", "Second"]),
     "blank text": ([*answered(" ", look(), ""), assistant("Done"), user(" ")], ["Done"]),
-    "foreign blocks only": ([assistant(Opaque("other/m", {"type": "thinking"})), user("Second")], ["Second"]),
-    "empty results": ([*answered(look(), content=""), *answered(look("b"), content="\n")], ["(no output)"]),
-    "arguments": (answered(*(look(f"c{n}", text) for n, text in enumerate(NOT_OBJECTS))), ["cut of"]),
+    "foreign blocks only": (
+        [assistant(Opaque("other/m", {"type": "thinking"})), user("Second")],
+        ["Second"],
+    ),
+    "empty results": (
+        [*answered(look(), content=""), *answered(look("b"), content="\n")],
+        ["(no output)"],
+    ),
+    "arguments": (
+        answered(*(look(f"c{n}", text) for n, text in enumerate(NOT_OBJECTS))),
+        ["cut of"],
+    ),
     "deep arguments": (answered(look("a", '{"a":' * 900 + "1" + "}" * 900)), ["invalid_arguments"]),
     "missing ids": ([*answered(look(""), look("")), *answered(look(""))], ["found"]),
     "repeated ids": ([*answered(look(), look()), *answered(look())], ["found"]),
-    "foreign ids": (answered(look("functions.look:0"), look("x" * 80), look("x" * 81), look("\ud800")), ["found"]),
-    "invented names": (answered(ToolCall("a", "multi.parallel", "{}"), ToolCall("b", "", "{}")), ["multi_parallel"]),
-    "bad characters": ([*answered("a\ud800b", look(), content="c\0d"), user("\ud83c\udf89")], ["a�b", "c�d", "🎉"]),
+    "foreign ids": (
+        answered(look("functions.look:0"), look("x" * 80), look("x" * 81), look("\ud800")),
+        ["found"],
+    ),
+    "invented names": (
+        answered(ToolCall("a", "multi.parallel", "{}"), ToolCall("b", "", "{}")),
+        ["multi_parallel"],
+    ),
+    "bad characters": (
+        [*answered("a\ud800b", look(), content="c\0d"), user("\ud83c\udf89")],
+        ["a�b", "c�d", "🎉"],
+    ),
 }
 
 
@@ -45,7 +75,9 @@ async def test_awkward_transcripts_are_accepted_with_nothing_lost(model, server)
 async def test_awkward_instructions_and_descriptions(model, server):
     server.then = "Fine."
     for instructions in (" \n", "a\0\udc00"):
-        await ask(model, instructions=instructions, tools=[ToolSpec("look", "\ud800", {"type": "object"})])
+        await ask(
+            model, instructions=instructions, tools=[ToolSpec("look", "\ud800", {"type": "object"})]
+        )
     assert "a��" in json.dumps(server.requests[1].body, ensure_ascii=False)
 
 
@@ -67,7 +99,14 @@ async def test_made_up_ids_pair_results_by_position_and_never_change(models, ser
     assert server.requests[1].transcript[: len(before)] == before
 
 
-THOUGHTFUL = Reply(Thinking("I should look."), Thinking(""), Redacted(), Unknown({"type": "novel"}), "So", Call("look"))
+THOUGHTFUL = Reply(
+    Thinking("I should look."),
+    Thinking(""),
+    Redacted(),
+    Unknown({"type": "novel"}),
+    "So",
+    Call("look"),
+)
 
 
 async def test_opaque_blocks_go_back_intact_and_in_order(model, provider, server):
@@ -80,11 +119,22 @@ async def test_opaque_blocks_go_back_intact_and_in_order(model, provider, server
         assert [block["type"] for block in sent[1]["content"]] == kinds
         assert sent[1]["content"][-1]["caller"] == {"type": "direct"}
     elif provider == "openai":
-        assert [item["type"] for item in sent[1:-1]] == ["reasoning"] * 3 + ["novel", "message", "function_call"]
+        assert [item["type"] for item in sent[1:-1]] == ["reasoning"] * 3 + [
+            "novel",
+            "message",
+            "function_call",
+        ]
         assert sent[5]["phase"] == "commentary"
     else:
-        assert [detail.get("text") for detail in sent[1]["reasoning_details"]] == ["I should look.", "", None]
-        assert (sent[1]["reasoning_content"], sent[1]["extra_content"]) == ("I should look.", {"type": "novel"})
+        assert [detail.get("text") for detail in sent[1]["reasoning_details"]] == [
+            "I should look.",
+            "",
+            None,
+        ]
+        assert (sent[1]["reasoning_content"], sent[1]["extra_content"]) == (
+            "I should look.",
+            {"type": "novel"},
+        )
 
 
 async def test_no_other_model_is_sent_them(model, models, server):
@@ -114,7 +164,9 @@ async def test_reasoning_that_was_not_encrypted_is_left_out(models, server):
 
 
 async def test_blocks_that_are_refused_are_left_out_from_then_on(model, server):
-    server.script(Reply(Thinking("Old thought"), "One"), Reply(Thinking("New thought"), "Two"), "Three")
+    server.script(
+        Reply(Thinking("Old thought"), "One"), Reply(Thinking("New thought"), "Two"), "Three"
+    )
     messages = [user("Hi"), said(await ask(model)), user("More")]
     server.account = "second"
     messages += [said(await ask(model, *messages)), user("And more")]
@@ -130,7 +182,9 @@ async def test_other_errors_leave_the_blocks_alone(model, server):
     assert len(server.requests) == 2
 
 
-@pytest.mark.parametrize("cut", [[assistant("Half a ")], [assistant()], answered("Half a ", look())])
+@pytest.mark.parametrize(
+    "cut", [[assistant("Half a ")], [assistant()], answered("Half a ", look())]
+)
 async def test_the_model_is_told_once_that_it_was_interrupted(model, server, cut):
     server.then = "Fine."
     summary = Message("user", (Text("So far"),), summarises=3)

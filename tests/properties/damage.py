@@ -8,11 +8,32 @@ from hypothesis import strategies as st
 
 def seeded(examples):
     return settings(
-        max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+        max_examples=examples,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
     )
 
 
-ODD = [None, True, 0, -1, 2**62, 1.5, "", "x", "$", [], ["x"], [[]], {}, {"x": 1}, ["$int", "z"], ["$tuple"]]
+ODD = [
+    None,
+    True,
+    0,
+    -1,
+    2**62,
+    1.5,
+    "",
+    "x",
+    "$",
+    [],
+    ["x"],
+    [[]],
+    {},
+    {"x": 1},
+    ["$int", "z"],
+    ["$tuple"],
+]
 odd_values = st.sampled_from(ODD).map(copy.deepcopy)
 
 
@@ -37,8 +58,18 @@ def damaged_bytes(draw, data):
 
 
 def paths(node):
-    children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
-    return [path for key, child in children for path in [(key,), *((key, *rest) for rest in paths(child))]]
+    children = (
+        node.items()
+        if isinstance(node, dict)
+        else enumerate(node)
+        if isinstance(node, list)
+        else ()
+    )
+    return [
+        path
+        for key, child in children
+        for path in [(key,), *((key, *rest) for rest in paths(child))]
+    ]
 
 
 def with_change(tree, path, *value):

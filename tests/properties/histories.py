@@ -61,7 +61,9 @@ class History:
                 session = await self._act(session, action, detail)
                 await self.lab.settle()
             self.run = await runtime.world.runs.get(session.id)
-            return (await read_tail(runtime.world, self.run, self.run.last_seq, lambda snapshot: None)).records
+            return (
+                await read_tail(runtime.world, self.run, self.run.last_seq, lambda snapshot: None)
+            ).records
 
     def _burn(self, boundary, name):
         self._fuse -= 1

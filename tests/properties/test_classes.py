@@ -63,12 +63,15 @@ KINDS = [
     "@dataclass(frozen=True, slots=True)\nclass {name}:\n    x: {hint}",
     "@dataclass\nclass {name}:\n    x: {hint}\n    seen: list = field(default_factory=list)\n"
     "    def __post_init__(self):\n        self.seen.append(1)\n        self.made = uuid.uuid4()",
-    "@checked_dataclass\nclass {name}:\n    x: {hint}\n    id: uuid.UUID = Field(default_factory=uuid.uuid4)",
+    "@checked_dataclass\nclass {name}:\n    x: {hint}\n    id: uuid.UUID = "
+    "Field(default_factory=uuid.uuid4)",
     "class {name}(NamedTuple):\n    x: {hint}",
-    "class {name}(BaseModel):\n    x: {hint}\n    id: uuid.UUID = Field(default_factory=uuid.uuid4)\n"
-    "    _drawn: uuid.UUID = PrivateAttr(default_factory=uuid.uuid4)",
-    "class {name}(BaseModel):\n    x: {hint}\n    total: int = 100\n    @model_validator(mode='after')\n"
-    "    def add_fee(self):\n        self.total += 5\n        return self",
+    "class {name}(BaseModel):\n    x: {hint}\n    id: uuid.UUID = "
+    "Field(default_factory=uuid.uuid4)\n    _drawn: uuid.UUID = "
+    "PrivateAttr(default_factory=uuid.uuid4)",
+    "class {name}(BaseModel):\n    x: {hint}\n    total: int = 100\n    "
+    "@model_validator(mode='after')\n    def add_fee(self):\n        self.total += 5\n        "
+    "return self",
     "class {name}(dict):\n    pass",
 ]
 
@@ -159,7 +162,9 @@ class Program:
                 hint, more = self._pair(1)
                 sources.append(f"class Sub{name}({name}):\n    y: {hint.replace('@', '')}")
                 self._classes.append((f"@{name}", f"@Sub{name}(x={value}, y={more})"))
-        self._classes = [(hint.replace("@", prefix), made.replace("@", prefix)) for hint, made in self._classes]
+        self._classes = [
+            (hint.replace("@", prefix), made.replace("@", prefix)) for hint, made in self._classes
+        ]
         return "\n".join(sources)
 
     def _pair(self, depth):
@@ -168,7 +173,9 @@ class Program:
         for _ in range(self._random.randint(0, depth)):
             # Pydantic would copy the inner object into the parameter's class.
             choices = [each for each in CONTAINERS if "Box" not in each[0] or depth > 1]
-            outer, wrapped = self._random.choice(choices[: -1 if depth == 1 or "Box" in hint else None])
+            outer, wrapped = self._random.choice(
+                choices[: -1 if depth == 1 or "Box" in hint else None]
+            )
             hint, value = outer.format(hint), wrapped.format(hint, value)
         return hint, value
 

@@ -60,7 +60,10 @@ def test_at_every_prefix_a_snapshot_is_exact_and_the_transcript_valid(actions):
 
 async def test_a_log_with_any_one_event_missing_or_odd_folds_or_is_corrupt():
     records, refused = await History().play(EVERYTHING), 0
-    firsts = {(record.type, getattr(record, "call", "")[:4]): index for index, record in enumerate(records)}
+    firsts = {
+        (record.type, getattr(record, "call", "")[:4]): index
+        for index, record in enumerate(records)
+    }
     variants = [(index, []) for index in range(len(records))]
     for index in firsts.values():
         for body in all_changes(unseal(encode(records[index]))):
@@ -77,5 +80,12 @@ async def test_a_log_with_any_one_event_missing_or_odd_folds_or_is_corrupt():
 
 
 def test_a_snapshot_that_cannot_be_read_is_passed_over():
-    for state in (None, 5, {}, ["$int", "z"], ["$object", "SessionState", "messages"], ["$object", "Other"]):
+    for state in (
+        None,
+        5,
+        {},
+        ["$int", "z"],
+        ["$object", "SessionState", "messages"],
+        ["$object", "Other"],
+    ):
         assert SESSION.restore(Snapshot(SESSION.version, "", None, state)) is None

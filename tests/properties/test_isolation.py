@@ -35,7 +35,9 @@ async def owner() -> str:
 
 async def append(world, id, payload):
     claim = await until(lambda: world.queue.claim_run(id, 10_000))
-    await world.events.append(Batch(claim.lease, claim.run.last_seq, [payload], release=Release(0, 0)))
+    await world.events.append(
+        Batch(claim.lease, claim.run.last_seq, [payload], release=Release(0, 0))
+    )
 
 
 async def asking(runtime, id):
@@ -60,7 +62,10 @@ async def test_a_damaged_event(runtime, world, damage, caplog):
         for read in (hurt.messages, hurt.approvals, hurt.usage):
             with pytest.raises(Corrupt, match="'hurt'"):
                 await read()
-        assert {run.id: run.status for run in await first.list()} == {"hurt": "blocked", "well": "waiting"}
+        assert {run.id: run.status for run in await first.list()} == {
+            "hurt": "blocked",
+            "well": "waiting",
+        }
         assert {request.session_id for request in await first.approvals()} == {"well"}
         assert "Not listed" in caplog.text
         assert [run.id async for run, reason in check_runs(first._host) if reason] == ["hurt"]
@@ -73,7 +78,9 @@ async def test_a_damaged_event(runtime, world, damage, caplog):
 async def test_a_damaged_message(runtime, world, damage):
     async with runtime(clerk, concurrency=1) as first:
         hurt = await first.session(clerk, id="hurt")
-        await world.queue.send((await world.runs.get("hurt")).uid, NewMessage("k", "d", DAMAGE[damage]))
+        await world.queue.send(
+            (await world.runs.get("hurt")).uid, NewMessage("k", "d", DAMAGE[damage])
+        )
         await reaches(hurt, "blocked")
         await finish(*await asking(first, "well"))
 
@@ -117,7 +124,9 @@ async def test_a_damaged_local_file(tmp_path, damage):
     if damage == "missing":
         path.unlink()
     else:
-        path.write_bytes(path.read_bytes().replace(b"waiter", b"walter") if damage == "garbled" else b"")
+        path.write_bytes(
+            path.read_bytes().replace(b"waiter", b"walter") if damage == "garbled" else b""
+        )
     async with runtime(concurrency=1) as worker:
         assert await (await worker.run("well")).result(30) == "well"
         assert [run.id for run in await worker.list()] == ["well"]

@@ -23,7 +23,9 @@ from world import Batch, Corrupt, NewMessage, NewRun, Parent, Release, RunQuery,
 
 async def fill(world, id, parent=None, size=20):
     """A run whose last commit adds the message `last`, and nothing else."""
-    new = NewRun(id, "job", "waiting", {"a": "b"}, NewMessage("first", "d1", b"read"), parent, 60_000)
+    new = NewRun(
+        id, "job", "waiting", {"a": "b"}, NewMessage("first", "d1", b"read"), parent, 60_000
+    )
     lease = (await world.runs.create(new)).lease
     await world.streams.append(lease, "out", 0, [b"\0chunk", b""])
     for after in range(3):
@@ -36,10 +38,18 @@ async def fill(world, id, parent=None, size=20):
 async def contents(world, id):
     run = await world.runs.get(id)
     return {
-        "record": (run.definition, run.status, run.labels, run.created_at, run.parent and run.parent.seq),
+        "record": (
+            run.definition,
+            run.status,
+            run.labels,
+            run.created_at,
+            run.parent and run.parent.seq,
+        ),
         "events": [event.payload for event in await world.events.read(run.uid, 0, 4)],
         "chunks": [chunk.payload for chunk in (await world.streams.read(run.uid, "out")).chunks],
-        "inbox": [(each.key, each.digest, each.payload) for each in await world.queue.inbox(run.uid)],
+        "inbox": [
+            (each.key, each.digest, each.payload) for each in await world.queue.inbox(run.uid)
+        ],
     }
 
 
@@ -54,7 +64,11 @@ def local(request, tmp_path_factory):
             return uid, await contents(world, "hurt"), await contents(world, "well")
 
     uid, *expected = asyncio.run(make())
-    files = {path.name: path for path in sorted(next(folder.rglob(f"runs/*/*/{uid}")).iterdir()) if path.is_file()}
+    files = {
+        path.name: path
+        for path in sorted(next(folder.rglob(f"runs/*/*/{uid}")).iterdir())
+        if path.is_file()
+    }
     assert ("checkpoint" in files) == (request.param > 20)
     return folder, files, *expected
 
@@ -79,10 +93,13 @@ def test_damage_to_a_local_runs_files_is_an_error_for_that_run_alone(local, data
     finally:
         path.write_bytes(whole)
     if found not in (None, hurt):
-        # Only what a crash could have left passes for a shorter log: a cut, or a last commit that is not whole.
+        # Only what a crash could have left passes for a shorter log: a cut, or a last commit that
+        # is not whole.
         assert (path.name, found["record"]) == ("log", hurt["record"])
         if whole.startswith(damaged):
-            assert all(found[part] == hurt[part][: len(found[part])] for part in ("events", "chunks"))
+            assert all(
+                found[part] == hurt[part][: len(found[part])] for part in ("events", "chunks")
+            )
         else:
             last = whole.rindex(whole[:8])
             assert damaged[: last - 8] == whole[: last - 8]
@@ -156,22 +173,35 @@ def test_a_header_of_the_wrong_types_is_refused(archive):
 def wire(value):
     if isinstance(value, bytes):
         return {"type": "blob", "base64": base64.b64encode(value).decode().rstrip("=")}
-    return {"type": {int: "integer", str: "text"}[type(value)], "value": str(value)} if value is not None else NULL
+    return (
+        {"type": {int: "integer", str: "text"}[type(value)], "value": str(value)}
+        if value is not None
+        else NULL
+    )
 
 
 NULL = {"type": "null"}
 STATEMENT = Statement("SELECT", (), (int, str, bytes, int | None))
 integers = st.integers(-(2**63), 2**63 - 1)
-tables = st.lists(st.tuples(integers, st.text(max_size=5), st.binary(max_size=5), st.none() | integers), max_size=3)
+tables = st.lists(
+    st.tuples(integers, st.text(max_size=5), st.binary(max_size=5), st.none() | integers),
+    max_size=3,
+)
 
 
 def reply_with(rows, committed=True):
     results = [{"rows": []}, {"rows": [list(map(wire, row)) for row in rows]}, {"rows": []}, None]
     errors = [None] * 4
     if not committed:
-        results[2:], errors[2] = [None, {"rows": []}], {"message": "database is locked", "code": "SQLITE_BUSY"}
+        results[2:], errors[2] = (
+            [None, {"rows": []}],
+            {"message": "database is locked", "code": "SQLITE_BUSY"},
+        )
     batch = {"step_results": results, "step_errors": errors}
-    return {"baton": None, "results": [{"type": "ok", "response": {"type": "batch", "result": batch}}]}
+    return {
+        "baton": None,
+        "results": [{"type": "ok", "response": {"type": "batch", "result": batch}}],
+    }
 
 
 def parse(body, status=200):
@@ -187,7 +217,10 @@ def test_a_damaged_hrana_reply_gives_rows_of_the_declared_types_or_an_error(rows
     with suppress(WorldError):
         [found] = parse(damaged)
         for row in found:
-            assert all(isinstance(value, kind) for value, kind in zip(row, (int, str, bytes, int | None), strict=True))
+            assert all(
+                isinstance(value, kind)
+                for value, kind in zip(row, (int, str, bytes, int | None), strict=True)
+            )
     with pytest.raises(WorldError):
         parse(damaged, data.draw(st.integers(201, 599)))
 

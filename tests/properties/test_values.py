@@ -27,8 +27,12 @@ from harness.log.reader import Entry
 from tests.properties.damage import all_changes, damaged_bytes, seeded
 from world import Corrupt, NewMessage
 
-zones = st.sampled_from([None, UTC, ZoneInfo("Europe/Oslo"), timezone(timedelta(seconds=-1), "odd\ud800")])
-texts = st.text(st.characters(), max_size=6) | st.sampled_from(["$list", "$dict", "$tuple", "$", "\udc80", "\0"])
+zones = st.sampled_from(
+    [None, UTC, ZoneInfo("Europe/Oslo"), timezone(timedelta(seconds=-1), "odd\ud800")]
+)
+texts = st.text(st.characters(), max_size=6) | st.sampled_from(
+    ["$list", "$dict", "$tuple", "$", "\udc80", "\0"]
+)
 leaves = st.one_of(
     st.none(),
     st.booleans(),
@@ -43,16 +47,25 @@ leaves = st.one_of(
     st.times(timezones=zones),
     st.timedeltas(),
 )
-keys = st.recursive(leaves, lambda inner: st.lists(inner).map(tuple) | st.frozensets(inner), max_leaves=3)
+keys = st.recursive(
+    leaves, lambda inner: st.lists(inner).map(tuple) | st.frozensets(inner), max_leaves=3
+)
 values = st.recursive(
     leaves | st.just(float("nan")),
-    lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.sets(keys) | st.dictionaries(keys | texts, inner),
+    lambda inner: (
+        st.lists(inner)
+        | st.lists(inner).map(tuple)
+        | st.sets(keys)
+        | st.dictionaries(keys | texts, inner)
+    ),
     max_leaves=8,
 )
 
 
 def exact(value):
-    """Equal only for values of the same types, signs, zones and folds; blind to the order of sets and dicts."""
+    """Equal only for values of the same types, signs, zones and folds; blind to the order of sets
+    and dicts.
+    """
     if isinstance(value, dict):
         return "dict", sorted((exact(key), exact(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
@@ -93,8 +106,23 @@ class Page(BaseModel):
 
 
 SAMPLES = [
-    *("\ud800", 2**70, float("inf"), b"\xff", bytearray(b"a"), Decimal("1.5"), UUID(int=1), Path("a"), ["$"]),
-    *(date.min, datetime(2020, 1, 1, tzinfo=ZoneInfo("Europe/Oslo")), time(1, tzinfo=UTC), timedelta(1)),
+    *(
+        "\ud800",
+        2**70,
+        float("inf"),
+        b"\xff",
+        bytearray(b"a"),
+        Decimal("1.5"),
+        UUID(int=1),
+        Path("a"),
+        ["$"],
+    ),
+    *(
+        date.min,
+        datetime(2020, 1, 1, tzinfo=ZoneInfo("Europe/Oslo")),
+        time(1, tzinfo=UTC),
+        timedelta(1),
+    ),
     *((1,), {1}, frozenset({1}), {1: 2}, Point(1, Colour.RED), Page(url="https://example.com")),
 ]
 
@@ -149,11 +177,17 @@ def test_a_damaged_event_has_its_declared_types_or_is_corrupt(kind):
     for body in all_changes(unseal(payload)):
         with suppress(Corrupt):
             record = encoding.decode(seal(body))
-            assert [each.name for each in fields(record) if not is_of(getattr(record, each.name), each.type)] == []
+            assert [
+                each.name
+                for each in fields(record)
+                if not is_of(getattr(record, each.name), each.type)
+            ] == []
             Event.of(Entry(1, 1, record))
 
 
-PAYLOAD = encoding.encode(events.Signal("go", pack({"when": date.max, "é": b"\0"}), at=1_700_000_000_000))
+PAYLOAD = encoding.encode(
+    events.Signal("go", pack({"when": date.max, "é": b"\0"}), at=1_700_000_000_000)
+)
 KEYS = _Keys({"new": b"n" * 32, "old": b"o" * 32})
 DIGEST = KEYS.lock_message(NewMessage("key", "the digest", PAYLOAD), "run").digest
 
@@ -173,7 +207,10 @@ def test_a_damaged_encrypted_event_is_never_another_event(payload):
 
 
 @seeded(200)
-@given(damaged_bytes(DIGEST[1:].encode()) | damaged_bytes(base64.b64decode(DIGEST[1:])).map(base64.b64encode))
+@given(
+    damaged_bytes(DIGEST[1:].encode())
+    | damaged_bytes(base64.b64decode(DIGEST[1:])).map(base64.b64encode)
+)
 def test_a_damaged_encrypted_digest_is_never_another_digest(damaged):
     text = "$" + damaged.decode("latin-1")
     with suppress(Corrupt):

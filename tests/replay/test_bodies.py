@@ -72,7 +72,9 @@ async def test_a_stray_base_exception_is_a_failure_with_retries(runtime, error, 
 
     @workflow
     async def main():
-        return await step(replay="safe", retries=2, backoff=0.001)(async_body if kind == "async" else body)()
+        return await step(replay="safe", retries=2, backoff=0.001)(
+            async_body if kind == "async" else body
+        )()
 
     async with runtime(main) as running:
         assert await (await running.start(main)).result(30) == "done"
@@ -92,7 +94,9 @@ async def test_as_completed_starts_coroutines_in_the_order_given(runtime):
     @workflow
     async def main():
         executions.append([])
-        done = [await each for each in asyncio.as_completed([branch(number) for number in range(30)])]
+        done = [
+            await each for each in asyncio.as_completed([branch(number) for number in range(30)])
+        ]
         await wait_for_signal("go")
         return sorted(done)
 

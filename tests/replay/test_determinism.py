@@ -9,7 +9,18 @@ import time
 import anyio
 import pytest
 
-from harness import RunFailed, StepFailed, now, race, random, sleep, step, uuid, wait_for_signal, workflow
+from harness import (
+    RunFailed,
+    StepFailed,
+    now,
+    race,
+    random,
+    sleep,
+    step,
+    uuid,
+    wait_for_signal,
+    workflow,
+)
 from tests.support.waiting import events_of, forever, logged, reaches, until
 
 
@@ -39,7 +50,8 @@ async def test_parallel_branches_survive_crashes_at_random_times(runtime, seed):
 
     @step(replay="safe")
     async def square(number, view):
-        # A body starts only after all that the code has seen is stored, so no later execution may contradict it.
+        # A body starts only after all that the code has seen is stored, so no later execution may
+        # contradict it.
         stored_views.append(view)
         await asyncio.sleep(dice.random() / 200)
         return number**2
@@ -117,7 +129,9 @@ async def test_anyio_works_in_workflow_code(runtime):
 
         async def child(number):
             with anyio.move_on_after(0.02 if number else 60):
-                done.append(await step(name="wait")(forever)() if number else await step(lambda: "quick")())
+                done.append(
+                    await step(name="wait")(forever)() if number else await step(lambda: "quick")()
+                )
 
         async with anyio.create_task_group() as group:
             for number in range(3):
@@ -271,7 +285,12 @@ async def spin():
 
 @pytest.mark.parametrize(
     "misuse",
-    [lambda: asyncio.to_thread(print), lambda: asyncio.create_subprocess_exec("true"), forever, spin],
+    [
+        lambda: asyncio.to_thread(print),
+        lambda: asyncio.create_subprocess_exec("true"),
+        forever,
+        spin,
+    ],
     ids=["thread", "process", "foreign wait", "spin"],
 )
 async def test_what_cannot_replay_is_a_clear_error(runtime, misuse):

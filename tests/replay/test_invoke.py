@@ -20,7 +20,8 @@ async def test_a_coroutine_from_an_abandoned_thread_is_closed_unstarted(returns_
     invoking = asyncio.create_task(invoke(wrapper))
     await until(entered.is_set)
     if returns_first:
-        # The loop is held until the thread has handed its value over, so the cancel comes between the two.
+        # The loop is held until the thread has handed its value over, so the cancel comes between
+        # the two.
         loop, handed = asyncio.get_running_loop(), threading.Event()
         with pytest.MonkeyPatch.context() as patch:
             hand = loop.call_soon_threadsafe

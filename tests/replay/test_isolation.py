@@ -1,4 +1,6 @@
-"""Nothing leaks between workflow code and what is around it: no effect, no I/O, no changed argument."""
+"""Nothing leaks between workflow code and what is around it: no effect, no I/O, no changed
+argument.
+"""
 
 import asyncio
 import contextlib
@@ -93,7 +95,9 @@ async def test_a_retry_gets_unspoiled_arguments(runtime):
         if len(seen) % 2:
             raise OSError
 
-    as_step, as_tool = (make(replay="safe", retries=1, backoff=0.001)(drain) for make in (step, tool))
+    as_step, as_tool = (
+        make(replay="safe", retries=1, backoff=0.001)(drain) for make in (step, tool)
+    )
     agent = Agent("a", model=ScriptedModel(call("drain", items=[3, 4]), "ok"), tools=[as_tool])
 
     @workflow

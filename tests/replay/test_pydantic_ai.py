@@ -1,4 +1,6 @@
-"""A third party's agent loop, with its own task groups and context variables, replays on the private loop."""
+"""A third party's agent loop, with its own task groups and context variables, replays on the
+private loop.
+"""
 
 from pydantic_ai import Agent
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
@@ -16,7 +18,9 @@ async def test_a_pydantic_ai_agent_replays(runtime):
         effects.append("model")
         if messages > 1:
             return ModelResponse([TextPart("Warm in both.")])
-        return ModelResponse([ToolCallPart("weather", {"city": city}, city) for city in ("Oslo", "Rome")])
+        return ModelResponse(
+            [ToolCallPart("weather", {"city": city}, city) for city in ("Oslo", "Rome")]
+        )
 
     @step
     async def measure(city: str) -> int:

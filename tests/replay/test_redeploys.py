@@ -162,7 +162,9 @@ async def test_an_unreadable_event_blocks_its_own_run_only(runtime, world, do):
     await park(runtime, main, "damaged")
     await park(runtime, main, "sound")
     claim = await world.queue.claim_run("damaged", 1000)
-    await world.events.append(Batch(claim.lease, claim.run.last_seq, [b"\x09\0{}"], release=Release(0, 0)))
+    await world.events.append(
+        Batch(claim.lease, claim.run.last_seq, [b"\x09\0{}"], release=Release(0, 0))
+    )
     async with runtime(main) as running:
         await reaches(await running.run("damaged"), "blocked")
     assert await resume(runtime, main, "sound") == "a"

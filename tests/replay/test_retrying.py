@@ -25,7 +25,11 @@ async def test_a_failed_call_gets_new_attempts_and_no_other_runs_again(runtime):
 
     @workflow
     async def main():
-        return [await flaky(ran, "a", 0)(), await flaky(ran, "b", 2, replay="safe")(), await wait_for_signal("go")]
+        return [
+            await flaky(ran, "a", 0)(),
+            await flaky(ran, "b", 2, replay="safe")(),
+            await wait_for_signal("go"),
+        ]
 
     async with runtime(main) as running:
         run = await running.start(main)
@@ -54,7 +58,10 @@ async def test_a_never_step_and_a_run_that_cleaned_up_need_force(runtime):
             await flaky(ran, "clean", 0)()
 
     async with runtime(once, cleans) as running:
-        for main, reason, result in ((once, "at most once", "a"), (cleans, "after the failure", "b")):
+        for main, reason, result in (
+            (once, "at most once", "a"),
+            (cleans, "after the failure", "b"),
+        ):
             await failure(run := await running.start(main))
             with pytest.raises(Conflict, match=reason):
                 await run.retry()
@@ -124,7 +131,11 @@ async def test_checking_finds_what_would_block_and_touches_nothing(runtime, worl
         await client.start("main", True, id="fresh")
         before = [await world.runs.get(id) for id in ("fits", "breaks", "fresh")]
         reasons = {run.id: reason async for run, reason in check_runs(client._host)}
-        assert (reasons["fits"], reasons["fresh"], "calls new()" in reasons["breaks"]) == (None, None, True)
+        assert (reasons["fits"], reasons["fresh"], "calls new()" in reasons["breaks"]) == (
+            None,
+            None,
+            True,
+        )
         assert ([await world.runs.get(id) for id in reasons], ran) == (before, ["same", "old"])
     async with runtime(version("new")):
         await logged(run, "blocked")
@@ -164,5 +175,7 @@ async def test_a_parent_and_the_child_that_it_died_of_are_retried_in_either_orde
         await reaches(await running.run("child"), "failed")
         for id in order:
             await (handle := await running.run(id)).retry()
-            await reaches(handle, "waiting" if (id, order[0]) == ("parent", "parent") else "completed")
+            await reaches(
+                handle, "waiting" if (id, order[0]) == ("parent", "parent") else "completed"
+            )
         assert await run.result(30) == "a"

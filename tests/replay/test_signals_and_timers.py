@@ -20,7 +20,9 @@ async def decide():
 
 
 @pytest.mark.parametrize(("sent_after", "winner"), [(3590, "in time"), (3610, "timed out")])
-async def test_the_earlier_of_a_signal_and_its_timeout_wins_with_no_worker_running(runtime, clock, sent_after, winner):
+async def test_the_earlier_of_a_signal_and_its_timeout_wins_with_no_worker_running(
+    runtime, clock, sent_after, winner
+):
     async with runtime(decide) as running:
         await reaches(await running.start(decide, id="r"), "waiting")
     async with runtime(worker=False) as client:
@@ -145,7 +147,11 @@ async def test_cancel_interrupts_the_call_and_lets_the_workflow_clean_up(runtime
         await run.cancel()
         with pytest.raises(RunFailed, match="Cancelled"):
             await run.result(30)
-        assert (await run.status(), cleaned, len(await events_of(run, "abandoned"))) == ("cancelled", [1], 1)
+        assert (await run.status(), cleaned, len(await events_of(run, "abandoned"))) == (
+            "cancelled",
+            [1],
+            1,
+        )
 
 
 async def test_primitives_outside_a_workflow():

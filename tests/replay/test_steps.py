@@ -6,7 +6,16 @@ from dataclasses import dataclass
 
 import pytest
 
-from harness import PossiblyRan, RunFailed, StepFailed, Unencodable, current_call, step, wait_for_signal, workflow
+from harness import (
+    PossiblyRan,
+    RunFailed,
+    StepFailed,
+    Unencodable,
+    current_call,
+    step,
+    wait_for_signal,
+    workflow,
+)
 from tests.support.spies import intercept, record_calls
 from tests.support.waiting import events_of, forever, logged, reaches, until
 from world import Invalid, Unavailable
@@ -109,7 +118,13 @@ async def test_a_failed_write_is_repeated_and_the_call_is_not(runtime, world, la
     async with runtime(main) as running:
         run = await running.start(main)
         assert await run.result(30) == "done"
-        assert [event.type for event in await run.events()] == ["claimed", "started", "intent", "result", "finished"]
+        assert [event.type for event in await run.events()] == [
+            "claimed",
+            "started",
+            "intent",
+            "result",
+            "finished",
+        ]
     assert (ran, len(failed)) == ([1], 2)
 
 
@@ -186,7 +201,10 @@ def raising(error):
         (raising(TimeoutError("its own")), "TimeoutError: its own"),
         (raising(SystemExit(2)), "SystemExit: 2"),
         (raising(ValueError("\ud800")), r"ValueError: \ud800"),
-        (raising(PossiblyRan("the POST timed out")), "The step 'body' possibly ran: the POST timed out."),
+        (
+            raising(PossiblyRan("the POST timed out")),
+            "The step 'body' possibly ran: the POST timed out.",
+        ),
         (raising(asyncio.CancelledError()), "CancelledError: "),
         (raising(KeyboardInterrupt("stray")), "KeyboardInterrupt: stray"),
         (raising(GeneratorExit("stray")), "GeneratorExit: stray"),
@@ -206,7 +224,9 @@ async def test_a_result_that_cannot_be_stored_is_one_final_error(runtime, make):
         ran.append(1)
         return make()
 
-    assert (await result_of(runtime, calling(fetch))).startswith("Unencodable: The step 'fetch' ran, but its result")
+    assert (await result_of(runtime, calling(fetch))).startswith(
+        "Unencodable: The step 'fetch' ran, but its result"
+    )
     assert ran == [1]
 
 
@@ -258,7 +278,9 @@ async def test_deps_and_context_reach_the_body(runtime):
         yield "pool"
         life.append("closed")
 
-    main = calling(step(lambda: (current_call().deps, current_call().context, current_call().run_id)))
+    main = calling(
+        step(lambda: (current_call().deps, current_call().context, current_call().run_id))
+    )
     async with runtime(main, deps=deps()) as running:
         run = await running.start(main, id="r", context={"tenant": "acme"})
         assert await run.result(30) == ("pool", {"tenant": "acme"}, "r")

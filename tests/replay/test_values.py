@@ -251,8 +251,16 @@ def triple():
 
 CHANGES = {
     "renamed": (order_class("Order"), order_class("Purchase"), "Purchase(id='o-1')"),
-    "gains a field": (order_class("Order"), order_class("Order", ("note", str, "")), "Order(id='o-1', note='')"),
-    "loses a field": (order_class("Order", ("note", str, "")), order_class("Order"), "Order(id='o-1')"),
+    "gains a field": (
+        order_class("Order"),
+        order_class("Order", ("note", str, "")),
+        "Order(id='o-1', note='')",
+    ),
+    "loses a field": (
+        order_class("Order", ("note", str, "")),
+        order_class("Order"),
+        "Order(id='o-1')",
+    ),
     "both": (namedtuple("Pair", "id"), triple(), "Triple(id='o-1', note='')"),
 }
 
@@ -418,7 +426,13 @@ async def test_an_id_is_not_handed_to_a_caller_with_other_labels(runtime):
         return id
 
     agent = Agent("agent", model=ScriptedModel())
-    gate = Entity("gate", initial=0, events=[], evolve=lambda state, event: state, decide=lambda state, command: [])
+    gate = Entity(
+        "gate",
+        initial=0,
+        events=[],
+        evolve=lambda state, event: state,
+        decide=lambda state, command: [],
+    )
     async with runtime(main, agent, gate) as running:
         for open_with in (
             lambda labels: running.start(main, 1, id="run", labels=labels),

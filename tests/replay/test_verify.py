@@ -20,7 +20,9 @@ VERDICTS = [
 @pytest.mark.parametrize(("verdict", "expected", "starts"), VERDICTS, ids=repr)
 @pytest.mark.parametrize("cause", ["crash", "timeout", "raised"])
 @pytest.mark.parametrize("kind", [step, tool])
-async def test_verify_settles_a_call_that_possibly_ran(runtime, kind, cause, verdict, expected, starts):
+async def test_verify_settles_a_call_that_possibly_ran(
+    runtime, kind, cause, verdict, expected, starts
+):
     keys, asked = [], []
 
     def verify(order):
@@ -43,9 +45,13 @@ async def test_verify_settles_a_call_that_possibly_ran(runtime, kind, cause, ver
         except PossiblyRan as error:
             return str(error)
 
-    agent = Agent("a", model=ScriptedModel(call("refund", order="o-1"), echo), tools=[refund] * (kind is tool))
+    agent = Agent(
+        "a", model=ScriptedModel(call("refund", order="o-1"), echo), tools=[refund] * (kind is tool)
+    )
     async with runtime(main, agent) as running:
-        handle = await (running.start(main) if kind is step else (await running.session(agent)).send("go"))
+        handle = await (
+            running.start(main) if kind is step else (await running.session(agent)).send("go")
+        )
         await (until(lambda: keys) if cause == "crash" else handle.result(30))
     async with runtime(main, agent):
         result = await handle.result(30)
@@ -88,7 +94,9 @@ async def test_not_run_does_not_loop_for_ever(runtime):
     assert len(starts) == 10
 
 
-@pytest.mark.parametrize(("verdict", "told"), [(Ran("sent"), "sent"), (NotRun(), "did not take effect")], ids=repr)
+@pytest.mark.parametrize(
+    ("verdict", "told"), [(Ran("sent"), "sent"), (NotRun(), "did not take effect")], ids=repr
+)
 async def test_a_cancelled_tool_is_verified_and_not_run_again(runtime, verdict, told):
     starts = []
 
@@ -104,4 +112,7 @@ async def test_a_cancelled_tool_is_verified_and_not_run_again(runtime, verdict, 
         await until(lambda: starts)
         await turn.cancel()
         await failure(turn)
-        assert (told in (await session.messages())[2].tool_results[0].content, starts) == (True, [1])
+        assert (told in (await session.messages())[2].tool_results[0].content, starts) == (
+            True,
+            [1],
+        )

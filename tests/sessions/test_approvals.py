@@ -25,17 +25,24 @@ def payer(paid, *first, **options):
     return Agent("payer", model=model, tools=[pay, mail, ask_user], **options)
 
 
-async def test_after_a_restart_the_reviewed_arguments_run_and_the_mail_went_once(runtime, durable_world):
+async def test_after_a_restart_the_reviewed_arguments_run_and_the_mail_went_once(
+    runtime, durable_world
+):
     paid = []
     async with runtime(
-        payer(paid, call("mail"), call("pay", amount=50), call("pay", amount=1)), world=durable_world
+        payer(paid, call("mail"), call("pay", amount=50), call("pay", amount=1)),
+        world=durable_world,
     ) as running:
         session = await running.session("payer", labels={"team": "a"})
         turn = await session.send("go")
         await reaches(session, "waiting")
     async with runtime(worker=False, world=durable_world) as client:
         [request] = await client.approvals(labels={"team": "a"})
-        assert (request.tool, request.arguments, request.session_id) == ("pay", {"amount": 50}, session.id)
+        assert (request.tool, request.arguments, request.session_id) == (
+            "pay",
+            {"amount": 50},
+            session.id,
+        )
         assert await client.approvals(labels={"team": "b"}) == []
         await session.approve(request.call_id, by="ada")
         assert await session.approvals() == []
@@ -43,7 +50,9 @@ async def test_after_a_restart_the_reviewed_arguments_run_and_the_mail_went_once
         assert (await turn.result(30)).text == "mailed | paid | paid"
         assert [event.data["by"] for event in await events_of(session, "answered")] == ["ada"]
         assert not (await session.info()).is_asking
-        assert [chunk.call_id async for chunk in turn.stream() if chunk.type == "approval"] == [request.call_id]
+        assert [chunk.call_id async for chunk in turn.stream() if chunk.type == "approval"] == [
+            request.call_id
+        ]
     assert paid == ["mail", 1, 50]
 
 

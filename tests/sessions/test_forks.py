@@ -1,6 +1,17 @@
 import pytest
 
-from harness import Agent, Ancestor, RunFailed, current_call, spawn, step, tool, uuid, wait_for_signal, workflow
+from harness import (
+    Agent,
+    Ancestor,
+    RunFailed,
+    current_call,
+    spawn,
+    step,
+    tool,
+    uuid,
+    wait_for_signal,
+    workflow,
+)
 from harness.testing import ScriptedModel, call
 from tests.support.agents import echo, pending, said, texts
 from tests.support.spies import record_calls
@@ -26,7 +37,9 @@ async def test_a_fork_sees_its_parents_past_only_and_changes_nothing(runtime, du
         assert await texts(leaf) == ["one", "re: one", "three", "re: three", "four", "other"]
         assert other._model.requests[0].instructions == "tenant"
         assert await leaf.ancestry() == [Ancestor("fork", reply.seq), Ancestor("root", first.seq)]
-        assert [(child.id, child.labels) for child in await root.children()] == [("fork", {"team": "a"})]
+        assert [(child.id, child.labels) for child in await root.children()] == [
+            ("fork", {"team": "a"})
+        ]
         assert await root.events() == before
         assert (await fork.usage()).output_tokens == 1
         assert (await root.fork(at=first.seq, id="fork")).id == "fork"
@@ -36,10 +49,14 @@ async def test_a_fork_sees_its_parents_past_only_and_changes_nothing(runtime, du
             await root.fork(at=999)
 
 
-async def test_a_fork_knows_nothing_of_a_later_approval_and_outlives_its_parent(runtime, durable_world):
+async def test_a_fork_knows_nothing_of_a_later_approval_and_outlives_its_parent(
+    runtime, durable_world
+):
     ran = []
     agent = Agent(
-        "a", model=ScriptedModel(call("pay"), then=echo), tools=[tool(name="pay", approval=True)(lambda: ran.append(1))]
+        "a",
+        model=ScriptedModel(call("pay"), then=echo),
+        tools=[tool(name="pay", approval=True)(lambda: ran.append(1))],
     )
     async with runtime(agent, world=durable_world) as running:
         parent = await running.session(agent, id="parent")

@@ -80,7 +80,11 @@ async def test_a_steer_during_the_last_model_call_keeps_that_text(runtime):
         await session.send("and", when_busy="steer")
         await logged(session, "input", 2)
         sent.set()
-        assert [chunk.text or chunk.type async for chunk in turn.stream()] == ["first", "steer", "second"]
+        assert [chunk.text or chunk.type async for chunk in turn.stream()] == [
+            "first",
+            "steer",
+            "second",
+        ]
 
 
 class Stalling:
@@ -133,7 +137,10 @@ async def test_a_delayed_message_waits_and_lets_others_by(runtime, clock):
     agent = Agent("a", model=ScriptedModel(then=echo))
     async with runtime(agent) as running:
         session = await running.session(agent)
-        later, never = await session.send("later", delay=3600), await session.send("never", delay=3600)
+        later, never = (
+            await session.send("later", delay=3600),
+            await session.send("never", delay=3600),
+        )
         assert await said(session, "now", when_busy="reject") == "re: now"
         await reaches(session, "waiting")
         with pytest.raises(Invalid, match="time zone"):
@@ -151,7 +158,11 @@ async def test_images_go_in_and_come_from_tools(runtime):
     async with runtime(agent) as running:
         await said(await running.session(agent), "", images=[PNG])
     user, _, results = model.requests[-1].messages
-    assert (user.parts, results.parts[0].content, results.parts[0].images) == ((PNG,), "Here:", (PNG,))
+    assert (user.parts, results.parts[0].content, results.parts[0].images) == (
+        (PNG,),
+        "Here:",
+        (PNG,),
+    )
     with pytest.raises(Invalid, match="not a PNG"):
         Image(b"text")
 
@@ -166,13 +177,19 @@ async def test_a_typed_reply_is_corrected_a_few_times(runtime):
     async with runtime(agent) as running:
         session = await running.session(agent)
         assert (await (await session.send("rate")).result(30)).output == Verdict(score=3)
-        assert ("score" in model.requests[0].instructions, "score: Input" in (await texts(session))[2]) == (True, True)
+        assert (
+            "score" in model.requests[0].instructions,
+            "score: Input" in (await texts(session))[2],
+        ) == (True, True)
         assert (await failure(await session.send("again"))).type == "InvalidOutput"
     assert len(model.requests) == 5
 
 
 async def test_a_cancelled_message_is_marked_and_does_not_make_the_session_busy(runtime):
-    agent = Agent("a", model=ScriptedModel(then=lambda request: "ok" if len(request.messages) > 1 else forever()))
+    agent = Agent(
+        "a",
+        model=ScriptedModel(then=lambda request: "ok" if len(request.messages) > 1 else forever()),
+    )
     async with runtime(agent) as running:
         session = await running.session(agent)
         await session.send("drop the database")
@@ -187,4 +204,6 @@ async def test_a_cancelled_message_is_marked_and_does_not_make_the_session_busy(
 async def test_a_client_gets_typed_replies_of_the_agent_that_it_names(runtime):
     agent = Agent("a", model=ScriptedModel('{"score": 3}'), output=Verdict)
     async with runtime(agent), runtime(worker=False) as client:
-        assert (await (await (await client.session(agent)).send("rate")).result(30)).output == Verdict(score=3)
+        assert (
+            await (await (await client.session(agent)).send("rate")).result(30)
+        ).output == Verdict(score=3)

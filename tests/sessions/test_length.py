@@ -47,9 +47,15 @@ async def test_a_manual_compaction_keeps_a_scripts_place_and_an_earlier_fork_who
 
 async def test_an_overflow_is_recovered_from_unless_the_message_itself_is_too_long(runtime):
     def limited(answer):
-        return lambda request: ModelError("prompt is too long", too_long=True) if size(request) > 2500 else answer
+        return lambda request: (
+            ModelError("prompt is too long", too_long=True) if size(request) > 2500 else answer
+        )
 
-    agent = Agent("a", model=ScriptedModel(then=limited("y" * 1000), summary=limited("short")), compact_after=None)
+    agent = Agent(
+        "a",
+        model=ScriptedModel(then=limited("y" * 1000), summary=limited("short")),
+        compact_after=None,
+    )
     async with runtime(agent) as running:
         session = await running.session(agent)
         for _ in range(6):
@@ -59,7 +65,9 @@ async def test_an_overflow_is_recovered_from_unless_the_message_itself_is_too_lo
 
 
 async def test_a_failed_summary_fails_only_a_manual_compaction(runtime):
-    agent = Agent("a", model=ScriptedModel(then="y" * 400, summary=ModelError("no")), compact_after=50)
+    agent = Agent(
+        "a", model=ScriptedModel(then="y" * 400, summary=ModelError("no")), compact_after=50
+    )
     async with runtime(agent) as running:
         session = await running.session(agent)
         for _ in range(3):
@@ -78,7 +86,11 @@ async def test_a_message_during_a_slow_compaction_is_not_lost(runtime, world, cr
         return "THE GIST"
 
     async def crashing(append, batch):
-        if crash and not crashed.is_set() and any(b"THE GIST" in payload for payload in batch.payloads):
+        if (
+            crash
+            and not crashed.is_set()
+            and any(b"THE GIST" in payload for payload in batch.payloads)
+        ):
             if crash == "after":
                 await append(batch)
             crashed.set()
@@ -105,7 +117,11 @@ async def test_a_message_during_a_slow_compaction_is_not_lost(runtime, world, cr
 @pytest.mark.parametrize("compact_after", [None, 5000])
 async def test_twice_the_turns_cost_twice_the_bytes_and_reads(runtime, world, compact_after):
     agent = Agent("a", model=ScriptedModel(then="y" * 1000), compact_after=compact_after)
-    appends, reads, costs = record_calls(world.events, "append"), record_calls(world.events, "read"), []
+    appends, reads, costs = (
+        record_calls(world.events, "append"),
+        record_calls(world.events, "read"),
+        [],
+    )
     async with runtime(agent, poll=5) as running:
         session = await running.session(agent)
         for _ in range(2):
@@ -117,7 +133,9 @@ async def test_twice_the_turns_cost_twice_the_bytes_and_reads(runtime, world, co
     assert [later / earlier < 2.1 for earlier, later in zip(*costs, strict=True)] == [True, True]
 
 
-async def test_a_snapshot_and_its_tail_equal_the_whole_fold_and_bound_the_reads(runtime, world, monkeypatch):
+async def test_a_snapshot_and_its_tail_equal_the_whole_fold_and_bound_the_reads(
+    runtime, world, monkeypatch
+):
     agent = Agent("a", model=ScriptedModel(then=echo), compact_after=100)
     async with runtime(agent) as running:
         session = await running.session(agent)
@@ -150,7 +168,14 @@ async def test_a_steer_does_not_get_an_unanswered_result_summarised(runtime):
         return "x" * 200
 
     model = ScriptedModel("y" * 300, call("read"), "done")
-    async with runtime(agent := Agent("a", model=model, tools=[read], compact_after=120)) as running:
+    async with runtime(
+        agent := Agent("a", model=model, tools=[read], compact_after=120)
+    ) as running:
         await said(session := await running.session(agent), "first")
         await said(session, "second")
-    assert [message.role for message in model.requests[-1].messages] == ["user", "assistant", "tool", "user"]
+    assert [message.role for message in model.requests[-1].messages] == [
+        "user",
+        "assistant",
+        "tool",
+        "user",
+    ]

@@ -39,8 +39,17 @@ async def test_prune_spares_what_is_open_recent_owned_or_forked_from(runtime, wo
         fork = await parent.fork(id="fork")
         uid = (await world.runs.get("parent")).uid
         for dry_run in (True, False):
-            assert [run.id for run in await client.prune(older_than=DAY, dry_run=dry_run)] == ["finished", "parent"]
-        assert {run.id for run in await client.list()} == {"waiting", "owned", "delayed", "unread", "fork"}
+            assert [run.id for run in await client.prune(older_than=DAY, dry_run=dry_run)] == [
+                "finished",
+                "parent",
+            ]
+        assert {run.id for run in await client.list()} == {
+            "waiting",
+            "owned",
+            "delayed",
+            "unread",
+            "fork",
+        }
         assert await texts(fork) == ["hello", "re: hello"]
         await fork.delete()
         with pytest.raises(NotFound):
@@ -69,7 +78,12 @@ async def test_everything_stored_is_encrypted_and_keys_rotate(runtime, durable_w
     old, new, world = new_key("old"), new_key("new"), durable_world
     stored = [
         record_calls(*each)
-        for each in ((world.runs, "create"), (world.events, "append"), (world.streams, "append"), (world.queue, "send"))
+        for each in (
+            (world.runs, "create"),
+            (world.events, "append"),
+            (world.streams, "append"),
+            (world.queue, "send"),
+        )
     ]
     for keys, text in ((old, "secret one"), (f"{new},{old}", "secret two")):
         async with runtime(talker, world=world, encryption_keys=keys) as running:
@@ -81,8 +95,12 @@ async def test_everything_stored_is_encrypted_and_keys_rotate(runtime, durable_w
     assert (all(stored), "secret" in repr(stored)) == (True, False)
 
 
-@pytest.mark.parametrize("wrong", ["", new_key("other"), new_key("right")], ids=["none", "other", "namesake"])
-async def test_a_wrong_key_is_a_clear_error_and_spoils_nothing(runtime, world, clock, caplog, wrong):
+@pytest.mark.parametrize(
+    "wrong", ["", new_key("other"), new_key("right")], ids=["none", "other", "namesake"]
+)
+async def test_a_wrong_key_is_a_clear_error_and_spoils_nothing(
+    runtime, world, clock, caplog, wrong
+):
     right = new_key("right")
     async with runtime(talker, encryption_keys=right, worker=False) as client:
         turn = await (await client.session(talker, id="s")).send("hello")
@@ -118,7 +136,9 @@ async def test_a_malformed_key_is_not_shown(runtime):
     assert "hunter2" not in str(raised.value)
 
 
-async def test_a_sender_that_finds_its_session_being_deleted_learns_that_it_was_kept(runtime, world):
+async def test_a_sender_that_finds_its_session_being_deleted_learns_that_it_was_kept(
+    runtime, world
+):
     async with runtime(talker) as running:
         await said(session := await running.session(talker), "hello")
     sending, sent = [], record_calls(world.queue, "send")

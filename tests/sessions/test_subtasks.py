@@ -3,7 +3,17 @@ import json
 
 import pytest
 
-from harness import Agent, RunFailed, current_call, spawn, step, subtask, tool, wait_for_signal, workflow
+from harness import (
+    Agent,
+    RunFailed,
+    current_call,
+    spawn,
+    step,
+    subtask,
+    tool,
+    wait_for_signal,
+    workflow,
+)
 from harness.models import ModelResponse, Text, Usage
 from harness.testing import ScriptedModel, call
 from tests.support.agents import echo, failure, pending, said
@@ -18,14 +28,20 @@ def delegating(**options):
     async def line(request):
         verb, *words = request.messages[-1].text.split(" ") or [""]
         if verb in ("split", "fresh"):
-            return call("subtask", tasks=[word.replace("_", " ") for word in words], fork=verb == "split")
+            return call(
+                "subtask", tasks=[word.replace("_", " ") for word in words], fork=verb == "split"
+            )
         if verb == "hang":
             await forever()
         if verb == "count":
             return ModelResponse((Text(str(len(request.messages))),), Usage(100))
         return call(verb) if verb in ("pay", "who") else echo(request)
 
-    tools = [subtask, tool(name="pay", approval=True)(lambda: "paid"), tool(name="who")(lambda: current_call().context)]
+    tools = [
+        subtask,
+        tool(name="pay", approval=True)(lambda: "paid"),
+        tool(name="who")(lambda: current_call().context),
+    ]
     return Agent("lead", model=ScriptedModel(then=line), tools=tools, **options)
 
 
@@ -33,7 +49,9 @@ def answers(text):
     return [entry.get("answer") or entry["error"] for entry in json.loads(text)]
 
 
-async def test_forked_and_fresh_sub_tasks_report_back_on_a_worker_with_one_slot(runtime, durable_world):
+async def test_forked_and_fresh_sub_tasks_report_back_on_a_worker_with_one_slot(
+    runtime, durable_world
+):
     agent = delegating()
     async with runtime(agent, concurrency=1, world=durable_world) as running:
         session = await running.session(agent, context="tenant", labels={"team": "a"})
@@ -42,7 +60,9 @@ async def test_forked_and_fresh_sub_tasks_report_back_on_a_worker_with_one_slot(
         assert answers(await said(session, "fresh count")) == ["1"]
         assert 100 < reply.usage.input_tokens < 200 < (await session.usage()).input_tokens
         assert (await session.usage(subtasks=False)).input_tokens < 100
-        assert [(each.owner, each.labels) for each in await session.children()] == [(session.id, {"team": "a"})] * 3
+        assert [(each.owner, each.labels) for each in await session.children()] == [
+            (session.id, {"team": "a"})
+        ] * 3
 
 
 async def test_depth_and_width_are_limited(runtime):
@@ -87,7 +107,9 @@ async def test_a_crash_after_any_write_doubles_no_child_and_loses_no_answer(runt
         session = await client.session(agent)
         turn = await session.send("split a b")
 
-    crashed = crash_after(write, (world.runs, "create"), (world.queue, "send"), (world.events, "append"))
+    crashed = crash_after(
+        write, (world.runs, "create"), (world.queue, "send"), (world.events, "append")
+    )
     async with runtime(agent):
         await crashed.wait()
     async with runtime(agent):
@@ -106,7 +128,9 @@ async def test_budgets_stop_a_session_and_a_tree(runtime):
         assert (await failure(await session.send("split count count"))).type == "BudgetExceeded"
     async with runtime(delegating(tree_token_budget=16)) as running:
         await said(session := await running.session("lead"), "split who who")
-        assert [event.data["error"] for event in await logged(session, "replied", 2)] == ["BudgetExceeded"] * 2
+        assert [event.data["error"] for event in await logged(session, "replied", 2)] == [
+            "BudgetExceeded"
+        ] * 2
 
 
 async def test_an_open_sub_task_is_deleted_only_by_force_and_then_its_owner_goes_on(runtime):
@@ -136,7 +160,9 @@ async def test_a_workflow_spawns_workflows_agents_and_forks(runtime, durable_wor
     async def main():
         children = [await spawn(double, number) for number in (1, 1, 0, -1)]
         await children[2].signal("number", 4)
-        doubled = await asyncio.gather(*(child.result() for child in children), return_exceptions=True)
+        doubled = await asyncio.gather(
+            *(child.result() for child in children), return_exceptions=True
+        )
         fresh = await spawn(agent, "count", id="fresh")
         counts = [await fresh.result(), await (await spawn(agent, "count", fork_of=fresh)).result()]
         await fresh.send("who")

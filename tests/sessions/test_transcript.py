@@ -1,4 +1,6 @@
-"""A strict provider, here the scripted model, sees one result for each call whatever happens in a three-tool turn."""
+"""A strict provider, here the scripted model, sees one result for each call whatever happens in a
+three-tool turn.
+"""
 
 import asyncio
 from collections import Counter
@@ -24,7 +26,9 @@ def three_tools():
         return tool(name=name, **options)(body)
 
     tools = [counting("a", replay="safe"), counting("bbb"), counting("c", approval=True)]
-    return Agent("a", model=ScriptedModel([call("a"), call("bbb"), call("c")], then=echo), tools=tools), ran
+    return Agent(
+        "a", model=ScriptedModel([call("a"), call("bbb"), call("c")], then=echo), tools=tools
+    ), ran
 
 
 async def answer_all(session, verb):
@@ -53,11 +57,14 @@ async def test_at_each_commit(runtime, world, action, commit):
         session = await client.session(agent)
         turn = await session.send("go")
         async with asyncio.TaskGroup() as group:
-            answering = group.create_task(answer_all(session, "deny" if action == "deny" else "approve"))
+            answering = group.create_task(
+                answer_all(session, "deny" if action == "deny" else "approve")
+            )
             async with runtime(agent):
                 ending = asyncio.create_task(turn.result(30))
                 await asyncio.wait(
-                    [ending, waiting := asyncio.create_task(reached.wait())], return_when="FIRST_COMPLETED"
+                    [ending, waiting := asyncio.create_task(reached.wait())],
+                    return_when="FIRST_COMPLETED",
                 )
                 if action == "cancel":
                     await session.cancel()
@@ -86,7 +93,10 @@ async def test_a_fork_at_each_seq(runtime):
     agent, ran = three_tools()
     async with runtime(agent) as running:
         session = await running.session(agent)
-        turn, answering = await session.send("go"), asyncio.create_task(answer_all(session, "approve"))
+        turn, answering = (
+            await session.send("go"),
+            asyncio.create_task(answer_all(session, "approve")),
+        )
         reply = await turn.result(30)
         answering.cancel()
         [response, *_] = [event.seq for event in await session.events() if event.type == "result"]

@@ -40,8 +40,12 @@ def main():
     which = parser.add_mutually_exclusive_group(required=True)
     which.add_argument("--seeds", type=int, metavar="N", help="run this many seeds")
     which.add_argument("--seed", type=int, metavar="N", help="run this seed, and print its trace")
-    parser.add_argument("--from", type=int, default=0, dest="first", metavar="N", help="the first of --seeds")
-    parser.add_argument("--digests", action="store_true", help="print the digest of each seed's trace")
+    parser.add_argument(
+        "--from", type=int, default=0, dest="first", metavar="N", help="the first of --seeds"
+    )
+    parser.add_argument(
+        "--digests", action="store_true", help="print the digest of each seed's trace"
+    )
     given = parser.parse_args()
     if given.seed is not None:
         return show(given.seed)

@@ -59,7 +59,13 @@ def decide(state: list, command: Add) -> list[Added]:
     return [Added(command.mark, part, len(state) + part) for part in range(command.parts)]
 
 
-ledger = Entity("ledger", initial=list, events=[Added], evolve=lambda state, added: [*state, added.mark], decide=decide)
+ledger = Entity(
+    "ledger",
+    initial=list,
+    events=[Added],
+    evolve=lambda state, added: [*state, added.mark],
+    decide=decide,
+)
 
 
 # Agents
@@ -69,7 +75,9 @@ async def use(name, mark, replay):
     run, origin = current_call().run_id, outside().origins[mark]
     outside().trace.require(origin == run, Promise.FORKS, f"{run} runs the call {mark} of {origin}")
     if name in ("refund", "release"):
-        outside().trace.require(mark in outside().approved, Promise.APPROVAL, f"{mark} runs, and nobody approved it")
+        outside().trace.require(
+            mark in outside().approved, Promise.APPROVAL, f"{mark} runs, and nobody approved it"
+        )
     return await outside().act(f"{name} {mark}", replay)
 
 
@@ -115,7 +123,9 @@ async def page(request):
 
 
 TOOLS = [read, charge, ship, refund, book, subtask]
-clerk = Agent("clerk", model=RandomModel(), tools=TOOLS, on_approval=page, compact_after=60, model_backoff=0.1)
+clerk = Agent(
+    "clerk", model=RandomModel(), tools=TOOLS, on_approval=page, compact_after=60, model_backoff=0.1
+)
 scribe = Agent("scribe", model=RandomModel(), tools=TOOLS, on_approval=page, max_subtask_depth=1)
 keeper = Agent("keeper", model=RandomModel(), tools=[release], concurrency=1)
 

@@ -1,4 +1,6 @@
-"""The checks that need a finished history: the logs, and what clients read, against the record kept outside."""
+"""The checks that need a finished history: the logs, and what clients read, against the record kept
+outside.
+"""
 
 from collections import Counter
 
@@ -23,13 +25,19 @@ async def audit(clients, outside):
         if run.definition.startswith("agent:"):
             await _check_session(await clients.runtime.get(run.id), outside)
         elif run.definition.startswith("entity:"):
-            await _check_ledger(await clients.runtime.entity(app.ledger, run.id, create=False), outside)
+            await _check_ledger(
+                await clients.runtime.entity(app.ledger, run.id, create=False), outside
+            )
 
 
 def _check_inputs(acknowledged, outside):
     for id, kind, text in acknowledged:
-        count = sum(isinstance(record, kind) and text in repr(record) for record in outside.storage.logs[id])
-        outside.trace.require(count == 1, Promise.STORED, f"the log of {id} has {kind.type} {text} {count} times")
+        count = sum(
+            isinstance(record, kind) and text in repr(record) for record in outside.storage.logs[id]
+        )
+        outside.trace.require(
+            count == 1, Promise.STORED, f"the log of {id} has {kind.type} {text} {count} times"
+        )
 
 
 def _check_calls(id, outside):
@@ -40,14 +48,26 @@ def _check_calls(id, outside):
         what, values = f"{call} of {id}", done[call].values if call in done else []
         outcomes = [record for record in log if is_final(record) and record.call == call]
         require(len(outcomes) < 2, Promise.ONCE, f"{what} has {len(outcomes)} outcomes")
-        require(outcomes, Promise.SAFE if intent.replay == "safe" else Promise.NEVER, f"{what} has no outcome")
+        require(
+            outcomes,
+            Promise.SAFE if intent.replay == "safe" else Promise.NEVER,
+            f"{what} has no outcome",
+        )
         for outcome in outcomes:
             if intent.replay == "safe":
-                require(not isinstance(outcome, events.Uncertain), Promise.SAFE, f"{what} was not run again")
+                require(
+                    not isinstance(outcome, events.Uncertain),
+                    Promise.SAFE,
+                    f"{what} was not run again",
+                )
             else:
                 require(len(values) < 2, Promise.NEVER, f"{what} took effect {len(values)} times")
                 is_denied = values and isinstance(outcome, events.Failure)
-                require(not is_denied, Promise.NEVER, f"{what} took effect, and its outcome is {outcome}")
+                require(
+                    not is_denied,
+                    Promise.NEVER,
+                    f"{what} took effect, and its outcome is {outcome}",
+                )
             if isinstance(outcome, events.Result) and intent.kind in ("step", "tool", "model"):
                 is_real = any(value in repr(outcome.value) for value in values)
                 require(is_real, Promise.REPLAY, f"{what} has a result that no attempt gave")
@@ -63,13 +83,26 @@ def _check_fork(id, outside):
 
 
 def _check_views(id, outside):
-    """Each effect was handed all that the code had seen. The last execution must have seen the same."""
-    [finished] = [record for record in outside.storage.logs[id] if isinstance(record, events.Finished)]
+    """Each effect was handed all that the code had seen.
+
+    The last execution must have seen the same.
+    """
+    [finished] = [
+        record for record in outside.storage.logs[id] if isinstance(record, events.Finished)
+    ]
     views = outside.views[id]
-    last = unpack(finished.value) if finished.status == "completed" else max(views, key=len, default=[])
+    last = (
+        unpack(finished.value)
+        if finished.status == "completed"
+        else max(views, key=len, default=[])
+    )
     for view in views:
-        outside.trace.require(view == last[: len(view)], Promise.REPLAY, f"{id} saw {view}, and later {last}")
-    outside.booked.update(value for action, value in last if action == "command" and not outside.repeats[value[0]])
+        outside.trace.require(
+            view == last[: len(view)], Promise.REPLAY, f"{id} saw {view}, and later {last}"
+        )
+    outside.booked.update(
+        value for action, value in last if action == "command" and not outside.repeats[value[0]]
+    )
 
 
 async def _check_session(session, outside):
@@ -89,12 +122,17 @@ async def _check_session(session, outside):
             expected += marks_in(record.partial or "")
     said = [mark for message in full for mark in marks_in(message.text)]
     promise = Promise.TRANSCRIPT if storage.run(id).parent is None else Promise.FORKS
-    require(said == expected, promise, f"the transcript of {id} has {said}, and its history {expected}")
+    require(
+        said == expected, promise, f"the transcript of {id} has {said}, and its history {expected}"
+    )
     sent = sum(isinstance(record, events.Input) for record in log)
     ended = sum(isinstance(record, events.TurnEnded | events.Steered) for record in log)
     require(sent == ended, Promise.NOT_STRANDED, f"{id} got {sent} messages and dealt with {ended}")
     if storage.run(id).definition == "agent:scribe":
-        seqs, fed = [seq for seq, record in enumerate(log, 1) if is_projected(record)], list(outside.projected[id])
+        seqs, fed = (
+            [seq for seq, record in enumerate(log, 1) if is_projected(record)],
+            list(outside.projected[id]),
+        )
         require(fed == seqs, Promise.PROJECTION, f"it got the seqs {fed} of {id}, not {seqs}")
 
 
@@ -102,14 +140,36 @@ async def _check_ledger(entity, outside):
     id, storage, require = entity.id, outside.storage, outside.trace.require
     added = [each.event for each in await entity.events()]
     for mark, count in Counter(each.mark for each in added if each.part == 0).items():
-        require(count <= 1 + outside.repeats[mark], Promise.ONCE, f"{id} decided the command {mark} {count} times")
-    decided = sum(len(record.events or ()) for record in storage.history(id) if isinstance(record, events.Decided))
+        require(
+            count <= 1 + outside.repeats[mark],
+            Promise.ONCE,
+            f"{id} decided the command {mark} {count} times",
+        )
+    decided = sum(
+        len(record.events or ())
+        for record in storage.history(id)
+        if isinstance(record, events.Decided)
+    )
     promise = Promise.REPLAY if storage.run(id).parent is None else Promise.FORKS
-    require([each.after for each in added] == list(range(decided)), promise, f"{id} decided on a wrong state: {added}")
-    require(await entity.state() == [each.mark for each in added], promise, f"the state of {id} is not its fold")
+    require(
+        [each.after for each in added] == list(range(decided)),
+        promise,
+        f"{id} decided on a wrong state: {added}",
+    )
+    require(
+        await entity.state() == [each.mark for each in added],
+        promise,
+        f"the state of {id} is not its fold",
+    )
     for mark, seq in outside.booked.items():
-        if id == (outside.origins[mark] if "ledger" in (outside.origins[mark] or "") else app.SHARED_LEDGER):
+        if id == (
+            outside.origins[mark]
+            if "ledger" in (outside.origins[mark] or "")
+            else app.SHARED_LEDGER
+        ):
             is_there = seq <= len(added) and added[seq - 1].mark == mark
             require(is_there, Promise.STORED, f"the command {mark} is not at seq {seq} of {id}")
     fed = list(outside.projected[id].items())
-    require(fed == list(enumerate(added, 1)), Promise.PROJECTION, f"it got {fed} of {id}, not {added}")
+    require(
+        fed == list(enumerate(added, 1)), Promise.PROJECTION, f"it got {fed} of {id}, not {added}"
+    )

@@ -60,7 +60,9 @@ class Clients:
         self.acknowledged.append((id, kind, text))
         records = [*self._storage.mail(id), *self._storage.logs[id]]
         is_stored = any(isinstance(record, kind) and text in repr(record) for record in records)
-        self._require(is_stored, Promise.STORED, f"{id} has no {kind.type} {text}, which was acknowledged")
+        self._require(
+            is_stored, Promise.STORED, f"{id} has no {kind.type} {text}, which was acknowledged"
+        )
 
     async def _think(self):
         await asyncio.sleep(self._rng.random() * self._rng.choice([0.05, 0.5, 2]))
@@ -71,7 +73,9 @@ class Clients:
     # Sessions
 
     async def _chat(self, id):
-        session = await insist(self.runtime.session, self._rng.choice([app.clerk, app.scribe]), id=id)
+        session = await insist(
+            self.runtime.session, self._rng.choice([app.clerk, app.scribe]), id=id
+        )
         self.acknowledge(id, Started)
         if self._chance(0.4):
             self.spawn(f"{id}-fork", self._fork_chat, session)
@@ -88,7 +92,9 @@ class Clients:
         for _ in range(turns):
             mark, when_busy = self._outside.mark(id), self._rng.choice(["queue", "steer"])
             delay = self._rng.random() if self._chance(0.1) else None
-            turn = await insist(session.send, f"{mark} please", key=mark, when_busy=when_busy, delay=delay)
+            turn = await insist(
+                session.send, f"{mark} please", key=mark, when_busy=when_busy, delay=delay
+            )
             self.acknowledge(id, Input, mark)
             self.spawn(id, self._follow, turn)
             await self._think()
@@ -113,12 +119,22 @@ class Clients:
         except TurnFailed as error:
             text = error.partial
             self._check_failure(id, error)
-        self._require(tail == text, Promise.STREAM, f"turn {turn.id} of {id} streamed {tail!r} and logged {text!r}")
+        self._require(
+            tail == text,
+            Promise.STREAM,
+            f"turn {turn.id} of {id} streamed {tail!r} and logged {text!r}",
+        )
         for mark in marks_in(shown + tail):
-            self._require(mark in self._storage.marks[id], Promise.STREAM, f"{mark} of {id} is shown and not logged")
+            self._require(
+                mark in self._storage.marks[id],
+                Promise.STREAM,
+                f"{mark} of {id} is shown and not logged",
+            )
 
     def _check_failure(self, id, error):
-        is_due = error.type == "TooManyCrashes" or (error.type == "Cancelled" and id in self.cancelled)
+        is_due = error.type == "TooManyCrashes" or (
+            error.type == "Cancelled" and id in self.cancelled
+        )
         self._require(is_due, Promise.NO_ERRORS, f"{id} failed with {error.type}: {error.message}")
 
     def _on_page(self, request):
@@ -134,14 +150,21 @@ class Clients:
         # It may have expired, or have been cancelled with its turn.
         with suppress(Conflict):
             await insist(session.approve if approves else session.deny, request.call_id)
-            self.acknowledge(id, Answered, f"{request.call_id}', verdict='approved" if approves else request.call_id)
+            self.acknowledge(
+                id,
+                Answered,
+                f"{request.call_id}', verdict='approved" if approves else request.call_id,
+            )
 
     # Workflows
 
     async def _flow(self, id):
         plan = make_plan(self._rng, self._outside.mark)
-        if serving := [worker for worker in self._cluster.workers if worker.runtime and self._chance(0.3)]:
-            # A worker creates the run already leased. It may die at that, so the client does not wait for it.
+        if serving := [
+            worker for worker in self._cluster.workers if worker.runtime and self._chance(0.3)
+        ]:
+            # A worker creates the run already leased. It may die at that, so the client does not
+            # wait for it.
             serving[0].spawn(self._start_on(serving[0], id, plan))
             await self._think()
         run = await insist(self.runtime.start, app.flow, plan, id=id)
@@ -181,8 +204,16 @@ class Clients:
         except RunFailed as error:
             self._check_failure(id, error)
             return
-        got = [value for action, value in seen if action == "signal" and self._outside.origins[value] == id]
-        self._require(got == sent[: len(got)], Promise.STORED, f"{id} was sent the signals {sent} and got {got}")
+        got = [
+            value
+            for action, value in seen
+            if action == "signal" and self._outside.origins[value] == id
+        ]
+        self._require(
+            got == sent[: len(got)],
+            Promise.STORED,
+            f"{id} was sent the signals {sent} and got {got}",
+        )
 
     def _any_seq(self, id):
         last = self._storage.run(id).last_seq
@@ -211,5 +242,7 @@ class Clients:
         else:
             self._outside.booked[command.mark] = first.seq
             if self._chance(0.3):
-                self._require(await execute() == first, Promise.ONCE, f"{command} to {id} had two outcomes")
+                self._require(
+                    await execute() == first, Promise.ONCE, f"{command} to {id} had two outcomes"
+                )
         self.acknowledge(id, Command, command.mark)

@@ -26,7 +26,9 @@ class Cluster:
         self._is_calm = False
         self._trip_rate = rng.choice([0, 0.01, 0.03, 0.08])
         # Crash points change how the engine groups its commits, so most seeds go without.
-        self._crash_point = (lambda boundary, name: self._trip(PROCESS.get())) if rng.random() < 0.25 else None
+        self._crash_point = (
+            (lambda boundary, name: self._trip(PROCESS.get())) if rng.random() < 0.25 else None
+        )
         network.on_write = outside.on_effect = self._trip
 
     def runtime(self, process, definitions=app.DEFINITIONS, **options):
@@ -68,7 +70,10 @@ class Cluster:
             self.kill(worker)
 
     async def storm(self, seconds):
-        """Strike at random for this long. It ends with a crash, so that there are leases to wait out."""
+        """Strike at random for this long.
+
+        It ends with a crash, so that there are leases to wait out.
+        """
         rng, network, end = self._rng, self._network, self._loop.now + seconds
         while self._loop.now < end:
             await asyncio.sleep(rng.expovariate(0.8))

@@ -61,7 +61,12 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         self._hooks = sys.get_asyncgen_hooks()
         sys.set_asyncgen_hooks(None, lambda generator: self.create_task(generator.aclose()))
         asyncio._set_running_loop(self)
-        task, ready, timers, count = self.create_task(main, context=Context()), self.ready, self._timers, 0
+        task, ready, timers, count = (
+            self.create_task(main, context=Context()),
+            self.ready,
+            self._timers,
+            0,
+        )
         while not (task.done() or should_stop()):
             if ready:
                 handle = ready.popleft()
@@ -85,7 +90,9 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             task.result()
 
     def unwind(self):
-        """Cancel every task, those of dead processes too, so that none is left to the garbage collector."""
+        """Cancel every task, those of dead processes too, so that none is left to the garbage
+        collector.
+        """
         self._on_error = lambda context: None
         try:
             for process in self._frozen:

@@ -35,7 +35,9 @@ def _choose(rng, run, request):
     offered, is_asked = [spec.name for spec in request.tools], request.messages[-1].role == "user"
     if offered == ["release"]:
         return offered if is_asked else []
-    if not offered or rng.random() > (0.75 if is_asked else 0.15) / (2 if run.startswith("sub-") else 1):
+    if not offered or rng.random() > (0.75 if is_asked else 0.15) / (
+        2 if run.startswith("sub-") else 1
+    ):
         return []
     return rng.choices(TOOLS, k=rng.randint(1, 2))
 
@@ -51,7 +53,11 @@ def _call(outside, run, name):
 
 def check_transcript(outside, run, messages):
     require, asked = outside.trace.require, []
-    require(not messages or messages[0].role == "user", Promise.TRANSCRIPT, f"{run} does not start with the user")
+    require(
+        not messages or messages[0].role == "user",
+        Promise.TRANSCRIPT,
+        f"{run} does not start with the user",
+    )
     for message in messages:
         fits = [result.call_id for result in message.tool_results] == [call.id for call in asked]
         require(fits, Promise.TRANSCRIPT, f"a tool call of {run} lacks exactly one result")
@@ -59,7 +65,11 @@ def check_transcript(outside, run, messages):
             effects = outside.calls.get((run, f"{call.name} {call.id}"))
             if call.name in NEVER_TOOLS and effects and effects.values:
                 is_true = result.content in effects.values or "possibly ran" in result.content
-                require(is_true, Promise.NEVER, f"{call.id} of {run} took effect; the model is told {result.content!r}")
+                require(
+                    is_true,
+                    Promise.NEVER,
+                    f"{call.id} of {run} took effect; the model is told {result.content!r}",
+                )
         asked = message.tool_calls
     require(not asked, Promise.TRANSCRIPT, f"the last tool calls of {run} have no results")
     if outside.storage.run(run).parent is not None:

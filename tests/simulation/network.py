@@ -47,7 +47,9 @@ class Network:
                 if self.rng.random() < self.hint_loss:
                     self.faults["dropped hint"] += 1
                 else:
-                    self.loop.call_later(self._hop(), world.hints.publish, topic, context=process.context)
+                    self.loop.call_later(
+                        self._hop(), world.hints.publish, topic, context=process.context
+                    )
 
     async def request(self, process, operation, *args):
         reply, there, back, fault = self.loop.create_future(), self._hop(), self._hop(), None
@@ -57,7 +59,9 @@ class Network:
             self.later(there, _settle, reply, Unavailable("Storage is down."))
             return await reply
         if self.rng.random() < self.fault_rate * (2 if operation in WRITES else 1):
-            fault = self.rng.choice(["lost request", "lost reply", "slow request", "slow reply", "late request"])
+            fault = self.rng.choice(
+                ["lost request", "lost reply", "slow request", "slow reply", "late request"]
+            )
             self.count(fault, operation, who=process)
             delay = self.rng.choice([0.05, 0.3, 1.5 * LEASE]) * self.rng.uniform(0.5, 1)
             there += delay * (fault in ("slow request", "late request"))
@@ -66,13 +70,17 @@ class Network:
             # A late request lands after its sender has given up on it, and maybe after the repeat.
             self.later(self._hop(), _settle, reply, Unavailable("The request timed out."))
         if fault != "lost request":
-            self.later(there, self._land, process, operation, args, reply, back, fault == "lost reply")
+            self.later(
+                there, self._land, process, operation, args, reply, back, fault == "lost reply"
+            )
         return await reply
 
     def _land(self, process, operation, args, reply, back, is_lost):
         if not process.is_dead:
             outcome = self.storage.serve(process, operation, args)
-            self.later(back, _settle, reply, Unavailable("The connection was cut.") if is_lost else outcome)
+            self.later(
+                back, _settle, reply, Unavailable("The connection was cut.") if is_lost else outcome
+            )
             if operation in WRITES:
                 self.on_write(process, operation)
 

@@ -1,4 +1,6 @@
-"""The world outside the log: a record of every effect, and the checks that each must pass as it starts."""
+"""The world outside the log: a record of every effect, and the checks that each must pass as it
+starts.
+"""
 
 import asyncio
 from collections import Counter, defaultdict
@@ -30,7 +32,8 @@ class Outside:
         self.storage = storage
         self.rng = rng
         self.calls = {}
-        """By run and by the application's own name for the call, which owes nothing to the engine."""
+        """By run and by the application's own name for the call, which owes nothing to the engine.
+        """
         self.origins = {}
         """The run that each mark was made in or for."""
         self.views = defaultdict(list)
@@ -40,7 +43,8 @@ class Outside:
         self.booked = {}
         """The seq that each command to the shared ledger was said to have."""
         self.repeats = Counter()
-        """How often a command may count beyond once: a workflow's fork repeats what had no result."""
+        """How often a command may count beyond once: a workflow's fork repeats what had no result.
+        """
         self.on_effect = lambda process: None
         self.on_approval = lambda request: None
         self._keys = {}
@@ -57,26 +61,51 @@ class Outside:
         self.trace.note("starts", run, name, "attempt", current.attempt, "key", key)
         effects = self.calls.setdefault((run, name), Effects(run, call, replay, key))
         what = f"{name} of {run}"
-        own = [record for record in self.storage.logs[run] if getattr(record, "call", None) == effects.call]
-        require(not any(map(is_final, own)), Promise.ONCE, f"{what} starts though its outcome is stored")
-        inherited = (record for above, seq in self.storage.ancestors(run) for record in self.storage.logs[above][:seq])
+        own = [
+            record
+            for record in self.storage.logs[run]
+            if getattr(record, "call", None) == effects.call
+        ]
+        require(
+            not any(map(is_final, own)), Promise.ONCE, f"{what} starts though its outcome is stored"
+        )
+        inherited = (
+            record
+            for above, seq in self.storage.ancestors(run)
+            for record in self.storage.logs[above][:seq]
+        )
         is_known = any(isinstance(record, Result) and record.call == call for record in inherited)
         require(not is_known, Promise.ONCE, f"{what} starts though it inherits a result")
         if replay == "never":
             is_first = all(attempt <= self._barred[key] for attempt in effects.attempts)
             require(is_first, Promise.NEVER, f"{what} starts a second time")
-            has_intent = any(isinstance(record, Intent) and record.attempt == current.attempt for record in own)
+            has_intent = any(
+                isinstance(record, Intent) and record.attempt == current.attempt for record in own
+            )
             require(has_intent, Promise.NEVER, f"{what} starts before its intent is stored")
-        require(key == effects.key, Promise.SAFE, f"{what} has another key on attempt {current.attempt}")
-        require(self._keys.setdefault(key, effects) is effects, Promise.SAFE, f"{what} has the key of another call")
+        require(
+            key == effects.key, Promise.SAFE, f"{what} has another key on attempt {current.attempt}"
+        )
+        require(
+            self._keys.setdefault(key, effects) is effects,
+            Promise.SAFE,
+            f"{what} has the key of another call",
+        )
         holder, _ = self.storage.holders.get(run, (None, 0))
-        require(holder is process, Promise.ONE_WRITER, f"{what} starts on {process.name}, which has lost the run")
+        require(
+            holder is process,
+            Promise.ONE_WRITER,
+            f"{what} starts on {process.name}, which has lost the run",
+        )
         effects.attempts.append(current.attempt)
         self.on_effect(process)
         return effects
 
     async def act(self, name, replay):
-        """A whole body: it takes time before its effect and after it. Returns a value that no other gives."""
+        """A whole body: it takes time before its effect and after it.
+
+        Returns a value that no other gives.
+        """
         effects, current = self.begin(name, replay), current_call()
         await self.take_time()
         if current.attempt <= self._barred[effects.key]:
@@ -102,12 +131,20 @@ class Outside:
             return Unknown()
         if effects and effects.values:
             return Ran(effects.values[0])
-        self._barred[current.idempotency_key] = max(self._barred[current.idempotency_key], current.attempt)
+        self._barred[current.idempotency_key] = max(
+            self._barred[current.idempotency_key], current.attempt
+        )
         return NotRun()
 
     def check_sight(self, run, text, what):
         """Of all that was made in a fork's ancestors, it may see what their logs held at the fork."""
         for above, seq in self.storage.ancestors(run):
             for mark in marks_in(text):
-                if self.origins[mark] == above and self.storage.marks[above].get(mark, seq + 1) > seq:
-                    self.trace.fail(Promise.FORKS, f"{what} of {run} has {mark}, which {above} had not at seq {seq}")
+                if (
+                    self.origins[mark] == above
+                    and self.storage.marks[above].get(mark, seq + 1) > seq
+                ):
+                    self.trace.fail(
+                        Promise.FORKS,
+                        f"{what} of {run} has {mark}, which {above} had not at seq {seq}",
+                    )

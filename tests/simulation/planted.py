@@ -40,7 +40,9 @@ def bug(promise, owner, attribute):
             def planted(*args, **kwargs):
                 return function(real, *args, **kwargs)
 
-            return patch.object(owner, attribute, property(planted) if isinstance(real, property) else planted)
+            return patch.object(
+                owner, attribute, property(planted) if isinstance(real, property) else planted
+            )
 
         BUGS[function.__name__] = promise, plant
 
@@ -124,7 +126,11 @@ def worker_polls_too_seldom(real, worker, host, *args):
 async def results_replayed_out_of_log_order(real, *args):
     history = await real(*args)
     groups = itertools.groupby(history.records, lambda record: isinstance(record, Outcome))
-    records = [record for are_outcomes, group in groups for record in list(group)[:: -1 if are_outcomes else 1]]
+    records = [
+        record
+        for are_outcomes, group in groups
+        for record in list(group)[:: -1 if are_outcomes else 1]
+    ]
     return replace(history, records=records)
 
 
@@ -141,7 +147,10 @@ async def parked_run_keeps_its_slot(real, worker, held):
     return finished
 
 
-BUGS["long_timer_sat_out"] = Promise.FREE_WAITING, lambda: patch.object(execution, "LINGER_MS", 10**12)
+BUGS["long_timer_sat_out"] = (
+    Promise.FREE_WAITING,
+    lambda: patch.object(execution, "LINGER_MS", 10**12),
+)
 
 
 @bug(Promise.FORKS, lineage, "ancestors")

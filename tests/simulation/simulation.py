@@ -1,4 +1,6 @@
-"""One seed's story: work under faults, calm until all of it ends, three days with no worker, and an audit."""
+"""One seed's story: work under faults, calm until all of it ends, three days with no worker, and an
+audit.
+"""
 
 import asyncio
 import gc
@@ -92,7 +94,9 @@ class _Simulation:
             self._trace.note("The faults stop.")
             self._start_spare()
             await self._until_no(lambda: self._unfinished(but=is_vigil), Promise.NOT_STRANDED)
-            await self._until_no(lambda: vigil.holdings() + self._unfinished_vigil(), Promise.FREE_WAITING)
+            await self._until_no(
+                lambda: vigil.holdings() + self._unfinished_vigil(), Promise.FREE_WAITING
+            )
 
             self._trace.note("The long wait.")
             cluster.kill_all()
@@ -123,7 +127,9 @@ class _Simulation:
             f"{run.id} is {run.status}"
             for run in self._storage.runs()
             if not but(run)
-            if self._is_active(run) or run.status not in (*FINISHED, "idle") or run.acknowledged < run.inbox_length
+            if self._is_active(run)
+            or run.status not in (*FINISHED, "idle")
+            or run.acknowledged < run.inbox_length
         ]
         return found + [f"the client waits in {name}" for name in self._clients.waiting()]
 
@@ -138,12 +144,16 @@ class _Simulation:
         self._trace.note("logs", message := record.getMessage())
         # The application's own tools raise on purpose, and that is logged with its traceback.
         is_unexpected = record.exc_info and not record.msg.startswith("The %s %r raised in the run")
-        self._trace.require(record.levelno < logging.ERROR and not is_unexpected, Promise.NO_ERRORS, message)
+        self._trace.require(
+            record.levelno < logging.ERROR and not is_unexpected, Promise.NO_ERRORS, message
+        )
         return False
 
     @contextmanager
     def _isolated(self):
-        """Take away what differs between processes: uids, the logging level, and when the collector runs."""
+        """Take away what differs between processes: uids, the logging level, and when the collector
+        runs.
+        """
         uids = SimpleNamespace(uuid4=lambda: uuid.UUID(int=self._rng.getrandbits(128)))
         with ExitStack() as stack:
             stack.enter_context(patch.object(memory, "uuid", uids))

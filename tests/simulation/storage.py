@@ -1,4 +1,6 @@
-"""The memory store, watched: who was given each lease, what each log holds, and how long due runs wait."""
+"""The memory store, watched: who was given each lease, what each log holds, and how long due runs
+wait.
+"""
 
 import math
 import re
@@ -18,11 +20,15 @@ ROUND_TRIPS = 0.1
 """What a few requests take on a sound network."""
 
 marks_in = re.compile(r"<\d+>").findall
-"""Each input and each value is marked with a number of its own, by which it is followed through logs."""
+"""Each input and each value is marked with a number of its own, by which it is followed through
+logs.
+"""
 
 
 def is_final(record):
-    return isinstance(record, Outcome) and not (isinstance(record, Failure) and record.retry_at is not None)
+    return isinstance(record, Outcome) and not (
+        isinstance(record, Failure) and record.retry_at is not None
+    )
 
 
 class Storage:
@@ -61,7 +67,11 @@ class Storage:
 
     def history(self, id):
         """The records that it inherits, and then its own."""
-        past = [record for above, seq in reversed(list(self.ancestors(id))) for record in self.logs[above][:seq]]
+        past = [
+            record
+            for above, seq in reversed(list(self.ancestors(id)))
+            for record in self.logs[above][:seq]
+        ]
         return past + self.logs[id]
 
     def serve(self, process, operation, args):
@@ -77,7 +87,9 @@ class Storage:
             case "create":
                 for created in reply:
                     if not isinstance(created, WorldError) and created.new:
-                        self._trace.note("creates", created.run.id, *self.ancestors(created.run.id), who=process)
+                        self._trace.note(
+                            "creates", created.run.id, *self.ancestors(created.run.id), who=process
+                        )
                         self._received(process, created.run.uid, 1)
                         if created.lease is not None:
                             self._leased(process, created.run)
@@ -101,7 +113,9 @@ class Storage:
                         id = self._accepted(process, write.lease, "chunk")
                         self._trace.note("streams", id, *write.payloads, who=process)
             case "drop_stream":
-                self._trace.note("drops a stream of", self._accepted(process, args[0], "drop"), who=process)
+                self._trace.note(
+                    "drops a stream of", self._accepted(process, args[0], "drop"), who=process
+                )
             case "release":
                 self._released(process, self._accepted(process, args[0], "release"))
             case "send":
@@ -123,12 +137,16 @@ class Storage:
     def _released(self, process, id):
         self.holders.pop(id, None)
         run = self.run(id)
-        self._trace.note("releases", id, run.status, "due", run.due_at and run.due_at - EPOCH * 1000, who=process)
+        self._trace.note(
+            "releases", id, run.status, "due", run.due_at and run.due_at - EPOCH * 1000, who=process
+        )
 
     def _accepted(self, process, lease, what):
         id = self._id(lease.uid)
         if self.holders.get(id) != (process, lease.token):
-            self._trace.fail(Promise.ONE_WRITER, f"{id} took a {what} of {process.name}, whose lease had ended")
+            self._trace.fail(
+                Promise.ONE_WRITER, f"{id} took a {what} of {process.name}, whose lease had ended"
+            )
         return id
 
     def _appended(self, process, batch):
@@ -137,22 +155,30 @@ class Storage:
         for payload in batch.payloads:
             record = decode(payload)
             # It names the real host and pid.
-            log.append(record := replace(record, worker="") if isinstance(record, Claimed) else record)
+            log.append(
+                record := replace(record, worker="") if isinstance(record, Claimed) else record
+            )
             self._trace.note("appends", id, len(log), record, who=process)
             for mark in marks_in(payload.decode("latin-1")):
                 self.marks[id].setdefault(mark, len(log))
             if isinstance(record, Blocked) and not self.may_block:
-                self._trace.fail(Promise.REPLAY, f"{id} is blocked though its code is unchanged. {record.reason}")
+                self._trace.fail(
+                    Promise.REPLAY, f"{id} is blocked though its code is unchanged. {record.reason}"
+                )
         for position in [each for each in self._unlogged[id] if each <= (batch.acknowledge or 0)]:
             sent = self._unlogged[id].pop(position)
             is_logged = any(replace(record, at=sent.at) == sent for record in log[batch.after :])
-            self._trace.require(is_logged, Promise.STORED, f"message {position} left the inbox of {id}, unlogged")
+            self._trace.require(
+                is_logged, Promise.STORED, f"message {position} left the inbox of {id}, unlogged"
+            )
         if batch.release is not None:
             self._released(process, id)
 
     def _check_length(self, id):
         left = self.run(id).due_at / 1000 - self._loop.clock()
-        self._trace.require(left <= LEASE + 0.001, Promise.NOT_STRANDED, f"{id} is leased for {left:.1f} s")
+        self._trace.require(
+            left <= LEASE + 0.001, Promise.NOT_STRANDED, f"{id} is leased for {left:.1f} s"
+        )
 
     def _check_delay(self, id, due_at):
         self._check_length(id)

@@ -12,7 +12,9 @@ from tests.support.waiting import reaches, until
 
 
 async def test_a_stopping_worker_does_not_spin_while_a_projection_ends(monkeypatch):
-    """The next model call is due at once and may not start, so it must not set the length of the wait."""
+    """The next model call is due at once and may not start, so it must not set the length of the
+    wait.
+    """
     working, feeding, commits, commit = asyncio.Event(), asyncio.Event(), [], LogWriter.commit
 
     async def counted(log):

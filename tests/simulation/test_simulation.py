@@ -12,8 +12,26 @@ from tests.simulation.trace import Promise
 
 FAULTS = {"crash", "pause", "restart", "outage", "long outage", "dropped hint"}
 FAULTS |= {"lost request", "lost reply", "slow request", "slow reply", "late request"}
-EVENTS = {"possibly_ran", "verified", "abandoned", "steered", "cancel_requested", "compaction_started", "snapshot"}
-EVENTS |= {"delegated", "replied", "answered", "signal", "timer", "decided", "projected", "handed_back", "blocked"}
+EVENTS = {
+    "possibly_ran",
+    "verified",
+    "abandoned",
+    "steered",
+    "cancel_requested",
+    "compaction_started",
+    "snapshot",
+}
+EVENTS |= {
+    "delegated",
+    "replied",
+    "answered",
+    "signal",
+    "timer",
+    "decided",
+    "projected",
+    "handed_back",
+    "blocked",
+}
 
 
 def command(*arguments, hash_seed="0"):
@@ -37,7 +55,9 @@ def test_the_quick_seeds_meet_every_fault_and_keep_every_promise():
 
 
 def test_a_seed_gives_the_same_trace_in_any_process_and_after_any_other():
-    here = [f"seed {seed}, digest {simulate(seed).trace.digest()}" for seed in reversed(range(10))][::-1]
+    here = [f"seed {seed}, digest {simulate(seed).trace.digest()}" for seed in reversed(range(10))][
+        ::-1
+    ]
     assert len({line.split()[-1] for line in here}) == 10
     assert command("--seeds", "10", "--digests", hash_seed="1")[:10] == here
     assert command("--seeds", "5", "--from", "5", "--digests", hash_seed="2")[:5] == here[5:]
@@ -52,7 +72,9 @@ def test_a_planted_bug_is_caught(name):
     promise, plant = BUGS[name]
     with plant():
         violations = ((seed, simulate(seed).violation) for seed in range(1000))
-        seed = next((seed for seed, found in violations if found and found.promise is promise), None)
+        seed = next(
+            (seed for seed, found in violations if found and found.promise is promise), None
+        )
     assert seed is not None, f"No seed broke {promise.value}."
     assert simulate(seed).violation is None
 

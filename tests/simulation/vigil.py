@@ -1,4 +1,6 @@
-"""Runs that wait for days, through the faults and beyond: for a signal, a timer, a child or a person."""
+"""Runs that wait for days, through the faults and beyond: for a signal, a timer, a child or a
+person.
+"""
 
 import asyncio
 
@@ -31,7 +33,10 @@ class Vigil:
             self._run = await insist(runtime.start, app.vigil, id=id)
             self._clients.acknowledge(id, Started)
         else:
-            self._run, mark = await insist(runtime.session, app.keeper, id=id), self._outside.mark(id)
+            self._run, mark = (
+                await insist(runtime.session, app.keeper, id=id),
+                self._outside.mark(id),
+            )
             await insist(self._run.send, mark, key=mark)
             self._clients.acknowledge(id, Input, mark)
 
@@ -52,7 +57,10 @@ class Vigil:
         return held
 
     async def end(self, id):
-        """With no worker left, answer the wait. A workflow then meets changed code, before the right code is back."""
+        """With no worker left, answer the wait.
+
+        A workflow then meets changed code, before the right code is back.
+        """
         if not self._is_workflow:
             for request in await self._run.approvals():
                 await self._clients.review(id, request, approves=True)
@@ -64,6 +72,8 @@ class Vigil:
         self._cluster.start(definitions=[app.changed_vigil])
         await asyncio.sleep(POLL)
         has_guessed = (id, "changed") in self._outside.calls or storage.run(id).status != "blocked"
-        self._require(not has_guessed, Promise.REPLAY, f"{id} went on with code that does not fit its log")
+        self._require(
+            not has_guessed, Promise.REPLAY, f"{id} went on with code that does not fit its log"
+        )
         self._cluster.kill_all()
         storage.may_block = False

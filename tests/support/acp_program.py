@@ -18,7 +18,10 @@ if __name__ == "__main__":
         result = {"protocolVersion": 1, "sessionId": "s", "stopReason": "end_turn"}
         if request["method"] == "session/prompt":
             text = f"{sys.argv[1]} in {Path.cwd().name}"
-            update = {"sessionUpdate": "agent_message_chunk", "content": {"type": "text", "text": text}}
+            update = {
+                "sessionUpdate": "agent_message_chunk",
+                "content": {"type": "text", "text": text},
+            }
             send(method="session/update", params={"sessionId": "s", "update": update})
             result |= next(additions, {})
         if "id" in request:

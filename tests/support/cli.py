@@ -16,7 +16,9 @@ class Cli:
     def start(self, *arguments, **variables):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         command = [*COMMAND, *map(str, arguments)]
-        self._started.append(subprocess.Popen(command, cwd=self.folder, env=clean_environment(**variables), **pipes))
+        self._started.append(
+            subprocess.Popen(command, cwd=self.folder, env=clean_environment(**variables), **pipes)
+        )
         return self._started[-1]
 
     def __call__(self, *arguments, status=0, **variables):

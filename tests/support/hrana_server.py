@@ -1,4 +1,5 @@
-"""A Hrana 2 server on a SQLite file, over HTTP and WebSocket, with what tursodb lacks: streams, tokens and faults.
+"""A Hrana 2 server on a SQLite file, over HTTP and WebSocket, with what tursodb lacks: streams,
+tokens and faults.
 
 It follows the protocol's specification, and is no evidence of how sqld or Turso Cloud behave.
 """
@@ -16,7 +17,9 @@ MAX_REPLY = 10_000_000
 
 
 class HranaServer:
-    """`faults` holds a handler for each of the next HTTP requests: `async (server, request) -> response`."""
+    """`faults` holds a handler for each of the next HTTP requests: `async (server, request) ->
+    response`.
+    """
 
     def __init__(self, path, token=None):
         self.path = path
@@ -38,7 +41,9 @@ class HranaServer:
         app = web.Application(client_max_size=2**28)
         app.router.add_post("/v2/pipeline", self._with_faults(HranaServer.pipeline))
         app.router.add_get("/", self._with_faults(HranaServer._socket))
-        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True)
+        self._runner = web.AppRunner(
+            app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True
+        )
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0).start()
         self.address = f"127.0.0.1:{self._runner.addresses[0][1]}"
@@ -59,7 +64,9 @@ class HranaServer:
 
     async def pipeline(self, request):
         if self.token and request.headers.get("Authorization") != f"Bearer {self.token}":
-            return web.json_response({"error": f"Unauthorized: {request.headers.get('Authorization')}"}, status=401)
+            return web.json_response(
+                {"error": f"Unauthorized: {request.headers.get('Authorization')}"}, status=401
+            )
         body = await request.json()
         if body["baton"] is not None and body["baton"] not in self.streams:
             return web.json_response({"message": "Received an invalid baton"}, status=400)
@@ -103,7 +110,10 @@ class HranaServer:
     def _answer(self, message, streams):
         if message["type"] == "hello":
             if self.token and message["jwt"] != self.token:
-                return {"type": "hello_error", "error": {"message": f"{message['jwt']}?", "code": "AUTH_JWT_INVALID"}}
+                return {
+                    "type": "hello_error",
+                    "error": {"message": f"{message['jwt']}?", "code": "AUTH_JWT_INVALID"},
+                }
             return {"type": "hello_ok"}
         asked = message["request"]
         response = {"type": asked["type"]}
@@ -129,7 +139,10 @@ class HranaServer:
                 try:
                     result = self._execute(stream, step["stmt"])
                 except sqlite3.Error as failure:
-                    error = {"message": str(failure), "code": getattr(failure, "sqlite_errorname", None)}
+                    error = {
+                        "message": str(failure),
+                        "code": getattr(failure, "sqlite_errorname", None),
+                    }
             results.append(result)
             errors.append(error)
         return {"type": "batch", "result": {"step_results": results, "step_errors": errors}}

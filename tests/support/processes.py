@@ -13,7 +13,11 @@ ROOT = Path(__file__).parents[2]
 
 def clean_environment(**variables):
     """This process's environment without any World or provider that it may be set up for."""
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("WORKFLOW_", "ANTHROPIC_", "OPENAI_"))}
+    inherited = {
+        k: v
+        for k, v in os.environ.items()
+        if not k.startswith(("WORKFLOW_", "ANTHROPIC_", "OPENAI_"))
+    }
     return {**inherited, "PYTHONPATH": str(ROOT), **variables}
 
 
@@ -32,9 +36,15 @@ class Workers:
         self._started = []
 
     def start(self, module="tests.crashes.app", **variables):
-        """The environment is read now, so that it has what any fixture added, whichever was set up first."""
-        environment = clean_environment(**{name: str(value) for name, value in (self._variables | variables).items()})
-        self._started.append(subprocess.Popen([sys.executable, "-m", module], env=environment, cwd=self.folder))
+        """The environment is read now, so that it has what any fixture added, whichever was set up
+        first.
+        """
+        environment = clean_environment(
+            **{name: str(value) for name, value in (self._variables | variables).items()}
+        )
+        self._started.append(
+            subprocess.Popen([sys.executable, "-m", module], env=environment, cwd=self.folder)
+        )
         return self._started[-1]
 
     def effects(self, name):

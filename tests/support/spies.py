@@ -23,7 +23,10 @@ def record_calls(facet, name):
 
 
 def crash_after(write, *methods):
-    """An event that is set when call number `write` of these `(facet, name)` methods is done. It never returns."""
+    """An event that is set when call number `write` of these `(facet, name)` methods is done.
+
+    It never returns.
+    """
     crashed, count = asyncio.Event(), 0
 
     async def around(original, *args):

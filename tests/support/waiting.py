@@ -13,7 +13,10 @@ async def until(condition, timeout=60):
 
 
 def written(path):
-    """A condition. That the file exists is too little: a kill could fall between its creation and the write."""
+    """A condition.
+
+    That the file exists is too little: a kill could fall between its creation and the write.
+    """
     return lambda: path.exists() and path.stat().st_size
 
 

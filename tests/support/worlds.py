@@ -62,10 +62,15 @@ async def world(clock):
 
 @pytest.fixture
 def runtime(world, clock):
-    """Makes runtimes on one memory World. Leaving one cuts its calls off, which is all that a crash does to a log."""
+    """Makes runtimes on one memory World.
+
+    Leaving one cuts its calls off, which is all that a crash does to a log.
+    """
 
     def make(*definitions, **options):
-        return Runtime(*definitions, **{"world": world, "clock": clock, "poll": 0.02, "grace": 0, **options})
+        return Runtime(
+            *definitions, **{"world": world, "clock": clock, "poll": 0.02, "grace": 0, **options}
+        )
 
     return make
 

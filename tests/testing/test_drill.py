@@ -36,7 +36,9 @@ BOUNDARIES = ["before_intent", "after_intent", "after_effect", "after_result"]
 def eventful(report):
     rows = (each for each in report.crashes if each.ran_twice or each.possibly_ran or each.changed)
     assert all(each.was_reached for each in report.crashes)
-    return [(each.call, each.boundary, each.ran_twice, each.possibly_ran, each.changed) for each in rows]
+    return [
+        (each.call, each.boundary, each.ran_twice, each.possibly_ran, each.changed) for each in rows
+    ]
 
 
 def calling(*tools, **options):
@@ -66,7 +68,9 @@ async def test_each_boundary_of_each_call_of_an_agent_and_the_model_is_paid_once
     model = ScriptedModel(call("look_up"), call("refund"), last_results)
     report = await crash_drill(Agent("support", model=model, tools=[look_up, refund]), "Refund it.")
     calls = ["scripted", "look_up", "scripted #2", "refund", "scripted #3"]
-    assert [(each.call, each.boundary) for each in report.crashes] == list(itertools.product(calls, BOUNDARIES))
+    assert [(each.call, each.boundary) for each in report.crashes] == list(
+        itertools.product(calls, BOUNDARIES)
+    )
     assert eventful(report) == [
         ("scripted", "after_effect", ("scripted",), (), False),
         ("look_up", "after_effect", ("look_up",), (), False),
@@ -78,7 +82,10 @@ async def test_each_boundary_of_each_call_of_an_agent_and_the_model_is_paid_once
     assert (report.outcome, report.problems) == ("'refunded'", [])
     assert "These ran twice: look_up." in report.notes[0]
     assert report.model_calls == len(model.requests) == 4
-    assert [record.args[1] for record in caplog.records if "really runs" in record.msg] == ["look_up", "refund"]
+    assert [record.args[1] for record in caplog.records if "really runs" in record.msg] == [
+        "look_up",
+        "refund",
+    ]
 
 
 async def test_of_parallel_tools_only_the_one_wrongly_marked_safe_is_blamed():
@@ -98,8 +105,12 @@ async def test_of_parallel_tools_only_the_one_wrongly_marked_safe_is_blamed():
         time.sleep(0.005)
         log.append("line")
 
-    report = await crash_drill(calling(mail, charge, audit), "Go.", observe=lambda: (outbox, charges, log))
-    assert report.problems == ['mail is marked "safe", but when it ran again it changed what observe() sees.']
+    report = await crash_drill(
+        calling(mail, charge, audit), "Go.", observe=lambda: (outbox, charges, log)
+    )
+    assert report.problems == [
+        'mail is marked "safe", but when it ran again it changed what observe() sees.'
+    ]
     assert any("charge" in each.ran_twice for each in report.crashes)
     assert len(charges) == len(report.crashes) + 2
 
@@ -157,10 +168,16 @@ async def test_a_workflow_with_timers_signals_and_a_stand_in(caplog):
     def fake(order: Order):
         return order.id
 
-    options = {"kwargs": {"note": "n"}, "signals": [("go", 1), ("go", 2)], "stand_ins": {"ship": fake}}
+    options = {
+        "kwargs": {"note": "n"},
+        "signals": [("go", 1), ("go", 2)],
+        "stand_ins": {"ship": fake},
+    }
     report = await crash_drill(fulfil, Order("o-1"), **options)
     assert report.outcome.startswith("['n', 1, 2, 'o-1', ")
-    assert eventful(report) == [("ship", boundary, (), ("ship",), True) for boundary in BOUNDARIES[1:3]]
+    assert eventful(report) == [
+        ("ship", boundary, (), ("ship",), True) for boundary in BOUNDARIES[1:3]
+    ]
     assert (report.problems, report.notes, caplog.records) == ([], [], [])
 
 
@@ -172,8 +189,16 @@ async def test_approvals_questions_and_stand_ins_for_tools_and_the_hook():
 
     pages = []
     model = ScriptedModel(call("ask_user", question="Who?"), call("wire"), last_results)
-    agent = Agent("bank", model=model, tools=[wire, ask_user], on_approval=lambda request: pytest.fail("Paged."))
-    options = {"stand_ins": {"wire": lambda: "wired", "on_approval": pages.append}, "answer": lambda asked: "Ada"}
+    agent = Agent(
+        "bank",
+        model=model,
+        tools=[wire, ask_user],
+        on_approval=lambda request: pytest.fail("Paged."),
+    )
+    options = {
+        "stand_ins": {"wire": lambda: "wired", "on_approval": pages.append},
+        "answer": lambda asked: "Ada",
+    }
     assert (await crash_drill(agent, "Pay.", approve=True, **options)).outcome == "'wired'"
     assert model.requests[-1].tools[0] == wire.spec
     assert {page.tool for page in pages} == {"ask_user", "wire"}
@@ -184,7 +209,11 @@ async def test_approvals_questions_and_stand_ins_for_tools_and_the_hook():
 
 async def test_children_sub_tasks_and_deps_come_from_the_app_and_its_world_is_left_alone():
     def line(request):
-        return call("subtask", tasks=["a", "b"]) if request.messages[-1].text == "Split." else echo(request)
+        return (
+            call("subtask", tasks=["a", "b"])
+            if request.messages[-1].text == "Split."
+            else echo(request)
+        )
 
     @asynccontextmanager
     async def deps():
@@ -202,8 +231,14 @@ async def test_children_sub_tasks_and_deps_come_from_the_app_and_its_world_is_le
 
     app = Runtime(parent, boss, deps=deps(), world=open_world("memory"))
     report = await crash_drill(parent, app=app, context="!")
-    assert ("pool!" in report.outcome, "re: b" in report.outcome, report.problems) == (True, True, [])
-    assert {"spawn", "send", "scripted #4"} <= {each.call for each in report.crashes if each.was_reached}
+    assert ("pool!" in report.outcome, "re: b" in report.outcome, report.problems) == (
+        True,
+        True,
+        [],
+    )
+    assert {"spawn", "send", "scripted #4"} <= {
+        each.call for each in report.crashes if each.was_reached
+    }
     async with app._as_client() as client:
         assert await client.list() == []
     with pytest.raises(Invalid, match="not in app="):
@@ -217,7 +252,12 @@ async def test_code_that_is_not_deterministic_is_a_problem():
     async def use(number: int) -> None: ...
 
     report = await crash_drill(flow(lambda: use(next(numbers))))
-    assert [each.outcome.split(":")[0] for each in report.crashes] == ["None", "blocked", "blocked", "blocked"]
+    assert [each.outcome.split(":")[0] for each in report.crashes] == [
+        "None",
+        "blocked",
+        "blocked",
+        "blocked",
+    ]
     assert len(report.problems) == 3
 
 
@@ -243,7 +283,9 @@ async def test_a_run_that_hangs_only_after_a_crash_is_a_problem():
             await wait_for_signal("checked")
 
     report = await crash_drill(flow(body))
-    assert ["stuck: it waits for the signal 'checked'" in problem for problem in report.problems] == [True, True]
+    assert [
+        "stuck: it waits for the signal 'checked'" in problem for problem in report.problems
+    ] == [True, True]
 
 
 async def sleepless():
@@ -264,7 +306,11 @@ async def test_a_drill_never_hangs_and_leaves_no_task(body):
     [
         ((ship,), {}, "takes an Agent or"),
         ((calling(refund),), {}, "one prompt or more"),
-        ((calling(refund), "Go."), {"stand_ins": {"refnud": print}}, "no step or tool has that name"),
+        (
+            (calling(refund), "Go."),
+            {"stand_ins": {"refnud": print}},
+            "no step or tool has that name",
+        ),
         ((calling(refund), "Go."), {"stand_ins": {"refund": "text"}}, "takes a function"),
         ((calling(refund), "Go."), {"approve": "no"}, "approve= takes"),
         ((Agent("mute", model=ScriptedModel()), "Go."), {}, "even with no crash, 'mute' is failed"),

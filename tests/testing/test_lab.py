@@ -5,7 +5,17 @@ from datetime import timedelta
 
 import pytest
 
-from harness import Entity, PossiblyRan, Schedule, event, now, sleep, step, wait_for_signal, workflow
+from harness import (
+    Entity,
+    PossiblyRan,
+    Schedule,
+    event,
+    now,
+    sleep,
+    step,
+    wait_for_signal,
+    workflow,
+)
 from harness.testing import Lab
 from tests.support.processes import clean_environment
 from tests.support.waiting import forever, logged
@@ -69,7 +79,9 @@ def decide(total: int, command: Add) -> list[Add]:
     return [command]
 
 
-counter = Entity("counter", initial=0, events=[Add], evolve=lambda total, add: total + add.amount, decide=decide)
+counter = Entity(
+    "counter", initial=0, events=[Add], evolve=lambda total, add: total + add.amount, decide=decide
+)
 
 
 @workflow
@@ -78,7 +90,9 @@ async def count() -> None:
 
 
 async def test_a_schedule_ticks_on_each_day_that_is_skipped():
-    async with (lab := Lab()).runtime(counter, count, Schedule("nightly", "0 3 * * *", count)) as runtime:
+    async with (lab := Lab()).runtime(
+        counter, count, Schedule("nightly", "0 3 * * *", count)
+    ) as runtime:
         await lab.skip(3 * DAY)
         assert await (await runtime.entity(counter, "nights")).state() == 3
 
@@ -117,7 +131,9 @@ def test_the_fixture_in_a_users_project(tmp_path):
         "        assert len(await run.result(5)) == days\n"
     )
     command = [sys.executable, "-m", "pytest", "-q"]
-    done = subprocess.run(command, cwd=tmp_path, env=clean_environment(), capture_output=True, text=True, timeout=90)
+    done = subprocess.run(
+        command, cwd=tmp_path, env=clean_environment(), capture_output=True, text=True, timeout=90
+    )
     assert "2 passed" in done.stdout, done.stdout
 
 

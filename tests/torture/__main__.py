@@ -1,4 +1,7 @@
-"""Torture one backend with real processes. The seed fixes the order of the faults, not the timing of processes."""
+"""Torture one backend with real processes.
+
+The seed fixes the order of the faults, not the timing of processes.
+"""
 
 import argparse
 import asyncio
@@ -13,14 +16,19 @@ from tests.torture.torture import torture
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.torture", description=__doc__)
-    parser.add_argument("backend", choices=BACKENDS, help="turso is a tursodb server; sqlite is the same on a file")
+    parser.add_argument(
+        "backend", choices=BACKENDS, help="turso is a tursodb server; sqlite is the same on a file"
+    )
     parser.add_argument("--sessions", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     if options.sessions < 4:
         parser.error("--sessions must be 4 or more, one for each kind of fault")
     folder = Path(tempfile.mkdtemp(prefix="torture-"))
-    print(f"{options.backend}, seed {options.seed}. A failure leaves effects and logs in {folder}.", flush=True)
+    print(
+        f"{options.backend}, seed {options.seed}. A failure leaves effects and logs in {folder}.",
+        flush=True,
+    )
     if options.backend not in SERVERS:
         print("It has no server, so there is no database to kill and no connection to cut.")
     try:

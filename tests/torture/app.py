@@ -1,4 +1,7 @@
-"""The worker that is tortured. Each turn is a model call, a `safe` and a `never` tool, and another model call."""
+"""The worker that is tortured.
+
+Each turn is a model call, a `safe` and a `never` tool, and another model call.
+"""
 
 import asyncio
 import logging
@@ -36,21 +39,29 @@ async def charge(message: str) -> str:
 
 
 async def respond(request):
-    """Each answer starts with `message/step#attempt`, so whoever sees it knows which attempt was used."""
+    """Each answer starts with `message/step#attempt`, so whoever sees it knows which attempt was
+    used.
+    """
     message = [each.text for each in request.messages if each.role == "user"][-1]
     results = [result.content for result in request.messages[-1].tool_results]
     answer = f"{message}/{'reply' if results else 'plan'}#{current_call().attempt}"
     await effect("model", message=message, answer=answer)
     if results:
         return f"{answer} {results[1]}"
-    return [answer, call("look_up", message=message, answer=answer), call("charge", message=message)]
+    return [
+        answer,
+        call("look_up", message=message, answer=answer),
+        call("charge", message=message),
+    ]
 
 
 clerk = Agent("clerk", model=ScriptedModel(then=respond), tools=[look_up, charge])
 
 
 async def noting_answers(append, batch):
-    """A model call is finished once storage has acknowledged its result, even if nothing comes of it before a kill."""
+    """A model call is finished once storage has acknowledged its result, even if nothing comes of
+    it before a kill.
+    """
     await append(batch)
     for record in map(decode, batch.payloads):
         if isinstance(record, Result) and is_model_call(record.call):

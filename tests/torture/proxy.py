@@ -20,7 +20,8 @@ class Proxy:
 
     async def __aexit__(self, *exc_info):
         self._server.close()
-        # A connection that was accepted a moment ago takes a few turns of the loop to become a link.
+        # A connection that was accepted a moment ago takes a few turns of the loop to become a
+        # link.
         await asyncio.sleep(0.05)
         while self._links:
             self._abort()
@@ -28,7 +29,10 @@ class Proxy:
         await self._server.wait_closed()
 
     async def cut(self):
-        """Swallow the next reply, so that a request has been carried out unseen, then cut all. Returns how many."""
+        """Swallow the next reply, so that a request has been carried out unseen, then cut all.
+
+        Returns how many.
+        """
         self._swallowed = asyncio.Event()
         with suppress(TimeoutError):
             await asyncio.wait_for(self._swallowed.wait(), 2)
@@ -49,7 +53,9 @@ class Proxy:
                 async with asyncio.timeout(10):
                     from_server, to_server = await asyncio.open_connection(HOST, self._target_port)
                 writers.append(to_server)
-                await asyncio.gather(self._pump(from_client, to_server), self._pump(from_server, to_client, True))
+                await asyncio.gather(
+                    self._pump(from_client, to_server), self._pump(from_server, to_client, True)
+                )
         finally:
             for writer in self._links.pop(asyncio.current_task()):
                 writer.transport.abort()

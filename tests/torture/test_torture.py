@@ -65,4 +65,6 @@ def also(effect):
     ],
 )
 def test_the_verdict_names_each_breach_and_nothing_else(change, broken):
-    assert [name for name, found in judge(**CLEAN | change).items() if found] == ([broken] if broken else [])
+    assert [name for name, found in judge(**CLEAN | change).items() if found] == (
+        [broken] if broken else []
+    )

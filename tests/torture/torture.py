@@ -35,23 +35,36 @@ class Report:
         return {name: found for name, found in self.offenders.items() if found}
 
 
-async def torture(backend, folder, sessions, seed, *, enter_server=lambda server: server, app="tests.torture.app"):
+async def torture(
+    backend, folder, sessions, seed, *, enter_server=lambda server: server, app="tests.torture.app"
+):
     """Raises `TimeoutError` past its bound of two minutes and half a second a session."""
-    async with storage_for(backend, folder, enter_server) as storage, asyncio.timeout(120 + sessions / 2):
+    async with (
+        storage_for(backend, folder, enter_server) as storage,
+        asyncio.timeout(120 + sessions / 2),
+    ):
         with (
             patch.dict(os.environ, clean_environment(**storage.variables), clear=True),
             closing(Fleet(folder, storage.variables, app)) as fleet,
         ):
             async with Runtime(worker=False) as client, asyncio.TaskGroup() as tasks:
                 supervisor = tasks.create_task(fleet.supervise())
-                report = await _Torture(storage, fleet, client, tasks, random.Random(seed)).run(sessions)
+                report = await _Torture(storage, fleet, client, tasks, random.Random(seed)).run(
+                    sessions
+                )
                 supervisor.cancel()
     return report
 
 
 class _Torture:
     def __init__(self, storage, fleet, client, tasks, chance):
-        self._storage, self._fleet, self._client, self._tasks, self._chance = storage, fleet, client, tasks, chance
+        self._storage, self._fleet, self._client, self._tasks, self._chance = (
+            storage,
+            fleet,
+            client,
+            tasks,
+            chance,
+        )
         self._report = Report()
         self._turns = {}
         """By message, once it is acknowledged."""
@@ -60,7 +73,11 @@ class _Torture:
     async def run(self, sessions):
         await until(lambda: len(self._fleet.serving()) == SIZE)
         began, deck = time.monotonic(), []
-        kinds = [self._kill, self._pause, *([self._restart, self._cut] if self._storage.server else [])]
+        kinds = [
+            self._kill,
+            self._pause,
+            *([self._restart, self._cut] if self._storage.server else []),
+        ]
         waves = min(sessions, max(4, sessions // WAVE))
         for wave in range(waves):
             deck = deck or self._chance.sample(kinds, len(kinds))
@@ -78,17 +95,27 @@ class _Torture:
         try:
             session = await _insist(lambda: self._client.session("clerk", id=id))
             for message in (f"{id}.{turn}" for turn in range(TURNS)):
-                self._turns[message] = await _insist(lambda text=message: session.send(text, key=text))
+                self._turns[message] = await _insist(
+                    lambda text=message: session.send(text, key=text)
+                )
         except (NotFound, Conflict) as error:
             self._refused.append(f"{id}: {error}")
 
     async def _at_work(self, ids, before):
-        """The worker that has just begun a call, once a random share of the wave's calls have begun."""
+        """The worker that has just begun a call, once a random share of the wave's calls have
+        begun.
+        """
         wanted = self._chance.randint(1, 3 * len(ids))
 
         def busy():
-            calls = [effect for effect in self._fleet.effects()[before:] if effect.get("run") in ids]
-            return len(calls) >= wanted and calls[-1]["pid"] in self._fleet.serving() and calls[-1]["pid"]
+            calls = [
+                effect for effect in self._fleet.effects()[before:] if effect.get("run") in ids
+            ]
+            return (
+                len(calls) >= wanted
+                and calls[-1]["pid"] in self._fleet.serving()
+                and calls[-1]["pid"]
+            )
 
         with suppress(TimeoutError):
             return await until(busy, 5 * LEASE)
@@ -132,7 +159,9 @@ class _Torture:
         async def fetch(message, turn):
             async with slots:
                 with suppress(TurnFailed, NotFound, TimeoutError):
-                    replies[message] = (await turn.result(1 if message.split(".")[0] in stranded else 20)).text
+                    replies[message] = (
+                        await turn.result(1 if message.split(".")[0] in stranded else 20)
+                    ).text
 
         await asyncio.gather(*(fetch(*each) for each in self._turns.items()))
         return replies
@@ -140,7 +169,9 @@ class _Torture:
     def _conclude(self, replies, stranded):
         report, effects = self._report, self._fleet.effects()
         starts = Counter(effect["name"] for effect in effects)
-        calls = Counter(name for name, _ in {(each["name"], each["key"]) for each in effects if "key" in each})
+        calls = Counter(
+            name for name, _ in {(each["name"], each["key"]) for each in effects if "key" in each}
+        )
         report.figures |= {
             "acknowledged messages": len(self._turns),
             "`never` calls possibly ran": sum("possibly ran" in text for text in replies.values()),
@@ -149,7 +180,10 @@ class _Torture:
             "workers that could not start in an outage": self._fleet.failed_starts,
         }
         report.offenders = judge(effects, self._turns, replies, stranded)
-        report.offenders |= {"sessions lost": self._refused, "workers that died unaided": self._fleet.deaths}
+        report.offenders |= {
+            "sessions lost": self._refused,
+            "workers that died unaided": self._fleet.deaths,
+        }
         return report
 
 

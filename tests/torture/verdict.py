@@ -4,7 +4,10 @@ from collections import Counter, defaultdict
 
 
 def judge(effects, acknowledged, replies, stranded):
-    """The offenders against each guarantee. `replies` has the text that the client got for each message."""
+    """The offenders against each guarantee.
+
+    `replies` has the text that the client got for each message.
+    """
     named = defaultdict(list)
     for effect in effects:
         named[effect["name"]].append(effect)
@@ -13,7 +16,9 @@ def judge(effects, acknowledged, replies, stranded):
     for effect in named["safe"]:
         keys[effect["message"]].add(effect["key"])
     heard = {effect["message"] for effect in named["model"]}
-    finished = [effect["answer"] for effect in named["finished"]] + [text.split()[0] for text in replies.values()]
+    finished = [effect["answer"] for effect in named["finished"]] + [
+        text.split()[0] for text in replies.values()
+    ]
     return {
         "acknowledged messages lost": sorted(
             message
@@ -22,16 +27,24 @@ def judge(effects, acknowledged, replies, stranded):
         ),
         "`never` effects twice": sorted(message for message, count in charges.items() if count > 1),
         "results with no effect": sorted(
-            message for message, text in replies.items() if text.endswith(" charged") and not charges[message]
+            message
+            for message, text in replies.items()
+            if text.endswith(" charged") and not charges[message]
         ),
-        "`safe` calls with two keys": sorted(message for message, seen in keys.items() if len(seen) > 1),
-        "finished model calls repeated": _repeated([effect["answer"] for effect in named["model"]], finished),
+        "`safe` calls with two keys": sorted(
+            message for message, seen in keys.items() if len(seen) > 1
+        ),
+        "finished model calls repeated": _repeated(
+            [effect["answer"] for effect in named["model"]], finished
+        ),
         "runs stranded": sorted(stranded),
     }
 
 
 def _repeated(started, finished):
-    """By attempt and not by time: a paused worker's earlier attempt may land late, and is no repeat."""
+    """By attempt and not by time: a paused worker's earlier attempt may land late, and is no
+    repeat.
+    """
     first = {}
     for call, _, attempt in (answer.partition("#") for answer in finished):
         first[call] = min(int(attempt), first.get(call, int(attempt)))

@@ -19,7 +19,9 @@ from world import Batch, Corrupt, Invalid, NewMessage, NewRun, NotFound, Parent,
 @pytest.fixture
 async def worlds():
     async with AsyncExitStack() as stack:
-        yield [await stack.enter_async_context(open_world("memory", namespace=name)) for name in "abc"]
+        yield [
+            await stack.enter_async_context(open_world("memory", namespace=name)) for name in "abc"
+        ]
 
 
 @pytest.fixture(params=["directly", "by archive"])
@@ -40,11 +42,22 @@ def move(request, tmp_path):
 
 
 async def seed(world, id, parent=None, delay_ms=None):
-    new = NewRun(id, "job", "waiting", {"a": "b"}, NewMessage("k1", "d1", b"read"), parent, 1000, created_at=5)
+    new = NewRun(
+        id,
+        "job",
+        "waiting",
+        {"a": "b"},
+        NewMessage("k1", "d1", b"read"),
+        parent,
+        1000,
+        created_at=5,
+    )
     lease = (await world.runs.create(new)).lease
     await world.streams.append(lease, "open", 0, [b"\0", b""])
     await world.streams.close(lease, "shut")
-    await world.events.append(Batch(lease, 0, [id.encode(), b"\xff"], 1, release=Release(1, delay_ms)))
+    await world.events.append(
+        Batch(lease, 0, [id.encode(), b"\xff"], 1, release=Release(1, delay_ms))
+    )
     return lease.uid
 
 
@@ -62,10 +75,19 @@ async def test_everything_of_a_run_arrives(worlds, move):
     run = await target.runs.get("mail")
     assert (run.status, run.labels, run.created_at) == ("waiting", {"a": "b"}, 5)
     assert [event.payload for event in await target.events.read(run.uid)][:2] == [b"mail", b"\xff"]
-    inbox = [(message.key, message.digest, message.payload) for message in await target.queue.inbox(run.uid)]
+    inbox = [
+        (message.key, message.digest, message.payload)
+        for message in await target.queue.inbox(run.uid)
+    ]
     assert inbox == [("k1", "d1", None), ("k2", "d2", b"unread")]
-    assert [chunk.payload for chunk in (await target.streams.read(run.uid, "open")).chunks] == [b"\0", b""]
-    assert [(await target.streams.read(run.uid, name)).ended for name in ("open", "shut")] == [False, True]
+    assert [chunk.payload for chunk in (await target.streams.read(run.uid, "open")).chunks] == [
+        b"\0",
+        b"",
+    ]
+    assert [(await target.streams.read(run.uid, name)).ended for name in ("open", "shut")] == [
+        False,
+        True,
+    ]
     assert abs((await target.runs.get("timer")).due_at - timer.due_at) < 60_000
     assert [claim.run.id for claim in await target.queue.claim(["job"], 10, 1000)] == ["mail"]
     assert await live(source) == [[]]
@@ -83,7 +105,11 @@ async def test_ancestry_arrives_through_deleted_runs(worlds, move):
     assert await live(third) == [["root", "leaf", "middle"]]
     leaf = await third.runs.get("leaf")
     kept = await third.runs.get_by_uid(leaf.parent.uid)
-    assert (kept.deleted, leaf.parent.seq, kept.parent) == (True, 2, Parent((await third.runs.get("root")).uid, 1))
+    assert (kept.deleted, leaf.parent.seq, kept.parent) == (
+        True,
+        2,
+        Parent((await third.runs.get("root")).uid, 1),
+    )
     assert (await third.events.read(kept.uid))[0].payload == b"middle"
 
 
@@ -108,25 +134,43 @@ async def test_an_id_that_is_taken_loses_nothing(worlds):
     assert "another run with this id" in report.refused["same"]
     assert await target.runs.get("same") == theirs
     ours = await source.runs.get("same")
-    assert (ours.definition, ours.held, ours.due_at > ours.updated_at + 3_000_000) == ("job", False, True)
+    assert (ours.definition, ours.held, ours.due_at > ours.updated_at + 3_000_000) == (
+        "job",
+        False,
+        True,
+    )
 
 
 async def test_a_copy_that_reads_back_wrong_retires_nothing(worlds):
     source, target, _ = worlds
     await seed(source, "r")
-    intercept(target.streams, "append", lambda append, *args: append(*args[:3], [b"?"] * len(args[3])))
+    intercept(
+        target.streams, "append", lambda append, *args: append(*args[:3], [b"?"] * len(args[3]))
+    )
     await move_runs(source, IntoWorld(target), [], report := Report())
     assert "reads back differently" in report.refused["r"]
     assert await live(source, target) == [["r"], []]
 
 
-async def test_a_move_that_is_cut_off_at_any_write_resumes_and_is_never_live_twice(move, monkeypatch, tmp_path):
+async def test_a_move_that_is_cut_off_at_any_write_resumes_and_is_never_live_twice(
+    move, monkeypatch, tmp_path
+):
     monkeypatch.setattr(holding, "LEASE_MS", 40)
-    writes = {"runs": ["create", "delete"], "events": ["append"], "streams": ["append", "close"], "queue": ["send"]}
+    writes = {
+        "runs": ["create", "delete"],
+        "events": ["append"],
+        "streams": ["append", "close"],
+        "queue": ["send"],
+    }
     for cut in range(1, 100):
-        async with open_world("memory", namespace=f"a{cut}") as source, open_world("memory") as target:
+        async with (
+            open_world("memory", namespace=f"a{cut}") as source,
+            open_world("memory") as target,
+        ):
             parent = await seed(source, "gone")
-            await source.queue.send(await seed(source, "r", Parent(parent, 1)), NewMessage("k2", "d", b"unread"))
+            await source.queue.send(
+                await seed(source, "r", Parent(parent, 1)), NewMessage("k2", "d", b"unread")
+            )
             await source.runs.delete(parent)
             count = 0
 
@@ -151,7 +195,9 @@ async def test_a_move_that_is_cut_off_at_any_write_resumes_and_is_never_live_twi
             run = await target.runs.get("r")
             assert await live(source, target) == [[], ["r"]]
             assert (run.last_seq, run.inbox_length, run.streams) == (3, 2, {"open": 2, "shut": 0})
-            assert [each.id for each in (await target.runs.list(RunQuery(statuses=["waiting"]))).runs] == ["r"]
+            assert [
+                each.id for each in (await target.runs.list(RunQuery(statuses=["waiting"]))).runs
+            ] == ["r"]
     assert 12 < cut < 99
 
 
@@ -200,8 +246,15 @@ async def test_a_damaged_or_cut_archive_imports_nothing(worlds, tmp_path):
         await move_runs(source, archive, [], Report(), keep=True)
     whole = path.read_bytes()
     lines = whole.splitlines(keepends=True)
-    damaged = [whole[:-9], whole.replace(b"waiting", b"running"), whole.replace(b'"version":1', b'"version":2'), b""]
-    for data in damaged + [b"".join(lines[:index] + lines[index + 1 :]) for index in range(len(lines) - 1)]:
+    damaged = [
+        whole[:-9],
+        whole.replace(b"waiting", b"running"),
+        whole.replace(b'"version":1', b'"version":2'),
+        b"",
+    ]
+    for data in damaged + [
+        b"".join(lines[:index] + lines[index + 1 :]) for index in range(len(lines) - 1)
+    ]:
         path.write_bytes(data)
         with pytest.raises(Corrupt):
             await import_runs(path, IntoWorld(target), Report())

@@ -25,4 +25,6 @@ model = Hesitant(
     call("roll_back", deployment="d-42"),
     then=f"All done {MARKUP} now.",
 )
-runtime = Runtime(Agent("ops", model=model, tools=[roll_back], workspace=virtual()), lease=1, poll=0.05)
+runtime = Runtime(
+    Agent("ops", model=model, tools=[roll_back], workspace=virtual()), lease=1, poll=0.05
+)

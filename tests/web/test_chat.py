@@ -49,7 +49,9 @@ def line(request):
 
 
 agent = Agent(
-    "a", model=ScriptedModel(then=line), tools=[tool(name="pay", approval=True)(lambda: current_call().context)]
+    "a",
+    model=ScriptedModel(then=line),
+    tools=[tool(name="pay", approval=True)(lambda: current_call().context)],
 )
 
 
@@ -61,28 +63,43 @@ async def hooked():
 @pytest.fixture
 async def served(runtime):
     async with runtime(agent, hooked) as running:
-        (outer := FastAPI()).mount("/chat", chat_app(running, agent, authorize=tenants, max_body=2000))
+        (outer := FastAPI()).mount(
+            "/chat", chat_app(running, agent, authorize=tenants, max_body=2000)
+        )
         outer.mount("/", health_app(running))
         async with (
             _listening(outer, "127.0.0.1", 0) as url,
-            httpx2.AsyncClient(base_url=f"{url}/chat/", headers={"x-user": "ada"}, trust_env=False, timeout=60) as http,
+            httpx2.AsyncClient(
+                base_url=f"{url}/chat/", headers={"x-user": "ada"}, trust_env=False, timeout=60
+            ) as http,
         ):
             yield running, http
 
 
 async def test_a_message_streams_and_a_repeat_is_the_same_turn(served):
     running, http = served
-    first, again = [await http.post("", json={"text": "hi"}, headers={"idempotency-key": "k"}) for _ in range(2)]
+    first, again = [
+        await http.post("", json={"text": "hi"}, headers={"idempotency-key": "k"}) for _ in range(2)
+    ]
     events, id = await all_of(first), first.headers["x-session-id"]
     assert "".join(event["data"].get("delta", "") for event in events) == "re: hi"
-    assert (events[-2]["data"], events[-1]["event"], again.text) == ({"type": "idle"}, "end", first.text)
-    assert (await http.get("", params={"sessionId": id, "cursor": events[-1]["id"]})).status_code == 204
+    assert (events[-2]["data"], events[-1]["event"], again.text) == (
+        {"type": "idle"},
+        "end",
+        first.text,
+    )
+    assert (
+        await http.get("", params={"sessionId": id, "cursor": events[-1]["id"]})
+    ).status_code == 204
     other = await http.post("", json={"text": "hi", "key": "k"}, headers={"x-user": "bob"})
     assert other.headers["x-session-id"] != id
     failed = await all_of(await http.post("", json={"text": "fail", "sessionId": id}))
     assert [event["data"].get("type") for event in failed] == ["turn", "error", "idle", None]
     history = (await http.get("history", params={"sessionId": id})).json()
-    assert ([each["text"] for each in history["messages"]], len(await running.list())) == (["hi", "re: hi", "fail"], 2)
+    assert ([each["text"] for each in history["messages"]], len(await running.list())) == (
+        ["hi", "re: hi", "fail"],
+        2,
+    )
 
 
 async def test_a_turn_outlives_its_client_and_every_route_keeps_tenants_apart(served):
@@ -114,7 +131,10 @@ async def test_a_turn_outlives_its_client_and_every_route_keeps_tenants_apart(se
     assert (await http.post("approve", json=about)).status_code == 200
     assert (await http.post("deny", json=about)).status_code == 409
     await reaches(session, "idle")
-    assert ((await session.messages())[-1].text, (await events_of(session, "answered"))[0].data["by"]) == ("ada", "ada")
+    assert (
+        (await session.messages())[-1].text,
+        (await events_of(session, "answered"))[0].data["by"],
+    ) == ("ada", "ada")
     fork = await running.get((await http.post("fork", json=body_for("/fork"))).json()["sessionId"])
     assert (await fork.info()).labels == {"user": "ada"}
     await http.post("signal", params={"runId": "w", "name": "paid"}, json={"cents": 5})
@@ -130,11 +150,20 @@ async def test_statuses(served, world, monkeypatch):
         (400, "Content-Type", await http.post("", content='{"text": "hi"}')),
         (400, "not a PNG", await http.post("", json={"text": "hi", "images": ["AAAA"]})),
         (400, "session_id: Extra", await http.post("", json={"text": "hi", "session_id": "s"})),
-        (404, "Leave sessionId out", await http.post("", json={"text": "hi", "sessionId": "invoice-7"})),
+        (
+            404,
+            "Leave sessionId out",
+            await http.post("", json={"text": "hi", "sessionId": "invoice-7"}),
+        ),
         (404, "no session", await http.get("history", params={"sessionId": "nobody"})),
     ):
-        assert (response.status_code, cause in response.json()["error"]) == (status, True), response.text
-    assert (await running.list(), (await http.get(http.base_url.join("/health"))).status_code) == ([], 200)
+        assert (response.status_code, cause in response.json()["error"]) == (status, True), (
+            response.text
+        )
+    assert (await running.list(), (await http.get(http.base_url.join("/health"))).status_code) == (
+        [],
+        200,
+    )
 
     async def down(original, *args):
         raise Unavailable("db.internal is down")
@@ -163,25 +192,37 @@ async def test_a_quiet_stream_is_kept_alive(served, monkeypatch):
 @pytest.mark.parametrize("variables", ["postgres"], indirect=True)
 async def test_a_client_goes_on_at_another_server_process_from_every_cursor(cli, variables):
     variables = {**variables, "MODEL": "", "DURABLE_WORLD_TOKEN": "t0ken"}
-    servers = [cli.start("serve", ROOT / "examples/on_call.py", "--port", 0, **variables) for _ in range(2)]
+    servers = [
+        cli.start("serve", ROOT / "examples/on_call.py", "--port", 0, **variables) for _ in range(2)
+    ]
     first, second = [server.stdout.readline().partition("?")[0] + "chat/" for server in servers]
-    async with httpx2.AsyncClient(trust_env=False, timeout=60, headers={"authorization": "Bearer t0ken"}) as http:
+    async with httpx2.AsyncClient(
+        trust_env=False, timeout=60, headers={"authorization": "Bearer t0ken"}
+    ) as http:
         events = await all_of(await http.post(first, json={"text": "Check d-42", "sessionId": "s"}))
         assert {"tool_start", "tool_end", "text"} < {event["data"].get("type") for event in events}
         for index, event in enumerate(events):
-            rest = await http.get(second, params={"sessionId": "s"}, headers={"last-event-id": event["id"]})
+            rest = await http.get(
+                second, params={"sessionId": "s"}, headers={"last-event-id": event["id"]}
+            )
             assert await all_of(rest) == events[index + 1 :]
     servers[0].terminate()
     assert servers[0].wait(60) == 0
 
 
-async def test_a_thousand_streams_share_a_few_connections_and_a_stalled_one_holds_nobody_up(own_postgres):
-    talker = Agent("a", model=ScriptedModel(call("pay"), "x" * 4000), tools=agent.tools_for(None).values())
+async def test_a_thousand_streams_share_a_few_connections_and_a_stalled_one_holds_nobody_up(
+    own_postgres,
+):
+    talker = Agent(
+        "a", model=ScriptedModel(call("pay"), "x" * 4000), tools=agent.tools_for(None).values()
+    )
     async with AsyncExitStack() as stack:
         running = await stack.enter_async_context(
             Runtime(talker, world=open_world("postgres", url=own_postgres.url), poll=10)
         )
-        url = await stack.enter_async_context(_listening(chat_app(running, talker, authorize="public"), "127.0.0.1", 0))
+        url = await stack.enter_async_context(
+            _listening(chat_app(running, talker, authorize="public"), "127.0.0.1", 0)
+        )
         await (session := await running.session(talker, id="s")).send("go")
         [request] = await pending(session)
 
@@ -193,19 +234,31 @@ async def test_a_thousand_streams_share_a_few_connections_and_a_stalled_one_hold
             return reader, writer
 
         (_, stalled), *streams = [
-            each for _ in range(10) for each in await asyncio.gather(*(connect() for _ in range(100)))
+            each
+            for _ in range(10)
+            for each in await asyncio.gather(*(connect() for _ in range(100)))
         ]
         stalled.transport.pause_reading()
         stack.push_async_callback((probe := await asyncpg.connect(own_postgres.url)).close)
-        assert await probe.fetchval("SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend'") <= 12
+        assert (
+            await probe.fetchval(
+                "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend'"
+            )
+            <= 12
+        )
         await session.approve(request.call_id)
         ends = await asyncio.gather(*(reader.readuntil(b"event: end") for reader, _ in streams))
-    assert {end.count(b"x") for end in ends} == {ends[0].count(b"x")} and ends[0].count(b"x") >= 4000
+    assert {end.count(b"x") for end in ends} == {ends[0].count(b"x")} and ends[0].count(
+        b"x"
+    ) >= 4000
 
 
 async def test_an_anonymous_first_message_needs_a_key_that_nobody_can_guess(runtime):
     async with runtime(agent) as running:
         transport = httpx2.ASGITransport(chat_app(running, agent, authorize="public"))
         async with httpx2.AsyncClient(transport=transport, base_url="http://test") as http:
-            statuses = [(await http.post("/", json={"text": "hi", "key": key})).status_code for key in ("1", "f" * 32)]
+            statuses = [
+                (await http.post("/", json={"text": "hi", "key": key})).status_code
+                for key in ("1", "f" * 32)
+            ]
     assert statuses == [400, 200]

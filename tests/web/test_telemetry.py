@@ -14,9 +14,15 @@ from tests.support.waiting import forever, logged, reaches
 
 class Observed:
     def __init__(self, **options):
-        self.exporter, self._reader, tracers = InMemorySpanExporter(), InMemoryMetricReader(), TracerProvider()
+        self.exporter, self._reader, tracers = (
+            InMemorySpanExporter(),
+            InMemoryMetricReader(),
+            TracerProvider(),
+        )
         tracers.add_span_processor(SimpleSpanProcessor(self.exporter))
-        self.telemetry = Telemetry(tracer_provider=tracers, meter_provider=MeterProvider([self._reader]), **options)
+        self.telemetry = Telemetry(
+            tracer_provider=tracers, meter_provider=MeterProvider([self._reader]), **options
+        )
 
     def metrics(self):
         found = self._reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
@@ -36,13 +42,24 @@ async def test_a_turn_is_one_trace_across_a_crash(runtime, content):
         await turn.result(30)
         spans = [*before, *second.exporter.get_finished_spans()]
         await said(session, "next")
-    assert [span.name for span in spans] == ["chat scripted", "execute_tool hang", "chat scripted", "invoke_agent a"]
+    assert [span.name for span in spans] == [
+        "chat scripted",
+        "execute_tool hang",
+        "chat scripted",
+        "invoke_agent a",
+    ]
     assert len({span.context.trace_id for span in spans}) == 1
     assert second.exporter.get_finished_spans()[-1].context.trace_id != spans[0].context.trace_id
-    assert (spans[1].attributes["error.type"], spans[0].attributes["gen_ai.usage.input_tokens"]) == ("possibly_ran", 1)
+    assert (
+        spans[1].attributes["error.type"],
+        spans[0].attributes["gen_ai.usage.input_tokens"],
+    ) == ("possibly_ran", 1)
     assert ("secret" in "".join(span.to_json() for span in spans)) == content
     measured = second.metrics()
-    assert (measured["durable_world.takeovers"].value, measured["durable_world.queue.delay"].count) == (1, 1)
+    assert (
+        measured["durable_world.takeovers"].value,
+        measured["durable_world.queue.delay"].count,
+    ) == (1, 1)
     assert measured["durable_world.commit.duration"].count > 2
 
 
@@ -65,5 +82,11 @@ async def test_replay_makes_no_span_and_a_blocked_run_is_counted_and_logged(runt
         await run.signal("go")
         await reaches(run, "blocked")
     spans = observed.exporter.get_finished_spans()
-    assert ([span.name for span in spans].count("step old"), len({span.context.trace_id for span in spans})) == (2, 1)
-    assert (observed.metrics()["durable_world.runs.blocked"].value, caplog.records[-1].run_id) == (1, "r")
+    assert (
+        [span.name for span in spans].count("step old"),
+        len({span.context.trace_id for span in spans}),
+    ) == (2, 1)
+    assert (observed.metrics()["durable_world.runs.blocked"].value, caplog.records[-1].run_id) == (
+        1,
+        "r",
+    )

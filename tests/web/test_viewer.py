@@ -17,9 +17,13 @@ expect.set_options(timeout=60_000)
 @pytest.fixture
 async def page(tmp_path):
     if (chromium := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("The page's tests need chromium on PATH.")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            "The page's tests need chromium on PATH."
+        )
     async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
+        browser = await playwright.chromium.launch(
+            executable_path=chromium, args=["--disable-background-networking"]
+        )
         page, errors = await browser.new_page(), []
         page.on("pageerror", lambda error: errors.append(error))
         yield page
@@ -53,13 +57,18 @@ async def test_sending_a_kill_in_mid_stream_an_approval_and_a_fork(cli, page):
 
     await expect(page.locator(".attention")).to_contain_text("needs a person")
     await page.get_by_role("button", name="Approve").click()
-    await expect(page.locator(".said.assistant")).to_have_text(["Checking.", f"All done {MARKUP} now."])
+    await expect(page.locator(".said.assistant")).to_have_text(
+        ["Checking.", f"All done {MARKUP} now."]
+    )
     await expect(page.locator(".note.crash")).to_contain_text("took over")
     await page.locator("summary", has_text="bash").click()
     await expect(page.locator(".diff .added").last).to_have_text("+failing")
     await page.get_by_role("button", name="Fork from here").click()
     await expect(page.locator(".tree")).to_contain_text("forked at")
-    assert (await page.title(), [each for each in asked if not each.startswith(url)]) == ("durable-world", [])
+    assert (await page.title(), [each for each in asked if not each.startswith(url)]) == (
+        "durable-world",
+        [],
+    )
 
 
 async def test_a_run_of_ten_thousand_events_opens_with_its_last_few(cli, page):
@@ -100,7 +109,11 @@ def test_host_origin_and_token(cli, options):
         assert http.get(viewer(cli)).status_code == 303
         assert http.get(f"{url}api/runs").status_code == 200
         assert "default-src 'self'" in http.get(url).headers["content-security-policy"]
-        for headers in ({"host": "evil.example"}, {"origin": "http://evil.example"}, {"origin": "null"}):
+        for headers in (
+            {"host": "evil.example"},
+            {"origin": "http://evil.example"},
+            {"origin": "null"},
+        ):
             assert http.get(f"{url}api/runs", headers=headers).status_code == 403
     assert "Choose another" in cli("ui", "--port", url.rstrip("/").rpartition(":")[2], status=1)[1]
 

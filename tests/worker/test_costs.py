@@ -10,7 +10,7 @@ from harness.models import ModelResponse, Text
 from harness.replay.workflow_program import WorkflowProgram
 from tests.support.spies import record_calls
 from tests.support.waiting import events_of, reaches
-from world import MAX_BATCH, Bell
+from world import MAX_BATCH, WakeUp
 
 
 @step
@@ -27,7 +27,8 @@ async def steps(count):
 async def test_a_step_is_one_commit_and_a_run_that_ends_here_is_never_read(runtime, world):
     appends = record_calls(world.events, "append")
     reads = [
-        record_calls(*each) for each in ((world.events, "read"), (world.runs, "get_by_uid"), (world.queue, "inbox"))
+        record_calls(*each)
+        for each in ((world.events, "read"), (world.runs, "get_by_uid"), (world.queue, "inbox"))
     ]
     async with runtime(steps, poll=60) as running:
         await (await running.start(steps, 50)).result(30)
@@ -121,12 +122,12 @@ async def test_a_follower_that_was_slower_than_the_poll_reads_on_at_once(runtime
     async with runtime(agent := Agent("a", model=Stalling()), poll=0.02) as running:
         async for _ in (await (await running.session(agent)).send("go")).stream():
             await asyncio.sleep(0.03)
-            follower, wait = asyncio.current_task(), Bell.wait
+            follower, wait = asyncio.current_task(), WakeUp.wait
 
-            async def spy(bell, timeout=None, follower=follower, wait=wait):
+            async def spy(wake_up, timeout=None, follower=follower, wait=wait):
                 if asyncio.current_task() is follower and not waited.done():
                     waited.set_result(timeout)
-                await wait(bell, timeout)
+                await wait(wake_up, timeout)
 
-            monkeypatch.setattr(Bell, "wait", spy)
+            monkeypatch.setattr(WakeUp, "wait", spy)
     assert waited.result() == 0

@@ -19,7 +19,9 @@ agent = Agent("helper", model=ScriptedModel(then="Hello"))
 
 async def test_the_same_id_and_input_give_the_same_run(runtime):
     async with runtime(echo, agent) as running:
-        runs = await asyncio.gather(running.start(echo, 1, id="r"), running.start("echo", value=1, id="r"))
+        runs = await asyncio.gather(
+            running.start(echo, 1, id="r"), running.start("echo", value=1, id="r")
+        )
         await runs[0].signal("go")
         assert [await run.result(30) for run in runs] == [1, 1]
         for other in (running.start(echo, 2, id="r"), running.start(echo, 1, id="r", context="x")):
@@ -94,7 +96,11 @@ async def test_a_handle_does_not_follow_its_id_to_another_run(runtime, world):
         (lambda r: r.start(echo, id="a\nb"), Invalid, "control character"),
         (lambda r: r.start(echo, id=7), Invalid, "must be a string"),
         (lambda r: r.start(echo, 1, 2), Invalid, "do not fit the workflow echo"),
-        (lambda r: r.start(echo, object()), Unencodable, "An argument of the workflow cannot be stored"),
+        (
+            lambda r: r.start(echo, object()),
+            Unencodable,
+            "An argument of the workflow cannot be stored",
+        ),
         (lambda r: r.start(echo, labels={"n": 1}), Invalid, "label 'n' must be a string"),
         (lambda r: r.start(agent), Invalid, r"runtime.session\(\)"),
         (lambda r: r.session(agent), Invalid, "does not have the agent 'helper'"),

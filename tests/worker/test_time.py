@@ -62,7 +62,10 @@ async def test_each_tick_counts_once_among_three_workers(runtime, world, clock):
 
 @pytest.mark.parametrize(("catch_up", "count"), [(False, 1), (True, 5)])
 async def test_missed_ticks_and_a_crash_inside_one(runtime, world, clock, catch_up, count):
-    schedule, crashed = Schedule("hourly", "0 * * * *", job, "x", catch_up=catch_up), asyncio.Event()
+    schedule, crashed = (
+        Schedule("hourly", "0 * * * *", job, "x", catch_up=catch_up),
+        asyncio.Event(),
+    )
 
     async def crashing(create, new):
         created = await create(new)
@@ -105,7 +108,9 @@ def test_ticks_follow_the_zone_through_a_change_of_the_clocks():
     ]
 
 
-@pytest.mark.parametrize(("cron", "options"), [("often", {}), ("0 0 31 2 *", {}), ("* * * * *", {"timezone": "Mars"})])
+@pytest.mark.parametrize(
+    ("cron", "options"), [("often", {}), ("0 0 31 2 *", {}), ("* * * * *", {"timezone": "Mars"})]
+)
 def test_a_bad_schedule_is_invalid(cron, options):
     with pytest.raises(Invalid):
         Schedule("s", cron, job, "x", **options)

@@ -53,7 +53,9 @@ async def test_with_no_hints_a_message_reaches_a_run_that_is_held(durable_world)
 
 async def test_hints_alone_carry_a_turn_between_connections(postgres_url):
     agent = Agent("a", model=ScriptedModel(then="Hello"))
-    first, second = (open_world("postgres", url=postgres_url, namespace="hints_alone") for _ in range(2))
+    first, second = (
+        open_world("postgres", url=postgres_url, namespace="hints_alone") for _ in range(2)
+    )
     async with Runtime(agent, world=first, poll=600), Runtime(world=second, poll=600) as client:
         session = await client.session("a")
         for _ in range(10):
@@ -88,7 +90,9 @@ async def test_waiting_runs_hold_no_task_slot_or_memory(runtime):
 
 async def test_a_new_session_runs_at_once_beside_1000_parked_ones(postgres_url):
     agent = Agent("a", model=ScriptedModel(then="Hello"))
-    async with Runtime(agent, world=open_world("postgres", url=postgres_url, namespace="parked")) as running:
+    async with Runtime(
+        agent, world=open_world("postgres", url=postgres_url, namespace="parked")
+    ) as running:
         sessions = await asyncio.gather(*(running.session(agent) for _ in range(1000)))
         for turn in await asyncio.gather(*(session.send("Hi") for session in sessions)):
             await turn.result(120)
@@ -150,7 +154,9 @@ async def test_no_body_starts_on_a_lease_that_passed_on_while_its_intent_was_sto
     assert ran == []
 
 
-async def test_after_an_outage_longer_than_the_lease_a_worker_keeps_its_own_call(runtime, world, clock):
+async def test_after_an_outage_longer_than_the_lease_a_worker_keeps_its_own_call(
+    runtime, world, clock
+):
     down, proceed, refused = False, asyncio.Event(), []
 
     @step
@@ -171,7 +177,11 @@ async def test_after_an_outage_longer_than_the_lease_a_worker_keeps_its_own_call
     async with runtime(main, lease=0.2) as running:
         run = await running.start(main, id="r")
         await logged(run, "intent")
-        for facet, name in ((world.queue, "claim"), (world.queue, "renew"), (world.events, "append")):
+        for facet, name in (
+            (world.queue, "claim"),
+            (world.queue, "renew"),
+            (world.events, "append"),
+        ):
             intercept(facet, name, outage)
         down = True
         proceed.set()

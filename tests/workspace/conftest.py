@@ -9,7 +9,10 @@ from tests.support.agents import last_results
 
 
 def obey(request):
-    """A message is a JSON list of `[tool, arguments]` to call at once, or a bash command. The reply is the results."""
+    """A message is a JSON list of `[tool, arguments]` to call at once, or a bash command.
+
+    The reply is the results.
+    """
     text = request.messages[-1].text
     if not text:
         return last_results(request) or "(nothing)"

@@ -31,4 +31,6 @@ def die() -> str:
 
 
 if __name__ == "__main__":
-    server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1])) if sys.argv[1:] else server.run()
+    server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1])) if sys.argv[
+        1:
+    ] else server.run()

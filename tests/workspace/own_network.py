@@ -1,7 +1,8 @@
 """Run as a script in a new network and mount namespace, where it stands in for the worker's host.
 
 That namespace has no interface but its own loopback, so no packet leaves the test. The script
-serves every address there, runs a probe in a sandbox, and prints what the probe reached, one a line.
+serves every address there, runs a probe in a sandbox, and prints what the probe reached, one a
+line.
 """
 
 import asyncio

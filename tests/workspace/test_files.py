@@ -31,15 +31,28 @@ async def test_the_tools_run_in_order_and_agree_with_the_shell(runtime, coder, k
             session,
             ["write", {"path": "src/it's $(a).txt", "content": "one\ntwo\n"}],
             ["edit", {"path": "/workspace/src/it's $(a).txt", "old": "two", "new": "2; `x`"}],
-            ["bash", {"command": "cat src/* > copy; ln -s src link; chmod +x copy; mkdir empty; exit 3"}],
+            [
+                "bash",
+                {"command": "cat src/* > copy; ln -s src link; chmod +x copy; mkdir empty; exit 3"},
+            ],
             ["read", {"path": "link/it's $(a).txt", "offset": 2}],
             ["grep", {"pattern": "^2; `x", "path": "src"}],
             ["list", {}],
             ["edit", {"path": "copy", "old": "absent", "new": ""}],
         )
     _, _, ran, read, found, listed, edited = told.split(" | ")
-    assert (ran, read, found.endswith("it's $(a).txt:2:2; `x`\n")) == ("[exit code 3]", "2; `x`\n", True)
-    assert listed.splitlines() == ["copy (11)", "empty/", "link (3)", "src/", "src/it's $(a).txt (11)"]
+    assert (ran, read, found.endswith("it's $(a).txt:2:2; `x`\n")) == (
+        "[exit code 3]",
+        "2; `x`\n",
+        True,
+    )
+    assert listed.splitlines() == [
+        "copy (11)",
+        "empty/",
+        "link (3)",
+        "src/",
+        "src/it's $(a).txt (11)",
+    ]
     assert "occurs 0 times" in edited
     async with runtime(agent):
         assert await said(session, "test -x copy && test -d empty && cat link/*") == "one\n2; `x`\n"
@@ -51,10 +64,14 @@ async def test_limits_reach_the_model_as_errors_and_undo_the_call(runtime, coder
         session = await running.session(agent)
         assert "left out" in await said(session, "seq 200 > a; seq 5000")
         assert "time limit of 0.5 s" in await said(session, "sleep 30")
-        assert "for a file. The call's changes were undone" in await said(session, "rm a; seq 1000 > big")
+        assert "for a file. The call's changes were undone" in await said(
+            session, "rm a; seq 1000 > big"
+        )
         assert "in all" in await said(session, "cp a b; cp a c")
         assert (await said(session, "ls"), list(await session.files())) == ("a\n", ["a"])
-        assert [message.tool_results[0].is_error for message in (await session.messages())[2::4]] == [0, 1, 1, 1, 0]
+        assert [
+            message.tool_results[0].is_error for message in (await session.messages())[2::4]
+        ] == [0, 1, 1, 1, 0]
 
 
 async def test_a_cancelled_command_leaves_nothing(runtime, coder, kind):
@@ -67,7 +84,9 @@ async def test_a_cancelled_command_leaves_nothing(runtime, coder, kind):
         assert await said(session, "ls") == "(nothing)"
 
 
-async def test_changing_one_of_a_thousand_files_stores_about_that_file(runtime, world, coder, kind, tmp_path):
+async def test_changing_one_of_a_thousand_files_stores_about_that_file(
+    runtime, world, coder, kind, tmp_path
+):
     for number in range(1000):
         (tmp_path / f"f{number}").write_text(f"{number:04}" * 1000)
     async with runtime(agent := coder(kind(seed=tmp_path))) as running:
@@ -89,7 +108,10 @@ async def test_files_follow_forks_deletion_and_a_move(runtime, world, coder, kin
         await said(root, "echo 2 > a; rm b")
         fork = await root.fork(at=first.seq, id="fork")
         await said(fork, "echo 3 > c")
-        assert (await tree(root), list(await root.files(at=first.seq))) == ({"a": b"2\n"}, ["a", "b"])
+        assert (await tree(root), list(await root.files(at=first.seq))) == (
+            {"a": b"2\n"},
+            ["a", "b"],
+        )
         assert "-1\n+2\n" in await (await root.files()).diff(await root.files(at=first.seq))
         await root.delete()
     async with open_world("memory") as other:
@@ -98,7 +120,9 @@ async def test_files_follow_forks_deletion_and_a_move(runtime, world, coder, kin
             assert await said(await running.get("fork"), "cat a c") == "1\n3\n"
 
 
-async def test_sub_tasks_merge_back_with_conflicts_reported_and_git_left_alone(runtime, coder, kind):
+async def test_sub_tasks_merge_back_with_conflicts_reported_and_git_left_alone(
+    runtime, coder, kind
+):
     async with runtime(agent := coder(kind())) as running:
         session = await running.session(agent)
         await said(session, "seq 9 > shared; touch gone; mkdir .git; echo ours > .git/HEAD")
@@ -129,7 +153,10 @@ async def test_a_workflow_and_a_caller_merge_forks(runtime, coder):
     async def main():
         base = await spawn(agent, "touch base", id="base")
         await base.result()
-        forks = [await spawn(agent, command, fork_of=base) for command in ("echo 1 > a", "mkdir a; touch a/b")]
+        forks = [
+            await spawn(agent, command, fork_of=base)
+            for command in ("echo 1 > a", "mkdir a; touch a/b")
+        ]
         return [(await fork.result(), await fork.merge())[1] for fork in forks]
 
     async with runtime(main, agent) as running:
@@ -137,14 +164,20 @@ async def test_a_workflow_and_a_caller_merge_forks(runtime, coder):
         assert (first.changed, list(second.conflicts)) == (["a"], ["a", "a/b"])
         base = await running.get("base")
         await said(fork := await base.fork(), "rm base")
-        assert ((await base.merge(fork, timeout=30)).changed, await tree(base)) == (["base"], {"a": b"1\n"})
+        assert ((await base.merge(fork, timeout=30)).changed, await tree(base)) == (
+            ["base"],
+            {"a": b"1\n"},
+        )
 
 
 async def test_scratch_files_go_after_a_turn_and_the_model_is_told_of_a_loss(runtime, coder):
     agent = coder(virtual(durable=False), tool(name="wait", approval=True)(lambda: "waited"))
     async with runtime(agent) as running:
         session = await running.session(agent)
-        assert await do(session, ["bash", {"command": "touch a"}], ["bash", {"command": "ls"}]) == " | a\n"
+        assert (
+            await do(session, ["bash", {"command": "touch a"}], ["bash", {"command": "ls"}])
+            == " | a\n"
+        )
         assert await said(session, "ls") == "(nothing)"
         turn = await session.send(json.dumps([["bash", {"command": "touch b"}], ["wait", {}]]))
         await reaches(session, "waiting")
@@ -162,7 +195,11 @@ async def test_no_path_or_link_leads_outside_in_either_direction(runtime, coder,
     os.mkfifo(seed / "pipe")
     async with runtime(agent := coder(kind(seed=lambda context: seed))) as running:
         session = await running.session(agent)
-        await said(session, "ln -s . here; ln -s here/.. sly; ln -s ok fine; touch ok; mkdir .git; touch .git/config")
+        await said(
+            session,
+            "ln -s . here; ln -s here/.. sly; ln -s ok fine; touch ok; mkdir .git; touch "
+            ".git/config",
+        )
         for path in ("in", "up/secret", "../secret", str(secret), "sly/secret"):
             calls = (
                 ["read", {"path": path}],
@@ -177,10 +214,15 @@ async def test_no_path_or_link_leads_outside_in_either_direction(runtime, coder,
         assert await files.export(tmp_path / "out") == ["in", "sly", "up"]
         with pytest.raises(Invalid, match="not empty"):
             await files.export(tmp_path / "out")
-    assert (sorted(os.listdir(tmp_path / "out")), secret.read_text()) == (["fine", "here", "ok"], "canary")  # noqa: PTH208
+    assert (sorted(os.listdir(tmp_path / "out")), secret.read_text()) == (
+        ["fine", "here", "ok"],
+        "canary",
+    )
 
 
-async def test_a_drive_holds_the_content_and_ignored_files_are_not_kept(runtime, world, coder, bubblewrap, tmp_path):
+async def test_a_drive_holds_the_content_and_ignored_files_are_not_kept(
+    runtime, world, coder, bubblewrap, tmp_path
+):
     agent = coder(sandbox(drive=tmp_path, ignore=["build/"]))
     async with runtime(agent) as running:
         session = await running.session(agent, id="s")
@@ -218,7 +260,10 @@ async def test_a_merge_starts_from_what_both_sides_last_shared(runtime, coder, t
         await said(leaf := await middle.fork(), "echo 1 > b")
         assert (await root.merge(leaf, timeout=30)).changed == ["seeded", "a", "b"]
         await said(leaf, "echo 2 > a; rm b")
-        assert ((await root.merge(leaf, timeout=30)).conflicts, await tree(root)) == ({}, {"a": b"2\n"})
+        assert ((await root.merge(leaf, timeout=30)).conflicts, await tree(root)) == (
+            {},
+            {"a": b"2\n"},
+        )
         with pytest.raises(TurnFailed, match="shares no ancestor"):
             await stranger.merge(leaf, timeout=30)
 
@@ -227,6 +272,9 @@ async def test_a_sub_task_sees_the_writes_ahead_of_it_in_the_response(runtime, c
     async with runtime(agent := coder(virtual())) as running:
         delegate = ["subtask", {"tasks": ["cat spec"]}]
         told = await do(
-            await running.session(agent), delegate, ["write", {"path": "spec", "content": "here"}], delegate
+            await running.session(agent),
+            delegate,
+            ["write", {"path": "spec", "content": "here"}],
+            delegate,
         )
     assert ["here" in each for each in told.split(" | ")] == [False, False, True]

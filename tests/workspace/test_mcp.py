@@ -31,7 +31,10 @@ async def test_a_stdio_servers_tools_are_never_and_its_death_is_possibly_ran(run
         assert (await said(session := await running.session(agent), "go")).startswith("unset | ")
         assert await policies(session) == {"x_die": "never", "x_look": "never", "x_fail": "safe"}
     assert "possibly ran" in model.requests[1].messages[-1].tool_results[0].content
-    assert [result.is_error for result in model.requests[2].messages[-1].tool_results] == [False, True]
+    assert [result.is_error for result in model.requests[2].messages[-1].tool_results] == [
+        False,
+        True,
+    ]
     assert model.requests[0].tools[0].parameters["required"] == ["name"]
 
 
@@ -40,7 +43,9 @@ async def test_an_http_server_with_trusted_hints_and_approval(runtime):
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("127.0.0.1", 0))
         address = reserved.getsockname()
-        server = MCPServer(f"http://127.0.0.1:{address[1]}/mcp", trust_hints=True, approval=["look"])
+        server = MCPServer(
+            f"http://127.0.0.1:{address[1]}/mcp", trust_hints=True, approval=["look"]
+        )
         agent = Agent("a", model=ScriptedModel(call("look", name="GIVEN"), echo), tools=[server])
         with pytest.raises(Unavailable, match="Cannot connect to the MCP server"):
             await runtime(agent).__aenter__()
@@ -55,14 +60,19 @@ async def test_an_http_server_with_trusted_hints_and_approval(runtime):
                 async with runtime(agent) as running:
                     turn = await (session := await running.session(agent)).send("go")
                     await session.approve((await pending(session))[0].call_id)
-                    assert ((await turn.result(30)).text, await policies(session)) == ("yes", {"look": "safe"})
+                    assert ((await turn.result(30)).text, await policies(session)) == (
+                        "yes",
+                        {"look": "safe"},
+                    )
             finally:
                 process.kill()
 
 
 async def test_a_misspelt_name_is_invalid(runtime):
     with pytest.raises(Invalid, match="no tool 'lok'"):
-        await runtime(Agent("a", model=ScriptedModel(), tools=[MCPServer(COMMAND, approval=["lok"])])).__aenter__()
+        await runtime(
+            Agent("a", model=ScriptedModel(), tools=[MCPServer(COMMAND, approval=["lok"])])
+        ).__aenter__()
 
 
 async def test_an_error_reply_leaves_the_server_running(runtime):

@@ -1,4 +1,7 @@
-"""A World on an ordered key-value store. Written to be read: it scans where a real one has indexes."""
+"""A World on an ordered key-value store.
+
+Written to be read: it scans where a real one has indexes.
+"""
 
 import os
 

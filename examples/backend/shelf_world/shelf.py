@@ -17,11 +17,19 @@ class Shelf:
 
     def put(self, group: str, number: int, value: Any) -> None:
         text = json.dumps(value, default=lambda data: {"\0": b64encode(data).decode()})
-        self._execute("REPLACE INTO shelf VALUES (?, ?, ?, ?)", (self._namespace, group, number, text))
+        self._execute(
+            "REPLACE INTO shelf VALUES (?, ?, ?, ?)", (self._namespace, group, number, text)
+        )
 
     def scan(self, group: str, after: int = 0, limit: int = -1) -> list[tuple[int, Any]]:
-        sql = "SELECT number, value FROM shelf WHERE space = ? AND name = ? AND number > ? ORDER BY number LIMIT ?"
-        return [(n, _parse(value)) for n, value in self._execute(sql, (self._namespace, group, after, limit))]
+        sql = (
+            "SELECT number, value FROM shelf WHERE space = ? AND name = ? AND number > ? ORDER "
+            "BY number LIMIT ?"
+        )
+        return [
+            (n, _parse(value))
+            for n, value in self._execute(sql, (self._namespace, group, after, limit))
+        ]
 
     def get(self, group: str, number: int = 1) -> Any:
         return dict(self.scan(group, number - 1, 1)).get(number)
@@ -37,17 +45,23 @@ class Shelf:
 
 def _parse(text: str) -> Any:
     # No label or stream has NUL for a name.
-    return json.loads(text, object_hook=lambda fields: b64decode(fields["\0"]) if "\0" in fields else fields)
+    return json.loads(
+        text, object_hook=lambda fields: b64decode(fields["\0"]) if "\0" in fields else fields
+    )
 
 
 @contextmanager
 def transaction(path: str, namespace: str) -> Iterator[Shelf]:
-    """Alone among all processes, and synced when it ends. The driver's errors become the contract's."""
+    """Alone among all processes, and synced when it ends.
+
+    The driver's errors become the contract's.
+    """
     try:
         with closing(sqlite3.connect(path, timeout=30, isolation_level=None)) as connection:
             connection.execute("BEGIN IMMEDIATE")
             connection.execute(
-                "CREATE TABLE IF NOT EXISTS shelf (space, name, number, value, UNIQUE (space, name, number))"
+                "CREATE TABLE IF NOT EXISTS shelf (space, name, number, value, UNIQUE (space, "
+                "name, number))"
             )
             yield Shelf(connection, namespace)
             connection.execute("COMMIT")

@@ -1,4 +1,6 @@
-"""Each operation is one transaction: read the run, let `transitions` apply the contract's rule, and write it back."""
+"""Each operation is one transaction: read the run, let `transitions` apply the contract's rule, and
+write it back.
+"""
 
 import asyncio
 import functools
@@ -27,7 +29,10 @@ def atomic(operation: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
 
 
 def grouped(operation: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
-    """One transaction for a group. A member that is refused has written nothing, and the others go on."""
+    """One transaction for a group.
+
+    A member that is refused has written nothing, and the others go on.
+    """
 
     def outcome(self: "ShelfStore", shelf: Shelf, request: Any) -> Any:
         try:
@@ -65,7 +70,9 @@ class ShelfStore(Store):
             return world.Created(run, new=False)
         number = (shelf.get("count") or 0) + 1
         parent = _by_uid(shelf, new.parent.uid) if new.parent else None
-        run = _save(shelf, transitions.created(new, f"{secrets.token_hex(10)}{number:012x}", parent, _now()))
+        run = _save(
+            shelf, transitions.created(new, f"{secrets.token_hex(10)}{number:012x}", parent, _now())
+        )
         shelf.put("count", 1, number)
         shelf.put(f"id/{run.id}", 1, run.uid)
         if new.message:
@@ -83,8 +90,14 @@ class ShelfStore(Store):
     @atomic
     def list_runs(self, shelf: Shelf, query: world.RunQuery) -> world.RunPage:
         last, sign = paging.cursor_ordinal(query), -1 if query.newest_first else 1
-        runs = [(_number(run.uid), run) for run in _all(shelf)[::sign] if transitions.matches(run, query)]
-        return paging.page(query, [pair for pair in runs if last is None or sign * pair[0] > sign * last])
+        runs = [
+            (_number(run.uid), run)
+            for run in _all(shelf)[::sign]
+            if transitions.matches(run, query)
+        ]
+        return paging.page(
+            query, [pair for pair in runs if last is None or sign * pair[0] > sign * last]
+        )
 
     @atomic
     def delete(self, shelf: Shelf, uid: str) -> None:
@@ -92,7 +105,11 @@ class ShelfStore(Store):
             return
         shelf.remove(f"id/{run.id}")
         run = _save(shelf, transitions.deleted(run))
-        while run and run.deleted and not any(other.parent.uid == run.uid for other in _all(shelf) if other.parent):
+        while (
+            run
+            and run.deleted
+            and not any(other.parent.uid == run.uid for other in _all(shelf) if other.parent)
+        ):
             shelf.remove("runs", _number(run.uid))
             shelf.clear(run.uid)
             run = _by_uid(shelf, run.parent.uid) if run.parent else None
@@ -108,28 +125,43 @@ class ShelfStore(Store):
     @atomic
     def read_events(self, shelf: Shelf, uid: str, after: int, limit: int) -> Sequence[world.Event]:
         _kept(shelf, uid)
-        return [world.Event(seq, *fields) for seq, fields in shelf.scan(f"{uid}/events", after, limit)]
+        return [
+            world.Event(seq, *fields) for seq, fields in shelf.scan(f"{uid}/events", after, limit)
+        ]
 
     @grouped
     def write(self, shelf: Shelf, write: StreamWrite) -> None:
         uid = write.lease.uid
         end = shelf.get(f"{uid}/end/{write.name}")
-        _save(shelf, transitions.written(_by_uid(shelf, uid), write, closed=end == "closed", dropped=end == "dropped"))
+        _save(
+            shelf,
+            transitions.written(
+                _by_uid(shelf, uid), write, closed=end == "closed", dropped=end == "dropped"
+            ),
+        )
         for position, payload in enumerate(write.payloads, write.after + 1):
             shelf.put(f"{uid}/chunks/{write.name}", position, (write.lease.token, payload))
 
     @atomic
-    def read_stream(self, shelf: Shelf, uid: str, name: str, after: int, limit: int) -> world.ChunkPage:
+    def read_stream(
+        self, shelf: Shelf, uid: str, name: str, after: int, limit: int
+    ) -> world.ChunkPage:
         length, end = _kept(shelf, uid).streams.get(name, 0), shelf.get(f"{uid}/end/{name}")
         if end == "dropped":
             raise refusals.stream_dropped(uid, name)
-        chunks = [world.Chunk(n, *fields) for n, fields in shelf.scan(f"{uid}/chunks/{name}", after, limit)]
+        chunks = [
+            world.Chunk(n, *fields)
+            for n, fields in shelf.scan(f"{uid}/chunks/{name}", after, limit)
+        ]
         return world.ChunkPage(chunks, ended=end == "closed" and after + limit >= length)
 
     @atomic
     def close_stream(self, shelf: Shelf, lease: Lease, name: str) -> None:
         dropped = shelf.get(f"{lease.uid}/end/{name}") == "dropped"
-        _save(shelf, transitions.stream_closed(_by_uid(shelf, lease.uid), lease, name, dropped=dropped))
+        _save(
+            shelf,
+            transitions.stream_closed(_by_uid(shelf, lease.uid), lease, name, dropped=dropped),
+        )
         shelf.put(f"{lease.uid}/end/{name}", 1, "closed")
 
     @atomic
@@ -148,12 +180,23 @@ class ShelfStore(Store):
     @atomic
     def read_inbox(self, shelf: Shelf, uid: str, after: int, limit: int) -> Sequence[world.Message]:
         _live(shelf, uid)
-        return [world.Message(position, *fields) for position, fields in shelf.scan(f"{uid}/inbox", after, limit)]
+        return [
+            world.Message(position, *fields)
+            for position, fields in shelf.scan(f"{uid}/inbox", after, limit)
+        ]
 
     @atomic
-    def claim(self, shelf: Shelf, definitions: Sequence[str], limit: int, lease_ms: int) -> Sequence[world.Claim]:
-        due = [run for run in _all(shelf) if run.definition in definitions and transitions.is_due(run, _now())]
-        return [_claim(shelf, run, lease_ms) for run in sorted(due, key=lambda run: run.due_at)[:limit]]
+    def claim(
+        self, shelf: Shelf, definitions: Sequence[str], limit: int, lease_ms: int
+    ) -> Sequence[world.Claim]:
+        due = [
+            run
+            for run in _all(shelf)
+            if run.definition in definitions and transitions.is_due(run, _now())
+        ]
+        return [
+            _claim(shelf, run, lease_ms) for run in sorted(due, key=lambda run: run.due_at)[:limit]
+        ]
 
     @atomic
     def claim_run(self, shelf: Shelf, id: str, lease_ms: int) -> world.Claim | None:

@@ -47,17 +47,26 @@ class Options(_AgentOptions, total=False):
 
 
 class ProgramAgent(Agent):
-    def __init__(self, kind: ProgramKind, name: str, model: str, **options: Unpack[Options]) -> None:
+    def __init__(
+        self, kind: ProgramKind, name: str, model: str, **options: Unpack[Options]
+    ) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise Invalid(f"{kind.title} does not take {min(unknown)}=.")
         if not isinstance(model, str) or model.partition("/")[0] not in kind.providers:
-            raise Invalid(f"{kind.title} takes a model named {' or '.join(f'{each}/NAME' for each in kind.providers)}.")
+            raise Invalid(
+                f"{kind.title} takes a model named "
+                f"{' or '.join(f'{each}/NAME' for each in kind.providers)}."
+            )
         given: dict[str, Any] = {"max_model_calls": 200, "workspace": sandbox(), **options}
         safe, never, self.needs_approval = (
             _builtins(kind, given.pop(key, ())) for key in ("safe", "never", "approval")
         )
         self.safe = {*kind.read_only, *safe} - never
-        self.program_kind, self.model_name, self._any_version = kind, model, given.pop("any_version", False)
+        self.program_kind, self.model_name, self._any_version = (
+            kind,
+            model,
+            given.pop("any_version", False),
+        )
         super().__init__(name, model=model, **given)
         if self.workspace is None or self.workspace.is_virtual or self.workspace.approval:
             raise Invalid(f"{kind.title} needs workspace=sandbox(...), and takes approval= itself.")
@@ -77,8 +86,8 @@ class ProgramAgent(Agent):
             await asyncio.to_thread(importlib.import_module, f"harness.adapters.process.{module}")
         if not self._any_version and kind.version not in (said := await self._versions(command)):
             raise Invalid(
-                f"{kind.title} here is {said[0] if said else 'of an unknown version'}, and only {kind.version} is "
-                f"tested. {kind.how_to_install} Or pass any_version=True."
+                f"{kind.title} here is {said[0] if said else 'of an unknown version'}, and only "
+                f"{kind.version} is tested. {kind.how_to_install} Or pass any_version=True."
             )
 
     def _ready_tools(self) -> dict[str, Tool[..., Any]]:
@@ -89,17 +98,27 @@ class ProgramAgent(Agent):
         box = self.workspace.make()
         try:
             if not isinstance(box, Bubblewrap):
-                raise Invalid("An adapter runs under bubblewrap, not in another provider's sandbox.")
-            async with box.process([*command, "--version"], lambda: 1e18, visible(command)) as process:
-                said = (await asyncio.wait_for(process.communicate(), 120))[0].decode(errors="replace")
+                raise Invalid(
+                    "An adapter runs under bubblewrap, not in another provider's sandbox."
+                )
+            async with box.process(
+                [*command, "--version"], lambda: 1e18, visible(command)
+            ) as process:
+                said = (await asyncio.wait_for(process.communicate(), 120))[0].decode(
+                    errors="replace"
+                )
         finally:
             await box.close()
         if process.returncode:
-            raise Invalid(f"{self.program_kind.title} does not start in the sandbox: {said.strip()[-500:]}")
+            raise Invalid(
+                f"{self.program_kind.title} does not start in the sandbox: {said.strip()[-500:]}"
+            )
         return re.findall(r"\d+\.\d+\.\d+", said)
 
 
 def _builtins(kind: ProgramKind, names: Iterable[str]) -> set[str]:
     if unknown := (given := {names} if isinstance(names, str) else set(names)) - set(kind.builtins):
-        raise Invalid(f"{kind.title} has no tool {min(unknown)!r}. It has: {', '.join(kind.builtins)}.")
+        raise Invalid(
+            f"{kind.title} has no tool {min(unknown)!r}. It has: {', '.join(kind.builtins)}."
+        )
     return given

@@ -62,7 +62,9 @@ class Bridge:
 
     async def write(self, files: Mapping[str, bytes]) -> None:
         """Put files in its home."""
-        await asyncio.to_thread(self._home.write, {path: File("file", data) for path, data in files.items()})
+        await asyncio.to_thread(
+            self._home.write, {path: File("file", data) for path, data in files.items()}
+        )
 
     async def read(self, path: str) -> bytes:
         found = await asyncio.to_thread(self._home.read, path, 2**28)
@@ -75,7 +77,11 @@ class Bridge:
 
     @asynccontextmanager
     async def spawn(
-        self, command: Sequence[str], env: Mapping[str, str], expose: Sequence[str] = (), mounts: Mapping[str, str] = {}
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        expose: Sequence[str] = (),
+        mounts: Mapping[str, str] = {},
     ) -> AsyncIterator[asyncio.subprocess.Process]:
         """It gets only `env`, and can read its own installation, the adapters' folder and `expose`.
 
@@ -96,7 +102,9 @@ class Bridge:
             options += "--setenv", name, value
         argv = [PYTHON, "-I", "-S", launcher.__file__, str(self._port), _SOCKET, *command]
         with (self.folder / "errors").open("ab") as errors:
-            async with self.box.process(argv, self.alive_until, options, errors.fileno()) as process:
+            async with self.box.process(
+                argv, self.alive_until, options, errors.fileno()
+            ) as process:
                 yield process
 
     def errors(self) -> str:

@@ -23,7 +23,12 @@ class Request:
 
 class Exchange:
     def __init__(
-        self, state: SessionState, provider: str, model: str, read_only: set[str], wake: Callable[[], None]
+        self,
+        state: SessionState,
+        provider: str,
+        model: str,
+        read_only: set[str],
+        wake: Callable[[], None],
     ) -> None:
         self.prompt = 0
         """Which of the turns that are not mirrored the program is in."""
@@ -32,11 +37,16 @@ class Exchange:
         self.at_gate: set[str] = set()
         self.reported: dict[str, ToolResult] = {}
         self.skipped = set(state.mirror.skipped)
-        """The calls for which the program's own session does not have the outcome that the log has."""
+        """The calls for which the program's own session does not have the outcome that the log has.
+        """
         self.is_over = False
         self._provider, self._model, self._read_only, self._wake = provider, model, read_only, wake
-        self._results = {each.call_id: each for message in state.messages for each in message.tool_results}
-        self._names = {each.id: each.name for message in state.messages for each in message.tool_calls}
+        self._results = {
+            each.call_id: each for message in state.messages for each in message.tool_results
+        }
+        self._names = {
+            each.id: each.name for message in state.messages for each in message.tool_calls
+        }
         self._opened: set[str] = set()
         self._mirrored: set[str] | None = None
         """The calls that the program's session had when it started."""
@@ -51,7 +61,9 @@ class Exchange:
         return self._names
 
     def publish(self, state: SessionState) -> None:
-        self._responses = [{False: list(each.responses), True: list(each.asides)} for each in state.mirror.turns]
+        self._responses = [
+            {False: list(each.responses), True: list(each.asides)} for each in state.mirror.turns
+        ]
         for call in state.turn.calls.values() if state.turn else ():
             self._names[call.call.id] = call.call.name
             if call.result is None:
@@ -74,7 +86,9 @@ class Exchange:
 
     def truthful(self, request: Request) -> Json:
         """The request, with the log's outcome for each call that the program did not make itself."""
-        wires.put_results(request.body, {id: self._results[id] for id in self.skipped if id in self._results})
+        wires.put_results(
+            request.body, {id: self._results[id] for id in self.skipped if id in self._results}
+        )
         return request.body
 
     def end(self) -> None:
@@ -85,7 +99,10 @@ class Exchange:
     # For the program
 
     async def respond(self, body: Json, headers: dict[str, str], *, is_aside: bool) -> bytes:
-        """Responses go by position, as requests differ from start to start. A repeat of the last keeps its own."""
+        """Responses go by position, as requests differ from start to start.
+
+        A repeat of the last keeps its own.
+        """
         prompt, mark = self.prompt, digest(valid_unicode(wires.conversation(body)))
         position, last = self._served.get((prompt, is_aside), (-1, ""))
         position += mark != last
@@ -93,12 +110,15 @@ class Exchange:
         await self._until(lambda: self._responses)
         told = wires.results_in(body)
         self._mirrored = set(told) if self._mirrored is None else self._mirrored
-        # A replayed edit no longer fits its file, and a program may refuse it before it comes to the gate.
+        # A replayed edit no longer fits its file, and a program may refuse it before it comes to
+        # the gate.
         self.skipped |= (told.keys() & self._results.keys()) - self._mirrored - self._opened
         if position >= len(self._responses[prompt][is_aside]):
             if prompt < len(self._responses) - 1:
                 id = digest([mark, prompt])[:24]
-                return wires.framed(self._provider, wires.made_up(self._provider, self._model, id, _INTERRUPTED))
+                return wires.framed(
+                    self._provider, wires.made_up(self._provider, self._model, id, _INTERRUPTED)
+                )
             # What the program refused by itself, as for bad arguments, never came to the gate.
             for id, result in told.items():
                 if id not in self._results and id not in self.reported:

@@ -1,4 +1,6 @@
-"""Run as a script inside the sandbox: starts a program, and carries a loopback port to the worker's Unix socket."""
+"""Run as a script inside the sandbox: starts a program, and carries a loopback port to the worker's
+Unix socket.
+"""
 
 import socket
 import subprocess

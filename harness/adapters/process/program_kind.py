@@ -41,8 +41,8 @@ class ProgramKind(ABC):
     def open(self, bridge: "Bridge") -> AbstractAsyncContextManager[Conversation]:
         """Start it with `bridge.spawn`, on the session that `bridge.saved` holds.
 
-        Each tool must wait for `bridge.gate`, and run only if that says so. Gates open one at a time, in any order,
-        and the next opens when `bridge.report` has the result.
+        Each tool must wait for `bridge.gate`, and run only if that says so. Gates open one at a
+        time, in any order, and the next opens when `bridge.report` has the result.
         """
 
     def tool_name(self, called: str) -> str:
@@ -50,7 +50,9 @@ class ProgramKind(ABC):
         return called
 
     def is_aside(self, request: Mapping[str, Any]) -> bool:
-        """Whether a model request is the program's own business, such as a summary, and no step of the turn."""
+        """Whether a model request is the program's own business, such as a summary, and no step of
+        the turn.
+        """
         return not request.get("tools")
 
     def find(self, name: str, given: str | Path | None) -> str:
@@ -60,8 +62,14 @@ class ProgramKind(ABC):
 
 
 def installation_of(program: str) -> str:
-    """The least of the host's files that a program needs: its npm packages, its prefix if it is Node, or itself."""
+    """The least of the host's files that a program needs: its npm packages, its prefix if it is
+    Node, or itself.
+    """
     if found := re.match(r".*?/node_modules(?=/)", program):
         return found[0]
     path = Path(program)
-    return str(path.parents[1]) if path.name == "node" and any(path.parents[1].glob("lib/libnode*")) else program
+    return (
+        str(path.parents[1])
+        if path.name == "node" and any(path.parents[1].glob("lib/libnode*"))
+        else program
+    )

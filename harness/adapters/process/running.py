@@ -21,10 +21,20 @@ if TYPE_CHECKING:
 
 
 class Running:
-    def __init__(self, tenure: Tenure, agent: "ProgramAgent", desk: Desk, state: SessionState, context: Any) -> None:
-        self._tenure, self._agent, self._desk, self._state, self._context = tenure, agent, desk, state, context
+    def __init__(
+        self, tenure: Tenure, agent: "ProgramAgent", desk: Desk, state: SessionState, context: Any
+    ) -> None:
+        self._tenure, self._agent, self._desk, self._state, self._context = (
+            tenure,
+            agent,
+            desk,
+            state,
+            context,
+        )
         provider, _, model = agent.model_name.partition("/")
-        self.exchange = Exchange(state, provider, model, set(agent.program_kind.read_only), tenure.bell.ring)
+        self.exchange = Exchange(
+            state, provider, model, set(agent.program_kind.read_only), tenure.wake_up.notify
+        )
         self.exported: bytes | None = None
         self.error: str | None = None
         self.copy: WorkingCopy | None = None
@@ -70,9 +80,18 @@ class Running:
             self.copy = await self._desk.take_copy(state.files)
             assert isinstance(self.copy.sandbox, Bubblewrap)
             tools = [tool.spec for tool in agent.tools_for(self._context).values()]
-            given = provider, model, agent.instructions_for(self._context), tools, [each.data for each in saved if each]
+            given = (
+                provider,
+                model,
+                agent.instructions_for(self._context),
+                tools,
+                [each.data for each in saved if each],
+            )
             bridge = Bridge(*given, self.exchange, self.copy.sandbox, self._tenure.alive_until)
-            async with serving(bridge.socket, bridge.token, kind, self.exchange), kind.open(bridge) as conversation:
+            async with (
+                serving(bridge.socket, bridge.token, kind, self.exchange),
+                kind.open(bridge) as conversation,
+            ):
                 for self.exchange.prompt, turn in enumerate(list(state.mirror.turns)):
                     images = [part for part in turn.prompt.parts if isinstance(part, Image)]
                     await conversation.prompt(turn.prompt.text, images)

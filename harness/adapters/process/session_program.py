@@ -1,4 +1,7 @@
-"""The session's loop when a program decides the next move. Each of its requests becomes a call of the journal."""
+"""The session's loop when a program decides the next move.
+
+Each of its requests becomes a call of the journal.
+"""
 
 import json
 from collections.abc import AsyncIterator, Callable
@@ -63,7 +66,11 @@ class ProgramSession(SessionProgram):
     def chore_due(self) -> int | None:
         # The worker is stopping, with the program's next move still to come.
         turn = self.state.turn
-        return 0 if turn and not _waits(turn) and self.journal.next_start() is None else super().chore_due()
+        return (
+            0
+            if turn and not _waits(turn) and self.journal.next_start() is None
+            else super().chore_due()
+        )
 
     async def close(self) -> None:
         await self._stop()
@@ -72,14 +79,22 @@ class ProgramSession(SessionProgram):
     async def _play(self, state: SessionState, turn: TurnState, chunks: ChunkWriter) -> bool:
         if turn.is_compaction:
             await self._end(
-                turn, chunks, Status.FAILED, "Unsupported", f"{self.agent.program_kind.title} compacts by itself."
+                turn,
+                chunks,
+                Status.FAILED,
+                "Unsupported",
+                f"{self.agent.program_kind.title} compacts by itself.",
             )
             return True
         if turn.merge is not None or not state.files.is_seeded:
             return await super()._play(state, turn, chunks)
         if not turn.is_prompted:
             self.journal.record(Prompted())
-        if (running := self.running) is not None and running.exchange.is_over and not self.journal.is_busy:
+        if (
+            (running := self.running) is not None
+            and running.exchange.is_over
+            and not self.journal.is_busy
+        ):
             await self._program_ended(state, turn, running)
         if turn.is_cancelled or turn.failure or len(self._errors) >= MAX_FAILED_STARTS:
             return await self._give_up(state, turn, chunks)
@@ -88,14 +103,18 @@ class ProgramSession(SessionProgram):
             return True
         if self.running is None and not self.tenure.is_stopping and not _waits(turn):
             assert self._desk is not None
-            self.running = Running(self.tenure, self.agent, self._desk, state, unpack(self.journal.context))
+            self.running = Running(
+                self.tenure, self.agent, self._desk, state, unpack(self.journal.context)
+            )
         if turn.open_calls:
             self._tools.advance(state, turn)
             if state.errands or not turn.open_calls:
                 return True
         return self.running is not None and await self._relay(state, turn, chunks, self.running)
 
-    async def _relay(self, state: SessionState, turn: TurnState, chunks: ChunkWriter, running: Running) -> bool:
+    async def _relay(
+        self, state: SessionState, turn: TurnState, chunks: ChunkWriter, running: Running
+    ) -> bool:
         journal, exchange, logged = self.journal, running.exchange, state.mirror.turns[-1]
         for is_aside, request in list(exchange.waiting.items()):
             id = f"aside:{state.mirror.asides + 1}" if is_aside else state.next_model_call
@@ -108,7 +127,9 @@ class ProgramSession(SessionProgram):
                 if turn.answer is not None and not is_aside:
                     journal.record(Continued())
                 for call in turn.calls.values():
-                    if call.result is not None and call.result != exchange.reported.get(call.call.id):
+                    if call.result is not None and call.result != exchange.reported.get(
+                        call.call.id
+                    ):
                         exchange.skipped.add(call.call.id)
                 model = await self.tenure.host.models.load(self.agent.model_name)
                 assert isinstance(model, Provider)
@@ -128,7 +149,9 @@ class ProgramSession(SessionProgram):
             skipped = sorted(running.exchange.skipped - state.mirror.skipped)
             self.journal.record(Mirrored(entry_of(mirror).sha, pack(places), pack(skipped)))
         elif running.error is not None or running.exported is not None:
-            self._errors.append(running.error or f"{self.agent.program_kind.title} ended its turn with no reply.")
+            self._errors.append(
+                running.error or f"{self.agent.program_kind.title} ended its turn with no reply."
+            )
             logger.warning("In the session %r: %s", self.tenure.run.id, self._errors[-1])
         await self._stop()
 
@@ -143,7 +166,9 @@ class ProgramSession(SessionProgram):
         if turn.is_cancelled:
             await self._end(turn, chunks, Status.CANCELLED, "Cancelled", "It was cancelled.")
         else:
-            error, message = (failure.error, failure.message) if failure else ("ProgramFailed", self._errors[-1])
+            error, message = (
+                (failure.error, failure.message) if failure else ("ProgramFailed", self._errors[-1])
+            )
             await self._end(turn, chunks, Status.FAILED, error, message)
         return True
 
@@ -159,7 +184,9 @@ class ProgramSession(SessionProgram):
                     journal.record(Abandoned(id))
         return True
 
-    async def _end(self, turn: TurnState, chunks: ChunkWriter, status: str, error: str = "", message: str = "") -> None:
+    async def _end(
+        self, turn: TurnState, chunks: ChunkWriter, status: str, error: str = "", message: str = ""
+    ) -> None:
         self._errors = []
         self._close_model_calls()
         await super()._end(turn, chunks, status, error, message)
@@ -178,9 +205,20 @@ def _waits(turn: TurnState) -> bool:
 class _Relay:
     """A model that sends the program's own request."""
 
-    def __init__(self, provider: Provider, running: Running, request: Request, tool_name: Callable[[str], str]) -> None:
+    def __init__(
+        self,
+        provider: Provider,
+        running: Running,
+        request: Request,
+        tool_name: Callable[[str], str],
+    ) -> None:
         self.name = provider.name
-        self._provider, self._running, self._request, self._tool_name = provider, running, request, tool_name
+        self._provider, self._running, self._request, self._tool_name = (
+            provider,
+            running,
+            request,
+            tool_name,
+        )
         self._events: list[dict[str, Any]] = []
 
     async def call(self, chunks: ChunkWriter | None, id: str) -> object:
@@ -191,7 +229,9 @@ class _Relay:
 
     async def respond(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelResponse:
         self._events, body = [], self._running.exchange.truthful(self._request)
-        response = wires.with_all_calls(await self._provider.relay(body, self._request.headers, on_text, self._events))
+        response = wires.with_all_calls(
+            await self._provider.relay(body, self._request.headers, on_text, self._events)
+        )
         response = wires.with_unique_ids(
             response, self._events, self._running.exchange.call_ids, current_call().idempotency_key
         )
@@ -215,7 +255,9 @@ class _GatedCalls(ToolCalls):
         return False
 
     def _may_start(self, id: str, call: CallState, tool: Tool[..., Any]) -> bool:
-        """One of the program's tools at a time, so that each result is stored with its own changes to the files."""
+        """One of the program's tools at a time, so that each result is stored with its own changes
+        to the files.
+        """
         running, journal = self._program.running, self._journal
         if not isinstance(tool, _Builtin):
             return True
@@ -225,7 +267,10 @@ class _GatedCalls(ToolCalls):
             or any(isinstance(each, _BuiltinCall) for each in journal.awaited())
         ):
             return False
-        return journal.has_started(id) or call.call.id in running.exchange.at_gate | running.exchange.reported.keys()
+        return (
+            journal.has_started(id)
+            or call.call.id in running.exchange.at_gate | running.exchange.reported.keys()
+        )
 
 
 class _BuiltinCall(Call):

@@ -1,4 +1,6 @@
-"""The little that the proxy must know of each model API: where tool results are, and how a response is framed."""
+"""The little that the proxy must know of each model API: where tool results are, and how a response
+is framed.
+"""
 
 import base64
 import json
@@ -13,14 +15,22 @@ from harness.models.transcript import Json, clean
 
 
 def conversation(request: Json) -> list[Json]:
-    return [item for item in request.get("messages") or request.get("input") or () if isinstance(item, dict)]
+    return [
+        item
+        for item in request.get("messages") or request.get("input") or ()
+        if isinstance(item, dict)
+    ]
 
 
 def results_in(request: Json) -> dict[str, ToolResult]:
     found = {}
     for id, holder, field in _slots(request):
         content = holder.get(field) or ""
-        text = content if isinstance(content, str) else "\n".join(each.get("text", "(an image)") for each in content)
+        text = (
+            content
+            if isinstance(content, str)
+            else "\n".join(each.get("text", "(an image)") for each in content)
+        )
         found[id] = ToolResult(id, text, bool(holder.get("is_error")))
     return found
 
@@ -38,17 +48,29 @@ def with_all_calls(response: ModelResponse) -> ModelResponse:
 
     def part(each: Any) -> Any:
         if isinstance(each, Opaque) and each.data.get("type") == "custom_tool_call":
-            return ToolCall(each.data["call_id"], each.data["name"], json.dumps({"input": each.data.get("input")}))
+            return ToolCall(
+                each.data["call_id"],
+                each.data["name"],
+                json.dumps({"input": each.data.get("input")}),
+            )
         return each
 
     return replace(response, parts=tuple(map(part, response.parts)))
 
 
-def with_unique_ids(response: ModelResponse, events: list[Json], taken: Container[str], salt: str) -> ModelResponse:
-    """The gate knows a call by its id, and some servers use one id again. `events` are changed too."""
+def with_unique_ids(
+    response: ModelResponse, events: list[Json], taken: Container[str], salt: str
+) -> ModelResponse:
+    """The gate knows a call by its id, and some servers use one id again.
+
+    `events` are changed too.
+    """
     ids = [part.id for part in response.parts if isinstance(part, ToolCall)]
     if "" in ids or len(set(ids)) < len(ids):
-        raise ModelError("The provider's response has tool calls without ids of their own, so they cannot be gated.")
+        raise ModelError(
+            "The provider's response has tool calls without ids of their own, so they cannot be "
+            "gated."
+        )
     new = {id: f"call_{digest([salt, id])[:24]}" for id in ids if id in taken}
     pending: list[Any] = list(events) if new else []
     while pending:
@@ -60,9 +82,12 @@ def with_unique_ids(response: ModelResponse, events: list[Json], taken: Containe
                     if isinstance(item.get(key), str) and item[key] in new
                 }
             )
-        pending += item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
+        pending += (
+            item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
+        )
     parts = (
-        replace(part, id=new.get(part.id, part.id)) if isinstance(part, ToolCall) else part for part in response.parts
+        replace(part, id=new.get(part.id, part.id)) if isinstance(part, ToolCall) else part
+        for part in response.parts
     )
     return replace(response, parts=tuple(parts))
 
@@ -74,14 +99,21 @@ def stored(events: list[Json]) -> str:
 def framed(provider: str, response: str) -> bytes:
     events = json.loads(zlib.decompress(base64.b64decode(response)))
     if provider == "openai-chat":
-        return "".join(f"data: {data}\n\n" for data in [*map(json.dumps, events), "[DONE]"]).encode()
-    return "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events).encode()
+        return "".join(
+            f"data: {data}\n\n" for data in [*map(json.dumps, events), "[DONE]"]
+        ).encode()
+    return "".join(
+        f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events
+    ).encode()
 
 
 def made_up(provider: str, model: str, id: str, text: str) -> str:
     """A response that only says `text`."""
     if provider == "openai-chat":
-        choices = {"delta": {"role": "assistant", "content": text}}, {"delta": {}, "finish_reason": "stop"}
+        choices = (
+            {"delta": {"role": "assistant", "content": text}},
+            {"delta": {}, "finish_reason": "stop"},
+        )
         chunk = {"id": id, "object": "chat.completion.chunk", "created": 0, "model": model}
         return stored([{**chunk, "choices": [{"index": 0, **choice}]} for choice in choices])
     if provider == "openai":
@@ -92,7 +124,11 @@ def made_up(provider: str, model: str, id: str, text: str) -> str:
         return stored(
             [
                 {"type": "response.created", "response": whole},
-                {"type": "response.output_item.added", "output_index": 0, "item": {**item, "content": []}},
+                {
+                    "type": "response.output_item.added",
+                    "output_index": 0,
+                    "item": {**item, "content": []},
+                },
                 {"type": "response.output_item.done", "output_index": 0, "item": done},
                 {
                     "type": "response.completed",
@@ -100,14 +136,35 @@ def made_up(provider: str, model: str, id: str, text: str) -> str:
                 },
             ]
         )
-    message: Json = {"id": f"msg_{id}", "type": "message", "role": "assistant", "model": model, "content": []}
+    message: Json = {
+        "id": f"msg_{id}",
+        "type": "message",
+        "role": "assistant",
+        "model": model,
+        "content": [],
+    }
     return stored(
         [
-            {"type": "message_start", "message": {**message, "usage": {"input_tokens": 0, "output_tokens": 0}}},
-            {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
-            {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": text}},
+            {
+                "type": "message_start",
+                "message": {**message, "usage": {"input_tokens": 0, "output_tokens": 0}},
+            },
+            {
+                "type": "content_block_start",
+                "index": 0,
+                "content_block": {"type": "text", "text": ""},
+            },
+            {
+                "type": "content_block_delta",
+                "index": 0,
+                "delta": {"type": "text_delta", "text": text},
+            },
             {"type": "content_block_stop", "index": 0},
-            {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 0}},
+            {
+                "type": "message_delta",
+                "delta": {"stop_reason": "end_turn"},
+                "usage": {"output_tokens": 0},
+            },
             {"type": "message_stop"},
         ]
     )

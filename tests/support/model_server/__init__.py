@@ -4,9 +4,10 @@
         subprocess.run(worker, env=server.environment(home))    # or server.install(monkeypatch, home)
         assert len(server.requests) == 3 and not server.refusals
 
-Each valid request takes the next line of the script, and `then=` answers once there is none. A line is a `Reply`, an
-`Error`, a `Cut`, a string, or a function of the `Request` that gives one. `by_position(...)` is a `then=` for workers
-that get killed. A request that the real API would refuse gets its error and takes no line.
+Each valid request takes the next line of the script, and `then=` answers once there is none. A line
+is a `Reply`, an `Error`, a `Cut`, a string, or a function of the `Request` that gives one.
+`by_position(...)` is a `then=` for workers that get killed. A request that the real API would
+refuse gets its error and takes no line.
 """
 
 from tests.support.model_server.images import png

@@ -11,17 +11,27 @@ from tests.support.model_server.rules import (
     require,
     sign,
 )
-from tests.support.model_server.script import CONTROLS, Call, Error, Redacted, Thinking, Unknown, fragments, words
+from tests.support.model_server.script import (
+    CONTROLS,
+    Call,
+    Error,
+    Redacted,
+    Thinking,
+    Unknown,
+    fragments,
+    words,
+)
 
 PROVIDER = "openai-chat"
 FIELDS = (
-    "model messages stream stream_options tools tool_choice parallel_tool_calls temperature max_tokens "
-    "max_completion_tokens reasoning_effort response_format metadata service_tier stop prompt_cache_key "
-    "prompt_cache_options"
+    "model messages stream stream_options tools tool_choice parallel_tool_calls temperature "
+    "max_tokens max_completion_tokens reasoning_effort response_format metadata service_tier "
+    "stop prompt_cache_key prompt_cache_options"
 )
 OVERFLOW = Error(
     400,
-    "This model's maximum context length is 128000 tokens. However, your messages resulted in 130512 tokens.",
+    "This model's maximum context length is 128000 tokens. However, your messages resulted in "
+    "130512 tokens.",
     code="context_length_exceeded",
     param="messages",
 )
@@ -39,7 +49,11 @@ def check(body, server):
     only(body, FIELDS)
     require(body.get("tools") != [], "Invalid 'tools': empty array.", param="tools")
     for name in ("tool_choice", "parallel_tool_calls"):
-        require(name not in body or "tools" in body, f"'{name}' is only allowed with 'tools'.", param=name)
+        require(
+            name not in body or "tools" in body,
+            f"'{name}' is only allowed with 'tools'.",
+            param=name,
+        )
     for index, tool in enumerate(body.get("tools", ())):
         only(tool["function"], "name description parameters strict", f"tools[{index}].function")
         check_name(tool["function"]["name"], f"tools[{index}].function")
@@ -48,38 +62,72 @@ def check(body, server):
     for index, message in enumerate(body["messages"]):
         where, role = f"messages[{index}]", message["role"]
         only(message, _MESSAGE_FIELDS[role], where)
-        require(role == "tool" or role != previous, "Conversation roles must alternate.", param=where)
-        require(role == "tool" or not asked, "'tool_calls' must be followed by tool messages.", param=where)
-        require(message.get("tool_calls") != [], f"Invalid '{where}.tool_calls': empty array.", param=where)
+        require(
+            role == "tool" or role != previous, "Conversation roles must alternate.", param=where
+        )
+        require(
+            role == "tool" or not asked,
+            "'tool_calls' must be followed by tool messages.",
+            param=where,
+        )
+        require(
+            message.get("tool_calls") != [],
+            f"Invalid '{where}.tool_calls': empty array.",
+            param=where,
+        )
         previous = role
         if isinstance(message.get("content"), list):
             _check_parts(message["content"], role, where)
         elif message.get("content") is not None or "tool_calls" not in message:
             check_text(message.get("content"), where)
         if role == "tool":
-            require(message["tool_call_id"] in asked, "A tool message must answer a tool call.", param=where)
+            require(
+                message["tool_call_id"] in asked,
+                "A tool message must answer a tool call.",
+                param=where,
+            )
             asked.remove(message["tool_call_id"])
         for call in message.get("tool_calls", ()):
             _check_call(call, where, used, body, server)
             asked.add(call["id"])
         for detail in message.get("reasoning_details", ()):
             given = detail.get("signature", detail.get("data"))
-            require(given == _signature(detail.get("text"), body, server), f"{where}: Invalid signature.", param=where)
+            require(
+                given == _signature(detail.get("text"), body, server),
+                f"{where}: Invalid signature.",
+                param=where,
+            )
         if "extra_content" in message:
-            require(server.made(body["model"], message["extra_content"]), f"{where}: unknown content", param=where)
-    require(not asked and previous in ("user", "tool"), "The last message must be a user's or a tool's.")
-    require("tools" in body or not used, "Tool calls in the history need the `tools` parameter.", param="messages")
+            require(
+                server.made(body["model"], message["extra_content"]),
+                f"{where}: unknown content",
+                param=where,
+            )
+    require(
+        not asked and previous in ("user", "tool"), "The last message must be a user's or a tool's."
+    )
+    require(
+        "tools" in body or not used,
+        "Tool calls in the history need the `tools` parameter.",
+        param="messages",
+    )
 
 
 def _check_parts(parts, role, where):
     require(parts, f"Invalid '{where}.content': empty array.", param=where)
     for part in parts:
-        require(part["type"] in ("text", "image_url"), f"Invalid value: {part['type']!r}.", param=where)
+        require(
+            part["type"] in ("text", "image_url"), f"Invalid value: {part['type']!r}.", param=where
+        )
         only(part, f"type {part['type']}", where)
         if part["type"] == "text":
             check_text(part["text"], where)
         else:
-            require(role == "user", "Image URLs are only allowed for messages with role 'user'.", param=where)
+            require(
+                role == "user",
+                "Image URLs are only allowed for messages with role 'user'.",
+                param=where,
+            )
             only(part["image_url"], "url detail", where)
             check_image_url(part["image_url"]["url"], where)
 
@@ -100,7 +148,12 @@ def _signature(text, body, server):
 
 
 def stream(reply, body, server):
-    chunk = {"id": server.new_id("chatcmpl"), "object": "chat.completion.chunk", "created": 0, "model": body["model"]}
+    chunk = {
+        "id": server.new_id("chatcmpl"),
+        "object": "chat.completion.chunk",
+        "created": 0,
+        "model": body["model"],
+    }
 
     def choice(delta, reason=None):
         return {**chunk, "choices": [{"index": 0, "delta": delta, "finish_reason": reason}]}
@@ -108,7 +161,11 @@ def stream(reply, body, server):
     yield choice({"role": "assistant", "content": "", "refusal": None})
     calls = 0
     for part in reply.parts:
-        yield from [part] if isinstance(part, CONTROLS) else map(choice, _deltas(part, calls, body, server))
+        yield from (
+            [part]
+            if isinstance(part, CONTROLS)
+            else map(choice, _deltas(part, calls, body, server))
+        )
         calls += isinstance(part, Call)
     ended = "tool_calls" if calls else "stop"
     reasons = {"end": ended, "refusal": "content_filter"}
@@ -117,7 +174,10 @@ def stream(reply, body, server):
         tokens = reply.tokens
         usage = {
             "prompt_tokens": tokens.input,
-            "prompt_tokens_details": {"cached_tokens": tokens.cache_read, "cache_write_tokens": tokens.cache_write},
+            "prompt_tokens_details": {
+                "cached_tokens": tokens.cache_read,
+                "cache_write_tokens": tokens.cache_write,
+            },
             "completion_tokens": tokens.output,
             "total_tokens": tokens.input + tokens.output,
         }
@@ -129,18 +189,36 @@ def _deltas(part, index, body, server):
     match part:
         case Call():
             id = server.new_id("call") if part.id is None else server.make(body["model"], part.id)
-            first = {"index": index, "id": id, "type": "function", "function": {"name": part.name, "arguments": ""}}
-            rest = [{"index": index, "function": {"arguments": piece}} for piece in fragments(part.text)]
+            first = {
+                "index": index,
+                "id": id,
+                "type": "function",
+                "function": {"name": part.name, "arguments": ""},
+            }
+            rest = [
+                {"index": index, "function": {"arguments": piece}} for piece in fragments(part.text)
+            ]
             return [{"tool_calls": [fragment]} for fragment in (first, *rest)]
         case Thinking():
             detail = {"type": "reasoning.text", "index": 0}
-            deltas = [{"reasoning_content": w, "reasoning_details": [{**detail, "text": w}]} for w in words(part.text)]
+            deltas = [
+                {"reasoning_content": w, "reasoning_details": [{**detail, "text": w}]}
+                for w in words(part.text)
+            ]
             return [
                 *deltas,
-                {"reasoning_details": [{**detail, "text": "", "signature": _signature(part.text, body, server)}]},
+                {
+                    "reasoning_details": [
+                        {**detail, "text": "", "signature": _signature(part.text, body, server)}
+                    ]
+                },
             ]
         case Redacted():
-            detail = {"type": "reasoning.encrypted", "index": 0, "data": _signature(None, body, server)}
+            detail = {
+                "type": "reasoning.encrypted",
+                "index": 0,
+                "data": _signature(None, body, server),
+            }
             return [{"reasoning_details": [detail]}]
         case Unknown():
             return [{"extra_content": server.make(body["model"], part.data)}]

@@ -43,12 +43,20 @@ def parse(payload):
 
 def check_text(text, where):
     """Stricter than OpenAI itself, as some of the servers behind its APIs are."""
-    require(isinstance(text, str) and text.strip(), f"{where}: text must contain non-whitespace text", param=where)
+    require(
+        isinstance(text, str) and text.strip(),
+        f"{where}: text must contain non-whitespace text",
+        param=where,
+    )
     require("\0" not in text, f"{where}: text must not contain NUL", param=where)
 
 
 def check_name(name, where):
-    require(NAME.fullmatch(name), f"{where}.name: String should match pattern '{NAME.pattern}'", param=where)
+    require(
+        NAME.fullmatch(name),
+        f"{where}.name: String should match pattern '{NAME.pattern}'",
+        param=where,
+    )
 
 
 def check_arguments(arguments, where):
@@ -60,9 +68,21 @@ def check_arguments(arguments, where):
 
 
 def check_schema(schema, where):
-    require(schema.get("type") == "object", f"{where}: the schema must have the type 'object'", param=where)
+    require(
+        schema.get("type") == "object",
+        f"{where}: the schema must have the type 'object'",
+        param=where,
+    )
 
 
 def openai_error(error):
-    kind = "server_error" if error.status >= 500 else "requests" if error.status == 429 else "invalid_request_error"
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+    kind = (
+        "server_error"
+        if error.status >= 500
+        else "requests"
+        if error.status == 429
+        else "invalid_request_error"
+    )
+    return {
+        "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    }

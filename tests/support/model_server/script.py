@@ -46,13 +46,18 @@ class Raw:
 
 @dataclass
 class Cut:
-    """The stream stops here: by dropping the connection, or, if `clean`, with a proper end of the HTTP body."""
+    """The stream stops here: by dropping the connection, or, if `clean`, with a proper end of the
+    HTTP body.
+    """
 
     clean: bool = False
 
 
 class Pause:
-    """The stream waits here until `resume()`, or for `seconds`. `reached` is set when it gets here."""
+    """The stream waits here until `resume()`, or for `seconds`.
+
+    `reached` is set when it gets here.
+    """
 
     def __init__(self, seconds=None):
         self.seconds = seconds
@@ -120,14 +125,17 @@ class Request:
     def position(self):
         """How many replies of a model the transcript holds."""
         sides = [
-            item.get("role") not in ("user", "system", "tool") and item.get("type") != "function_call_output"
+            item.get("role") not in ("user", "system", "tool")
+            and item.get("type") != "function_call_output"
             for item in self.transcript
         ]
         return sum(now and not before for before, now in zip([False, *sides], sides, strict=False))
 
 
 def by_position(*lines):
-    """Answers by the number of replies in the transcript, so that a call that is made again gets the same line."""
+    """Answers by the number of replies in the transcript, so that a call that is made again gets
+    the same line.
+    """
     return lambda request: lines[request.position]
 
 

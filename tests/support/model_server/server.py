@@ -15,7 +15,11 @@ from tests.support.model_server.rules import Refused, parse, require, sign
 from tests.support.model_server.script import Cut, Error, Pause, Raw, Reply, Request
 
 KEY = "dummy-key-for-the-local-server"
-_APIS = {"/v1/messages": messages_api, "/v1/responses": responses_api, "/v1/chat/completions": chat_api}
+_APIS = {
+    "/v1/messages": messages_api,
+    "/v1/responses": responses_api,
+    "/v1/chat/completions": chat_api,
+}
 PROVIDERS = [api.PROVIDER for api in _APIS.values()]
 
 
@@ -61,11 +65,15 @@ class ModelServer:
         return [request.refusal for request in self.requests if request.refusal]
 
     def environment(self, home):
-        """All of a subprocess's variables. `home` is an empty directory, where an SDK finds no profile."""
+        """All of a subprocess's variables.
+
+        `home` is an empty directory, where an SDK finds no profile.
+        """
         inherited = {
             name: value
             for name, value in os.environ.items()
-            if not name.startswith(("ANTHROPIC_", "OPENAI_", "AZURE_OPENAI_")) and not name.upper().endswith("_PROXY")
+            if not name.startswith(("ANTHROPIC_", "OPENAI_", "AZURE_OPENAI_"))
+            and not name.upper().endswith("_PROXY")
         }
         return inherited | {
             "HOME": str(home),
@@ -97,9 +105,14 @@ class ModelServer:
     def _answer(self, api, request, payload):
         try:
             request.body = parse(payload)
-            given = request.headers.get("x-api-key") or request.headers.get("authorization", "").removeprefix("Bearer ")
+            given = request.headers.get("x-api-key") or request.headers.get(
+                "authorization", ""
+            ).removeprefix("Bearer ")
             require(self.key in (None, given), f"Incorrect API key provided: {given}.", status=401)
-            require(request.body.get("model") and request.body.get("stream"), "Name a model, and ask for a stream.")
+            require(
+                request.body.get("model") and request.body.get("stream"),
+                "Name a model, and ask for a stream.",
+            )
             if len(json.dumps(request.transcript)) > self.context_window:
                 raise Refused(api.OVERFLOW)
             api.check(request.body, self)
@@ -123,7 +136,11 @@ class ModelServer:
     def _wait(self, pause):
         pause.reached.set()
         deadline = time.monotonic() + (float("inf") if pause.seconds is None else pause.seconds)
-        while not self._closing.is_set() and time.monotonic() < deadline and not pause.resumed.wait(0.005):
+        while (
+            not self._closing.is_set()
+            and time.monotonic() < deadline
+            and not pause.resumed.wait(0.005)
+        ):
             pass
 
 
@@ -168,7 +185,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _fail(self, api, error):
         body = json.dumps(api.error_body(error)).encode() if error.body is None else error.body
-        self._begin(error.status, {"content-type": "application/json", "content-length": len(body), **error.headers})
+        self._begin(
+            error.status,
+            {"content-type": "application/json", "content-length": len(body), **error.headers},
+        )
         self.wfile.write(body)
 
     def _stream(self, api, events):
