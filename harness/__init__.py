@@ -1,21 +1,23 @@
 """Durable agents and workflows on a World."""
 
-from harness.agent.agent import Agent
-from harness.agent.chunks import Chunk
-from harness.agent.mcp import MCPServer
-from harness.agent.ready_tools import ask_user, subtask
-from harness.agent.replies import Reply
-from harness.agent.requests import ApprovalRequest
-from harness.agent.tools import Tool, tool
+from harness.agents.agent import Agent
+from harness.agents.approvals import ApprovalRequest
+from harness.agents.chunks import Chunk
+from harness.agents.mcp import MCPServer
+from harness.agents.replies import Reply
+from harness.agents.tools import Tool, ask_user, subtask, tool
+from harness.children import Child, spawn
+from harness.client.entity import EntityHandle
 from harness.client.session import Session
 from harness.client.turn import Turn
-from harness.client.views import Ancestor, Event, RunInfo
 from harness.client.workflow_run import WorkflowRun
-from harness.entity.definition import Entity
-from harness.entity.event_types import event
-from harness.entity.handle import EntityHandle
-from harness.entity.outcomes import Executed
-from harness.entity.reading import EntityEvent
+from harness.engine.attempts import NotRun, Ran, Unknown
+from harness.engine.calls import CurrentCall, current_call
+from harness.engine.projections import Change, Projection, projection
+from harness.entities.definition import Entity
+from harness.entities.event_types import event
+from harness.entities.reading import EntityEvent
+from harness.entities.rules import Executed
 from harness.errors import (
     Busy,
     CommandFailed,
@@ -28,17 +30,24 @@ from harness.errors import (
     Unencodable,
     UnknownEvent,
 )
-from harness.kin.spawning import Child, spawn
 from harness.models import Image, Message, Model, Usage
-from harness.projection.definition import Change, Projection, projection
-from harness.replay.calls import CurrentCall, current_call
-from harness.replay.primitives import now, patched, race, random, sleep, uuid, wait_for_signal
-from harness.replay.steps import Step, step
-from harness.replay.verifying import NotRun, Ran, Unknown
-from harness.replay.workflows import Workflow, workflow
+from harness.runs.lifecycle import Status
+from harness.runs.storage import outage_limit
+from harness.runs.views import Ancestor, Event, RunInfo
 from harness.runtime import Runtime
 from harness.schedules import Schedule
-from harness.status import Status
+from harness.workflows.definition import Workflow, workflow
+from harness.workflows.primitives import (
+    continue_as_new,
+    now,
+    patched,
+    race,
+    random,
+    sleep,
+    uuid,
+    wait_for_signal,
+)
+from harness.workflows.steps import Step, step
 from harness.workspace.definition import Workspace, sandbox, virtual
 from harness.workspace.files import Files
 from harness.workspace.merging import Merged
@@ -90,9 +99,11 @@ __all__ = [
     "WorkflowRun",
     "Workspace",
     "ask_user",
+    "continue_as_new",
     "current_call",
     "event",
     "now",
+    "outage_limit",
     "patched",
     "projection",
     "race",

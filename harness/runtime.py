@@ -1,76 +1,74 @@
-"""The entry point: a client of a World and, unless told otherwise, a worker too."""
+"""`Runtime`: a client of a World and, unless told otherwise, a worker too.
+
+This is where the parts are wired together. Each kind of definition is given its driver here.
+"""
 
 import asyncio
-import builtins
 import os
 import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from typing import Any, Self, TypeAlias
 
 from backends import open_world
-from harness.agent.agent import Agent
-from harness.agent.requests import ApprovalRequest
-from harness.client import approvals, retention
-from harness.client.listing import definitions_named, list_runs, statuses_of
-from harness.client.messages import first_digest, new_message, pack_input
-from harness.client.session import Session
-from harness.client.views import RunInfo
-from harness.client.whereabouts import check_live
-from harness.client.workflow_run import WorkflowRun
-from harness.durations import Duration, instant, positive_seconds, seconds
-from harness.entity.definition import Entity
-from harness.entity.handle import EntityHandle, open_run
-from harness.errors import summarise
-from harness.host import CrashPoint, Host, logger, random_id
-from harness.kin.labels import check_same_labels, checked_labels
-from harness.log.classes import NO_CLASSES, noting_imports
-from harness.log.codec import digest
-from harness.log.encryption import with_keys
+from harness.agents.adapting import AdaptedAgent, TurnDriverFactory
+from harness.agents.agent import Agent
+from harness.agents.driver import ServedAgent, SessionDriver
+from harness.agents.fold import SESSION, SessionFold
+from harness.agents.model_loop import ModelLoop
+from harness.agents.resources import AgentResources
+from harness.client.client import Client
+from harness.durations import Duration, instant, positive_seconds
+from harness.engine.cache import RunCache
+from harness.engine.driver import Definition
+from harness.engine.folding import Folded
+from harness.engine.held_run import CrashPoint, Observer, WorkerSettings
+from harness.engine.projections import Projection, ProjectionSlots
+from harness.entities.definition import Entity
+from harness.entities.driver import EntityDriver
+from harness.errors import logger, summarise
+from harness.log.classes import noting_imports
 from harness.log.events import Started
-from harness.log.patience import patiently
-from harness.log.reader import started_of
-from harness.projection.definition import Projection
-from harness.projection.rebuilding import rebuild
-from harness.replay.loop import refuse_workflow_code
-from harness.replay.program import Definition, stored_name
-from harness.replay.workflows import Workflow, pack_arguments
-from harness.status import Status
-from harness.worker.forking import plain_signals_in_children
-from harness.worker.worker import HAND_BACK_SECONDS, Worker
-from world import Conflict, Invalid, NewRun, Run, RunQuery, WakeUp, World
+from harness.runs.encryption import with_keys
+from harness.runs.storage import Storage, random_id, refuse_workflow_code
+from harness.schedules import Schedule, ScheduleDriver
+from harness.worker.execution import DriverFactory
+from harness.worker.signals import plain_signals_in_children
+from harness.worker.worker import HAND_BACK_SECONDS, ExecutionTask, Served, Worker
+from harness.workflows.definition import Workflow
+from harness.workflows.driver import WorkflowDriver, workflow_cache
+from world import Created, Invalid, WakeUp, World
 from world.limits import check_number
 
-if TYPE_CHECKING:
-    from harness.telemetry import Telemetry
-
-T = TypeVar("T")
-S = TypeVar("S")
-E = TypeVar("E")
-C = TypeVar("C")
-Deps = AbstractAsyncContextManager[Any] | Callable[[], AbstractAsyncContextManager[Any]]
+Deps: TypeAlias = AbstractAsyncContextManager[Any] | Callable[[], AbstractAsyncContextManager[Any]]
 
 
-class Runtime:
-    """Does no I/O until it is entered with `async with`.
+class Runtime(Client):
+    """The entry point: it starts and opens runs, and executes those of its definitions.
 
-    Leaving lets calls in flight end, and hands leases back.
+    It does no I/O until it is entered with `async with`. Leaving the block lets calls in flight end,
+    and hands their leases back.
 
-    world        Where runs are stored. By default the one that the environment or `.env` names.
-    worker       Whether this process also executes runs of `definitions`.
-    concurrency  How many runs it executes at once. Runs that wait do not count.
-    lease        How long after a worker's death its runs can be taken over.
-    poll         The longest that anything goes unnoticed when a hint is lost.
-    grace        How long calls in flight get to end when the runtime stops.
-    deps         An async context manager, or a function that makes one, for `current_call().deps`.
-    encryption_keys  As in WORKFLOW_ENCRYPTION_KEYS, which it overrides.
-    telemetry    A `harness.telemetry.Telemetry`, if the global OpenTelemetry providers are not to be used.
-    clock, ids, crash_point  For tests: the time, the source of random ids, and a hook at each boundary of a call.
+    Args:
+        definitions: The workflows, agents, entities, schedules and projections that it runs.
+        world: Where runs are stored. The default is the one that the environment or `.env` names.
+        worker: Whether this process executes runs, or is only a client.
+        concurrency: How many runs it executes at once. Runs that wait do not count.
+        lease: How long after a worker's death its runs can be taken over.
+        poll: The longest that anything goes unnoticed when a hint is lost.
+        grace: How long calls in flight get to end when the runtime stops.
+        cached_workflows: How many parked workflows it keeps in memory, to spare them a replay.
+        deps: An async context manager, or a function that makes one, for `current_call().deps`.
+        encryption_keys: The keys, as in WORKFLOW_ENCRYPTION_KEYS, which this overrides.
+        telemetry: A `harness.telemetry.Telemetry`, in place of OpenTelemetry's global providers.
+        clock: For tests: the time, in seconds since the epoch.
+        ids: For tests: the source of random ids.
+        crash_point: For tests: a hook that is called at each boundary of each call.
     """
 
     def __init__(
@@ -82,76 +80,52 @@ class Runtime:
         lease: Duration = 10.0,
         poll: Duration = 0.5,
         grace: Duration = 25.0,
+        cached_workflows: int = 1000,
         deps: Deps | None = None,
         encryption_keys: str | None = None,
-        telemetry: "Telemetry | None" = None,
+        telemetry: Observer | None = None,
         clock: Callable[[], float] = time.time,
         ids: Callable[[], str] = random_id,
         crash_point: CrashPoint | None = None,
     ) -> None:
-        self._definitions: dict[str, Definition] = {}
-        self._projections = {
-            each.name: each for each in definitions if isinstance(each, Projection)
-        }
-        for definition in definitions:
-            if isinstance(definition, Projection):
-                if self._projections[definition.name] is not definition:
-                    raise Invalid(
-                        f"Two projections are named {definition.name!r}; give one another name=."
-                    )
-                continue
-            if not isinstance(definition, Definition):
-                raise Invalid(
-                    "A Runtime takes agents, workflows, entities and the like, one an argument; "
-                    f"not {definition!r}."
-                )
-            name = stored_name(definition.kind, definition.name)
-            if self._definitions.setdefault(name, definition) is not definition:
-                raise Invalid(
-                    f"Two {definition.kind}s are named {definition.name!r}; give one another name."
-                )
-        by_source: dict[str, builtins.list[Projection]] = {}
-        for each in self._projections.values():
-            for source in each.sources:
-                if source not in self._definitions:
-                    raise Invalid(
-                        f"The projection {each.name!r} needs its source, {source}, in this Runtime."
-                    )
-                by_source.setdefault(source, []).append(each)
+        super().__init__(definitions, worker)
         if world is not None and not isinstance(world, World):
             raise Invalid(f"world= takes what open_world() returns, not a {type(world).__name__}.")
-        if deps is not None and not (
-            isinstance(deps, AbstractAsyncContextManager) or callable(deps)
-        ):
+        if not (deps is None or isinstance(deps, AbstractAsyncContextManager) or callable(deps)):
             raise Invalid(
                 "deps= takes an async context manager. Wrap a ready object in "
                 "contextlib.nullcontext()."
             )
         check_number("concurrency", concurrency, 1)
+        check_number("value of cached_workflows=", cached_workflows)
         self.definitions = definitions
+        self.deps = deps
         self._world = world
-        self._is_worker = worker
         self._concurrency = concurrency
-        self._grace = 0.0 if grace == 0 else positive_seconds("grace=", grace)
-        self._deps = deps
-        self._has_used_deps = False
+        self._lease = positive_seconds("lease=", lease)
+        self._grace = 0.0
+        if grace != 0:
+            self._grace = positive_seconds("grace=", grace)
+        self._cached_workflows = cached_workflows
         self._keys = encryption_keys
-        self._make_host = partial(
-            Host,
-            clock=clock,
-            ids=ids,
-            crash_point=crash_point,
-            concurrency=concurrency,
-            telemetry=telemetry,
-            definitions=self._definitions,
-            projections=by_source,
-            lease=positive_seconds("lease=", lease),
-            poll=positive_seconds("poll=", poll),
-        )
-        self._entered: Host | None = None
-        self._worker: Worker | None = None
+        self._telemetry = telemetry
+        self._crash_point = crash_point
+        poll = positive_seconds("poll=", poll)
+        self._make_storage = partial(Storage, clock=clock, ids=ids, poll=poll)
+        self._has_used_deps = False
         self._draining = asyncio.Lock()
         self._stack: AsyncExitStack | None = None
+        self._make_worker: Callable[[], Worker] | None = None
+        self._worker: Worker | None = None
+
+    @property
+    def world(self) -> World:
+        """Where the runs are stored. It is open while the runtime is entered."""
+        if self._open_storage is not None:
+            return self._open_storage.world
+        if self._world is None:
+            self._world = open_world()
+        return self._world
 
     async def __aenter__(self) -> Self:
         refuse_workflow_code()
@@ -160,18 +134,14 @@ class Runtime:
         stack = self._stack = AsyncExitStack()
         try:
             world = await stack.enter_async_context(with_keys(self.world, self._keys))
-            host = self._make_host(world=world, name=f"{socket.gethostname()}:{os.getpid()}")
-            if host.telemetry is None and "opentelemetry.sdk.trace" in sys.modules:
-                from harness.telemetry import Telemetry
-
-                host.telemetry = Telemetry()
+            storage = self._make_storage(world)
             stack.enter_context(noting_imports())
             if self._is_worker and self._definitions:
-                await self._start_worker(stack, host)
+                await self._start_worker(stack, storage)
         except BaseException:
             await self.__aexit__()
             raise
-        self._entered = host
+        self._open_storage = storage
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -179,22 +149,113 @@ class Runtime:
         try:
             await self._stack.aclose()
         finally:
-            self._entered = self._worker = self._stack = None
+            self._open_storage = self._worker = self._make_worker = self._stack = None
 
-    async def _start_worker(self, stack: AsyncExitStack, host: Host) -> None:
-        stack.push_async_callback(host.close)
-        for definition in self._definitions.values():
-            await definition.prepare(host)
+    async def serve(self) -> None:
+        """Work until SIGTERM or SIGINT, and then stop gracefully.
+
+        A second signal cuts the grace short. This enters the runtime if need be.
+        """
+        if self._stack is None:
+            async with self:
+                return await self.serve()
+        if self._worker is None:
+            raise Invalid("Only a Runtime with definitions and worker=True can serve.")
+        loop = asyncio.get_running_loop()
+        signalled = WakeUp()
+        with ExitStack() as handlers:
+            for number in (signal.SIGTERM, signal.SIGINT):
+                loop.add_signal_handler(number, signalled.notify)
+                handlers.callback(loop.remove_signal_handler, number)
+            logger.info("Serving %s.", ", ".join(self._definitions))
+            await signalled.wait()
+            message = "Stopping. Calls in flight have %g s to end; signal again to cut them off."
+            logger.info(message, self._grace)
+            stopping = asyncio.create_task(self._worker.stop(self._grace))
+            tasks = [stopping, asyncio.create_task(signalled.wait())]
+            try:
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+
+    async def drain(self, *, deadline: Duration | datetime | None = None) -> bool:
+        """Work off what is due, hand every lease back, and return by `deadline`.
+
+        No call starts in the last part of the time, so that those in flight can end. Afterwards the
+        runtime executes nothing until the next `drain`.
+
+        Returns:
+            True if it ran out of work, and False if it ran out of time.
+        """
+        seconds = 1e9
+        if deadline is not None:
+            seconds = max(0, instant("deadline=", deadline, time.time()) - time.time())
+        end = asyncio.get_running_loop().time() + seconds
+        try:
+            async with asyncio.timeout_at(end):
+                await self._draining.acquire()
+        except TimeoutError:
+            return False
+        try:
+            return await self._drain(end, end - asyncio.get_running_loop().time())
+        finally:
+            self._draining.release()
+
+    async def _drain(self, end: float, seconds: float) -> bool:
+        if self._stack is None:
+            async with self:
+                return await self._drain(end, seconds)
+        if self._worker is None or self._make_worker is None:
+            raise Invalid("Only a Runtime with definitions and worker=True can drain.")
+        if self._worker.is_stopped:
+            self._worker = self._make_worker()
+        worker = self._worker
+        cut_off = end - min(HAND_BACK_SECONDS, seconds * 0.2)
+        try:
+            async with asyncio.timeout_at(cut_off - min(self._grace, seconds * 0.3)):
+                await worker.until_idle()
+        except TimeoutError:
+            return False
+        finally:
+            await worker.stop(min(self._grace, cut_off - asyncio.get_running_loop().time()))
+        return True
+
+    async def _create_workflow_run(
+        self, definition: str, create: Callable[..., Awaitable[Created]], started: Started
+    ) -> tuple[Created, ExecutionTask | None]:
+        if self._worker is not None and self._worker.can_take(definition):
+            return await self._worker.create(definition, create, started)
+        return await create(), None
+
+    async def _start_worker(self, stack: AsyncExitStack, storage: Storage) -> None:
+        slots = ProjectionSlots.of(self._projections.values(), self._concurrency)
+        drivers = Drivers(stack, slots, self._cached_workflows)
+        served = {}
+        for name, definition in self._definitions.items():
+            served[name] = Served(definition, await drivers.prepare(definition, storage))
         stack.enter_context(plain_signals_in_children())
-        if self._deps is not None:
-            host.deps = await self._enter_deps(stack, self._deps)
-        self._worker = Worker(host, self._definitions, self._concurrency)
+        settings = WorkerSettings(
+            name=f"{socket.gethostname()}:{os.getpid()}",
+            lease=self._lease,
+            deps=await self._enter_deps(stack),
+            observer=self._telemetry or _global_telemetry(),
+            crash_point=self._crash_point,
+        )
+        self._make_worker = partial(Worker, storage, settings, served, self._concurrency, slots)
+        self._worker = self._make_worker()
         stack.push_async_callback(self._stop_worker)
 
-    async def _enter_deps(self, stack: AsyncExitStack, deps: Deps) -> Any:
-        """A Runtime can be entered many times, as by each `drain`, and its deps are entered with
-        it.
-        """
+    async def _stop_worker(self) -> None:
+        if self._worker is not None and not self._worker.is_stopped:
+            await self._worker.stop(self._grace)
+
+    async def _enter_deps(self, stack: AsyncExitStack) -> object:
+        """Enter `deps=`. A runtime can be entered many times, as by each `drain`."""
+        deps = self.deps
+        if deps is None:
+            return None
         if not isinstance(deps, AbstractAsyncContextManager):
             return await stack.enter_async_context(deps())
         # What `@asynccontextmanager` returns works once, but can make another like itself.
@@ -211,340 +272,54 @@ class Runtime:
         self._has_used_deps = True
         return entered
 
-    async def _stop_worker(self) -> None:
-        if self._worker is not None and not self._worker.is_stopped:
-            await self._worker.stop(self._grace)
 
-    async def drain(self, *, deadline: Duration | datetime | None = None) -> bool:
-        """Work off what is due, hand every lease back, and return by `deadline`, a duration or a
-        time.
+class Drivers:
+    """Gives each kind of definition its driver, and owns what the drivers of one worker share."""
 
-        Returns whether it ran out of work rather than of time. No call starts in the last part of
-        the time, so that those in flight can end. Afterwards the runtime executes nothing until the
-        next `drain`.
-        """
-        loop = asyncio.get_running_loop()
-        total = (
-            1e9
-            if deadline is None
-            else max(0, instant("deadline=", deadline, time.time()) - time.time())
-        )
-        end = loop.time() + total
-        try:
-            async with asyncio.timeout_at(end):
-                await self._draining.acquire()
-        except TimeoutError:
-            return False
-        try:
-            return await self._drain(end, end - loop.time())
-        finally:
-            self._draining.release()
+    def __init__(self, stack: AsyncExitStack, slots: ProjectionSlots, cached_workflows: int) -> None:
+        self._stack = stack
+        self._slots = slots
+        self._states: RunCache[Folded[Any]] = RunCache()
+        self._workflows = workflow_cache(cached_workflows)
+        self._agent_resources = AgentResources(stack)
+        stack.callback(self._workflows.clear)
 
-    async def _drain(self, end: float, total: float) -> bool:
-        if self._stack is None:
-            async with self:
-                return await self._drain(end, total)
-        if self._worker is None:
-            raise Invalid("Only a Runtime with definitions and worker=True can drain.")
-        if self._worker.is_stopped:
-            self._worker = Worker(self._host, self._definitions, self._concurrency)
-        worker, cut_off = self._worker, end - min(HAND_BACK_SECONDS, total * 0.2)
-        try:
-            async with asyncio.timeout_at(cut_off - min(self._grace, total * 0.3)):
-                await worker.until_idle()
-        except TimeoutError:
-            return False
-        finally:
-            await worker.stop(min(self._grace, cut_off - asyncio.get_running_loop().time()))
-        return True
+    async def prepare(self, definition: Definition, storage: Storage) -> DriverFactory:
+        """Set up what a worker needs to run the definition. What it lacks raises now."""
+        make_turn_driver: TurnDriverFactory = ModelLoop
+        if isinstance(definition, Schedule):
+            await definition.register(storage)
+        if isinstance(definition, AdaptedAgent):
+            serving = definition.adapter.serve(definition)
+            make_turn_driver = await self._stack.enter_async_context(serving)
+        if isinstance(definition, Agent):
+            await self._agent_resources.prepare(definition)
+        return self.factory(definition, make_turn_driver)
 
-    async def serve(self) -> None:
-        """Work until SIGTERM or SIGINT, then stop gracefully.
+    def factory(
+        self, definition: Definition, make_turn_driver: TurnDriverFactory = ModelLoop
+    ) -> DriverFactory:
+        """Return the way to make a driver. Without `prepare`, that driver can only load a run."""
+        match definition:
+            case Workflow():
+                return partial(WorkflowDriver, definition.function, self._workflows)
+            case Agent():
+                fold = SESSION
+                if isinstance(definition, AdaptedAgent) and definition.adapter.fold is not None:
+                    fold = SessionFold(definition.adapter.fold)
+                served = ServedAgent(definition, self._agent_resources, fold, make_turn_driver)
+                return partial(SessionDriver, served, self._states, self._slots)
+            case Entity():
+                return partial(EntityDriver, definition.rules, self._states, self._slots)
+            case Schedule():
+                return partial(ScheduleDriver, definition, self._states)
+        raise Invalid(f"A Runtime cannot run {definition!r}.")
 
-        A second signal cuts the grace short.
-        """
-        if self._stack is None:
-            async with self:
-                return await self.serve()
-        if self._worker is None:
-            raise Invalid("Only a Runtime with definitions and worker=True can serve.")
-        loop, wake_up = asyncio.get_running_loop(), WakeUp()
-        with ExitStack() as handlers:
-            for number in (signal.SIGTERM, signal.SIGINT):
-                loop.add_signal_handler(number, wake_up.notify)
-                handlers.callback(loop.remove_signal_handler, number)
-            logger.info("Serving %s.", ", ".join(self._definitions))
-            await wake_up.wait()
-            logger.info(
-                "Stopping. Calls in flight have %g s to end; signal again to cut them off.",
-                self._grace,
-            )
-            tasks = [
-                asyncio.create_task(self._worker.stop(self._grace)),
-                asyncio.create_task(wake_up.wait()),
-            ]
-            try:
-                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.wait(tasks)
 
-    @property
-    def world(self) -> World:
-        """Where the runs are. It is open while the runtime is entered."""
-        if self._entered is not None:
-            return self._entered.world
-        if self._world is None:
-            self._world = open_world()
-        return self._world
+def _global_telemetry() -> Observer | None:
+    """Return telemetry on the global providers, if the application uses OpenTelemetry's SDK."""
+    if "opentelemetry.sdk.trace" not in sys.modules:
+        return None
+    from harness.telemetry import Telemetry
 
-    @property
-    def _host(self) -> Host:
-        refuse_workflow_code()
-        if self._entered is None:
-            raise RuntimeError(
-                "The Runtime is not entered. Use it inside `async with Runtime(...) as runtime:`."
-            )
-        return self._entered
-
-    @overload
-    async def start(
-        self,
-        workflow: Workflow[..., T],
-        /,
-        *args: Any,
-        id: str | None = None,
-        context: object = None,
-        labels: Mapping[str, str] | None = None,
-        **kwargs: Any,
-    ) -> WorkflowRun[T]: ...
-    @overload
-    async def start(
-        self,
-        workflow: str,
-        /,
-        *args: Any,
-        id: str | None = None,
-        context: object = None,
-        labels: Mapping[str, str] | None = None,
-        **kwargs: Any,
-    ) -> WorkflowRun[Any]: ...
-    async def start(
-        self,
-        workflow: Workflow[..., Any] | str,
-        /,
-        *args: Any,
-        id: str | None = None,
-        context: object = None,
-        labels: Mapping[str, str] | None = None,
-        **kwargs: Any,
-    ) -> WorkflowRun[Any]:
-        """Start a run, which is stored when this returns. The same id and input give the same run.
-
-        Raises `Conflict` if the id was used with other arguments, labels or context, or another
-        workflow.
-        """
-        host, name = self._host, self._name(Workflow, workflow)
-        known = workflow if isinstance(workflow, Workflow) else self._definitions.get(name)
-        arguments = (known.pack_arguments if isinstance(known, Workflow) else pack_arguments)(
-            args, kwargs
-        )
-        started = Started(host.ids(), pack_input("The context", context), arguments.stored)
-        message = new_message(host, Started.type, started, [started.context, arguments.plain])
-        new = partial(
-            NewRun,
-            host.ids() if id is None else id,
-            name,
-            Status.PENDING.value,
-            checked_labels(labels),
-            message,
-        )
-        execution = None
-        if (worker := self._worker) is not None and worker.can_take(name):
-            created, execution = await worker.create(new(lease_ms=host.lease_ms), started)
-        else:
-            created = await patiently(partial(host.world.runs.create, new()))
-        if not created.new:
-            await self._check_same(
-                created.run, name, message.digest, "other arguments or another context"
-            )
-            check_same_labels(created.run, checked_labels(labels))
-        return WorkflowRun(
-            host,
-            created.run,
-            known.returns if isinstance(known, Workflow) else NO_CLASSES,
-            execution,
-        )
-
-    async def run(self, id: str) -> WorkflowRun[Any]:
-        """The handle of a workflow's run that exists. Raises `NotFound`."""
-        if not isinstance(handle := await self.get(id), WorkflowRun):
-            raise Invalid(
-                f"{id!r} is a session, not a workflow's run. Open it with runtime.session()."
-            )
-        return handle
-
-    async def get(self, id: str) -> Session | WorkflowRun[Any]:
-        """The handle of whichever session or workflow's run has this id. Raises `NotFound`."""
-        host = self._host
-        run = check_live(await patiently(partial(host.world.runs.get, id)))
-        kind, known = RunInfo.of(run).kind, self._definitions.get(run.definition)
-        if kind not in (Agent.kind, Workflow.kind):
-            raise Invalid(f"{id!r} is of the kind {kind}, not a session or a workflow's run.")
-        await first_digest(host, run)
-        if kind == Agent.kind:
-            return Session(host, run)
-        return WorkflowRun(host, run, known.returns if isinstance(known, Workflow) else NO_CLASSES)
-
-    async def session(
-        self,
-        agent: Agent | str,
-        *,
-        id: str | None = None,
-        create: bool = True,
-        context: object = None,
-        labels: Mapping[str, str] | None = None,
-    ) -> Session:
-        """Open the session with this id, creating it unless `create` is False.
-
-        Raises `Conflict` if it belongs to another agent, or was made with other `labels` or another
-        `context`.
-        """
-        host, name = self._host, self._name(Agent, agent)
-        started = Started(host.ids(), pack_input("The context", context))
-        message = new_message(host, Started.type, started, started.context)
-        if create:
-            new = NewRun(
-                host.ids() if id is None else id,
-                name,
-                Status.IDLE.value,
-                checked_labels(labels),
-                message,
-            )
-            created = await patiently(partial(host.world.runs.create, new))
-            if created.new:
-                return Session(host, created.run, agent)
-            run = created.run
-        elif id is None:
-            raise Invalid("create=False needs the id= of a session.")
-        else:
-            run = await patiently(partial(host.world.runs.get, id))
-        await self._check_same(run, name, None, "another context")
-        # Not by the first message's digest, which for a fork or a sub-task covers more than this.
-        if (
-            context is not None
-            and digest((await started_of(host.world, run)).context) != message.digest
-        ):
-            raise Conflict(f"The id {run.id!r} was used with another context. Use another id.")
-        check_same_labels(run, checked_labels(labels))
-        return Session(host, run, agent)
-
-    async def entity(
-        self,
-        entity: Entity[S, E, C],
-        id: str,
-        *,
-        create: bool = True,
-        labels: Mapping[str, str] | None = None,
-    ) -> EntityHandle[S, E, C]:
-        """Open the entity with this id, creating it unless `create` is False."""
-        if not isinstance(entity, Entity):
-            raise Invalid(
-                f"runtime.entity() takes an Entity, whose code reads the events; not {entity!r}."
-            )
-        self._name(Entity, entity)
-        run = await open_run(self._host, entity.name, id, checked_labels(labels), create=create)
-        return EntityHandle(self._host, run, entity)
-
-    async def rebuild(
-        self,
-        projection: Projection | str,
-        progress: Callable[[int, int], None] = lambda done, total: None,
-    ) -> dict[str, str]:
-        """Give the projection every event of every run again, and wait.
-
-        Returns the error for each run that fails.
-        """
-        name = projection if isinstance(projection, str) else projection.name
-        if name not in self._projections:
-            raise Invalid(
-                f"There is no projection {name!r}. This Runtime has: "
-                f"{', '.join(self._projections) or 'none'}."
-            )
-        return await rebuild(self._host, self._projections[name], progress)
-
-    async def list(
-        self,
-        *,
-        status: Status | str | Iterable[Status | str] | None = None,
-        name: str | None = None,
-        labels: Mapping[str, str] | None = None,
-        limit: int | None = 100,
-    ) -> list[RunInfo]:
-        """Runs and sessions, newest first, that have one of these statuses, this definition and all
-        these labels.
-        """
-        return await list_runs(self._host.world, status, name, labels or {}, limit)
-
-    async def approvals(
-        self,
-        *,
-        labels: Mapping[str, str] | None = None,
-        status: Status | str | Iterable[Status | str] | None = None,
-    ) -> builtins.list[ApprovalRequest]:
-        """Every request that waits for a person, in sessions with all these labels and one of these
-        statuses.
-        """
-        statuses = sorted(each.value for each in statuses_of(status))
-        return await approvals.waiting(self._host, checked_labels(labels), statuses)
-
-    async def prune(
-        self,
-        *,
-        older_than: Duration,
-        name: str | None = None,
-        labels: Mapping[str, str] | None = None,
-        dry_run: bool = False,
-    ) -> builtins.list[RunInfo]:
-        """Delete, and return, the finished runs and idle sessions that nothing has happened to for
-        this long.
-        """
-        age = instant("older_than=", seconds("older_than=", older_than), 0)
-        query = RunQuery(definitions_named(name), labels=checked_labels(labels))
-        runs = retention.prune(
-            self._host, self._host.now() - round(age * 1000), query, dry_run=dry_run
-        )
-        return [RunInfo.of(run) async for run in runs]
-
-    def _as_client(self) -> "Runtime":
-        return Runtime(
-            *self.definitions, world=self._world, worker=False, encryption_keys=self._keys
-        )
-
-    def _name(self, kind: type[Definition], definition: object) -> str:
-        if isinstance(definition, str):
-            return stored_name(kind.kind, definition)
-        if not isinstance(definition, kind):
-            verb = (
-                "Open an agent with runtime.session(), and start a @workflow function with "
-                "runtime.start()."
-            )
-            raise Invalid(f"Expected the {kind.kind} or its name, not {definition!r}. {verb}")
-        name = stored_name(kind.kind, definition.name)
-        if self._is_worker and name not in self._definitions:
-            raise Invalid(
-                f"This Runtime does not have the {kind.kind} {definition.name!r}, so it would "
-                "never run here. Pass it to Runtime(...), or, if another process runs it, name "
-                "it by string or set worker=False."
-            )
-        return name
-
-    async def _check_same(self, run: Run, name: str, digest: str | None, otherwise: str) -> None:
-        if check_live(run).definition != name:
-            info = RunInfo.of(run)
-            raise Conflict(
-                f"The id {run.id!r} belongs to the {info.kind} {info.name!r}. Use another id."
-            )
-        if digest not in (await first_digest(self._host, run), None):
-            raise Conflict(f"The id {run.id!r} was used with {otherwise}. Use another id.")
+    return Telemetry()

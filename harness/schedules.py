@@ -7,37 +7,46 @@ counts once, however many workers run and wherever they die.
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, tzinfo
-from functools import partial
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from harness.agent.agent import Agent
-from harness.agent.content import pack_message
-from harness.client.messages import first_digest, new_message, pack_input, send
-from harness.client.views import moment
-from harness.host import Host, logger
-from harness.kin import effects
-from harness.kin.labels import checked_labels, own_labels
+from harness.agents.agent import Agent
+from harness.agents.content import pack_message
+from harness.durations import moment
+from harness.engine.cache import RunCache
+from harness.engine.driver import Definition, Parking
+from harness.engine.folding import Fold, Folded, FoldingDriver
+from harness.engine.journal import Journal
+from harness.errors import logger
 from harness.log.classes import Classes
+from harness.log.codec import Packed, digest
 from harness.log.events import Input, Record, Scheduled, Started, Ticked
-from harness.log.patience import FOREVER, patiently
-from harness.replay.folding import Fold, FoldedProgram
-from harness.replay.journal import Journal
-from harness.replay.program import Definition, Program, Rest, stored_name
-from harness.replay.workflows import Arguments, Workflow
-from harness.status import Status
-from world import Invalid, NewRun, NotFound, Run, check_name
+from harness.runs.delivery import check_same, create_run, deliver, pack_input
+from harness.runs.labels import checked_labels
+from harness.runs.lifecycle import Status, stored_name
+from harness.runs.storage import Storage
+from harness.workflows.definition import Workflow
+from world import Conflict, Invalid, NotFound, check_name
 
 _TICKS_AT_ONCE = 100
 
 
 class Schedule(Definition):
-    """Pass it to `Runtime`.
+    """Starts a workflow, or sends an agent a message, at each tick of a cron expression.
 
-    At each tick it starts the workflow with `args`, or sends the agent one message.
+    Pass it to `Runtime`, with the workflow or agent.
 
-    The message goes to the session `session`, or else to a new one each time. Of the ticks that
-    pass while no worker runs, the latest fires when one starts; with `catch_up`, all do.
+    Args:
+        name: The name that the schedule is stored under.
+        cron: A cron expression, such as `0 9 * * MON`.
+        target: The workflow to start, or the agent to send to.
+        args: The workflow's arguments, or the one message for the agent.
+        timezone: The time zone of the expression, such as `Europe/Oslo`.
+        session: The id of the session that gets the messages. By default each tick has a new one.
+        catch_up: Whether every tick fires that passed while no worker ran. By default only the
+            latest does.
+        context: The context of the runs that it starts.
+        labels: The labels of the runs that it starts.
     """
 
     kind = "schedule"
@@ -54,27 +63,23 @@ class Schedule(Definition):
         context: object = None,
         labels: Mapping[str, str] | None = None,
     ) -> None:
-        from cronsim import CronSim, CronSimError
-
-        self.name, self.cron, self.timezone, self.catch_up = name, cron, timezone, catch_up
-        self._id = stored_name(self.kind, name)
-        try:
-            _zone(timezone)
-        except (KeyError, ValueError, TypeError, OSError):
-            raise Invalid(
-                f"There is no time zone {timezone!r}. Use a name such as Europe/Oslo."
-            ) from None
-        try:
-            next(CronSim(cron, datetime.now(UTC)))
-        except (CronSimError, StopIteration, AttributeError) as error:
-            raise Invalid(
-                f"{cron!r} is not a cron expression that comes due, such as '0 9 * * MON'. {error}"
-            ) from None
-        self._arguments: Arguments | None
+        stored_name(self.kind, name)
+        _check_expression(cron, timezone)
+        self.name = name
+        self.cron = cron
+        self.timezone = timezone
+        self.catch_up = catch_up
+        self._context = pack_input("The context", context)
+        self._labels = checked_labels(labels)
+        self._arguments: Packed = None
+        self._text: Packed = None
         if isinstance(target, Workflow) and session is None:
-            self._arguments, self._text = target.pack_arguments(args, {}), None
+            arguments = target.function.pack_arguments(args, {})
+            self._arguments = arguments.stored
+            self._digest = digest([self._context, arguments.plain])
         elif isinstance(target, Agent) and len(args) == 1:
-            self._arguments, self._text = None, pack_message(args[0], ())[0]
+            self._text, _ = pack_message(args[0], ())
+            self._digest = digest(self._context)
         else:
             raise Invalid(
                 "A Schedule takes a workflow and its arguments, or an agent, one message and "
@@ -82,76 +87,93 @@ class Schedule(Definition):
             )
         if session is not None:
             check_name("session's id", session)
-        self._target, self._session = stored_name(target.kind, target.name), session
-        self._context, self._labels = pack_input("The context", context), checked_labels(labels)
+        self._target = target.stored_name
+        self._session = session
 
-    def program(self, journal: Journal) -> Program:
-        return _ScheduleProgram(journal, self)
+    async def register(self, storage: Storage) -> None:
+        """Create the schedule's run if need be, and tell it this expression."""
+        id = self.stored_name
+        created = await create_run(storage, id, id, Started(storage.ids(), None))
+        # It goes as a message, so that workers with older code tick by this expression too.
+        await deliver(storage, created.run, storage.ids(), Scheduled(self.cron, self.timezone))
 
-    async def prepare(self, host: Host) -> None:
-        message = new_message(host, Started.type, Started(host.ids(), None), None)
-        new = NewRun(self._id, self._id, Status.PENDING.value, {}, message)
-        run = (await patiently(partial(host.world.runs.create, new))).run
-        # As a message, so that workers with older code tick by this expression too.
-        await send(host, run, host.ids(), Scheduled(self.cron, self.timezone), None)
-
-    async def fire(self, host: Host, tick: int) -> None:
+    async def fire(self, storage: Storage, tick: int) -> None:
+        """Start the work of one tick. A repeat starts nothing more."""
         key = f"{self.name}@{moment(tick):%Y-%m-%dT%H:%M:%SZ}"
-        started = Started(host.ids(), self._context, self._arguments and self._arguments.stored)
-        status = Status.PENDING if self._text is None else Status.IDLE
-        content = (
-            self._context if self._arguments is None else [self._context, self._arguments.plain]
+        created = await create_run(
+            storage,
+            self._session or key,
+            self._target,
+            Started(storage.ids(), self._context, self._arguments),
+            content_digest=self._digest,
+            labels=self._labels,
         )
-        message = new_message(host, Started.type, started, content)
-        new = NewRun(self._session or key, self._target, status.value, self._labels, message)
-        run: Run = (await patiently(partial(host.world.runs.create, new), FOREVER)).run
-        if not run.definition.endswith(self._target):
-            logger.error(
-                "The schedule %r skips a tick: the id %r belongs to a %s.",
-                self.name,
-                run.id,
-                run.definition,
-            )
-        elif self._labels and own_labels(run.labels) != self._labels:
-            logger.error(
-                "The schedule %r skips a tick: the id %r was used with other labels.",
-                self.name,
-                run.id,
-            )
-        elif self._context is not None and await first_digest(host, run, FOREVER) != message.digest:
-            logger.error(
-                "The schedule %r skips a tick: the id %r was used with another context.",
-                self.name,
-                run.id,
-            )
-        elif self._text is not None:
-            try:
-                await effects.post(host, run, key, Input(key, self._text))
-            except NotFound:
-                await self.fire(host, tick)
+        expected = None
+        if self._context is not None:
+            expected = self._digest
+        try:
+            if not created.new:
+                otherwise = "was used with another context"
+                await check_same(
+                    storage, created.run, self._target, self._labels, expected, otherwise
+                )
+            if self._text is not None:
+                await deliver(storage, created.run, key, Input(key, self._text))
+        except Conflict as error:
+            logger.error("The schedule %r skips a tick. %s", self.name, error)
+        except NotFound:
+            # The session was deleted just now, so its id is free for a new one.
+            await self.fire(storage, tick)
 
 
-def ticks(cron: str, timezone: str, start: int, *, backwards: bool = False) -> Iterator[int]:
-    """Those after `start`, or those up to it, nearest first."""
-    from cronsim import CronSim
+def _check_expression(cron: str, timezone: str) -> None:
+    from cronsim import CronSim, CronSimError
 
-    origin = moment(start // 1000 * 1000 + 1000 * backwards).astimezone(_zone(timezone))
-    return (round(tick.timestamp() * 1000) for tick in CronSim(cron, origin, reverse=backwards))
+    try:
+        _zone(timezone)
+    except (KeyError, ValueError, TypeError, OSError):
+        raise Invalid(
+            f"There is no time zone {timezone!r}. Use a name such as Europe/Oslo."
+        ) from None
+    try:
+        next(CronSim(cron, datetime.now(UTC)))
+    except (CronSimError, StopIteration, AttributeError) as error:
+        raise Invalid(
+            f"{cron!r} is not a cron expression that comes due, such as '0 9 * * MON'. {error}"
+        ) from None
 
 
 def _zone(name: str) -> tzinfo:
-    return UTC if name == "UTC" else ZoneInfo(name)
+    # UTC must work on a machine that has no time zone database.
+    if name == "UTC":
+        return UTC
+    return ZoneInfo(name)
 
 
 @dataclass(slots=True)
 class _State:
+    """A schedule's expression as its log has it, and how far it has fired."""
+
     cron: str = ""
     timezone: str = ""
     since: int = 0
     """No tick up to this time is still to fire."""
 
+    def ticks(self, start: int, *, backwards: bool = False) -> Iterator[int]:
+        """Yield the ticks after `start`, or those up to it, nearest first."""
+        from cronsim import CronSim
 
-class _Fold(Fold[_State]):
+        whole_second = start // 1000 * 1000
+        if backwards:
+            whole_second += 1000
+        origin = moment(whole_second).astimezone(_zone(self.timezone))
+        for tick in CronSim(self.cron, origin, reverse=backwards):
+            yield round(tick.timestamp() * 1000)
+
+
+class _ScheduleFold(Fold[_State]):
+    """Makes a schedule's state from its records."""
+
     version = "schedule 1"
     classes = Classes(_State)
 
@@ -159,40 +181,40 @@ class _Fold(Fold[_State]):
         return _State()
 
     def apply(self, state: _State, record: Record) -> None:
-        if isinstance(record, Scheduled) and (record.cron, record.timezone) != (
-            state.cron,
-            state.timezone,
-        ):
-            state.cron, state.timezone, state.since = record.cron, record.timezone, record.at
-        elif isinstance(record, Ticked):
+        if isinstance(record, Ticked):
             state.since = record.tick
+        elif isinstance(record, Scheduled):
+            if (record.cron, record.timezone) != (state.cron, state.timezone):
+                state.cron = record.cron
+                state.timezone = record.timezone
+                state.since = record.at
 
 
-class _ScheduleProgram(FoldedProgram[_State]):
-    def __init__(self, journal: Journal, schedule: Schedule) -> None:
-        super().__init__(journal, _Fold())
+_FOLD = _ScheduleFold()
+
+
+class ScheduleDriver(FoldingDriver[_State]):
+    """Fires the ticks of a schedule that are due, and parks it until the next."""
+
+    def __init__(self, schedule: Schedule, cache: RunCache[Folded[Any]], journal: Journal) -> None:
+        super().__init__(journal, _FOLD, cache)
         self._schedule = schedule
 
     async def advance(self) -> None:
-        schedule, host = self._schedule, self.tenure.host
         for _ in range(_TICKS_AT_ONCE):
-            if (tick := self.due()) is None or tick > host.now():
+            tick, now = self.due(), self.storage.now()
+            if tick is None or tick > now:
                 break
-            if not schedule.catch_up:
-                tick = max(
-                    tick,
-                    next(ticks(self.state.cron, self.state.timezone, host.now(), backwards=True)),
-                )
-            await schedule.fire(host, tick)
+            if not self._schedule.catch_up:
+                tick = max(tick, next(self.state.ticks(now, backwards=True)))
+            await self._schedule.fire(self.storage, tick)
             self.journal.record(Ticked(tick))
         self.snapshot_if_due()
 
-    def rest(self) -> Rest:
-        return Rest(Status.WAITING)
+    def parking(self) -> Parking:
+        return Parking(Status.WAITING)
 
     def due(self) -> int | None:
-        return (
-            next(ticks(self.state.cron, self.state.timezone, self.state.since), None)
-            if self.state.cron
-            else None
-        )
+        if not self.state.cron:
+            return None
+        return next(self.state.ticks(self.state.since), None)

@@ -2,38 +2,34 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 
-from harness.agent.fold import SESSION
-from harness.agent.requests import ApprovalRequest, gist, send_answer
-from harness.client.listing import all_runs
-from harness.client.whereabouts import check_live
-from harness.host import Host, logger
-from harness.kin.labels import ASKING, is_under
-from harness.log.codec import Packed
-from harness.log.encryption import check_readable
+from harness.agents.approvals import ApprovalRequest, answer_digest, has_expired, send_answer
+from harness.agents.fold import SESSION
+from harness.errors import logger
 from harness.log.envelope import WrongKey
-from harness.log.events import Answered, ApprovalRequested, CancelRequested
-from harness.log.patience import patiently
-from harness.log.reader import last_entry, last_of, read_current
+from harness.log.events import Answered, ApprovalRequested, CancelRequested, Record
+from harness.runs.encryption import check_readable
+from harness.runs.labels import ASKING, is_under, under
+from harness.runs.lifecycle import check_live
+from harness.runs.reading import last_entry, last_of, read_current
+from harness.runs.storage import Storage
 from world import Conflict, Corrupt, Invalid, NotFound, Run, RunQuery, check_name
 
 
 async def waiting(
-    host: Host, labels: Mapping[str, str], statuses: list[str] | None = None
+    storage: Storage, labels: Mapping[str, str], statuses: list[str] | None = None
 ) -> list[ApprovalRequest]:
-    """A damaged session is left out with a warning.
+    """Return the requests that wait in all sessions with these labels.
 
-    A key that opens none of them is the caller's to mend.
+    A damaged session is left out, with a warning. A key that opens none of them raises `WrongKey`.
     """
     found: list[ApprovalRequest] = []
     errors: list[Corrupt] = []
-    async for run in all_runs(
-        host.world, RunQuery(statuses=statuses, labels={**labels, ASKING: "yes"})
-    ):
+    query = RunQuery(statuses=statuses, labels={**labels, ASKING: "yes"})
+    async for run in storage.all_runs(query):
         try:
             with suppress(NotFound):
-                found += await waiting_in(host, check_live(run))
+                found += await _waiting_in(storage, check_live(run))
         except Corrupt as error:
             errors.append(error)
             logger.warning("Not listed: the requests of %r. %s", run.id, error)
@@ -42,73 +38,86 @@ async def waiting(
     return found
 
 
-async def waiting_in(host: Host, run: Run) -> list[ApprovalRequest]:
-    """Less those whose answer is in the inbox, or whose time is up."""
+async def waiting_under(storage: Storage, run: Run) -> list[ApprovalRequest]:
+    """Return the requests that wait in this run and in all the runs that it owns."""
+    return await _waiting_in(storage, run) + await waiting(storage, under(run))
+
+
+async def _waiting_in(storage: Storage, run: Run) -> list[ApprovalRequest]:
+    """Return a session's requests, less those whose answer is in the inbox or whose time is up."""
     if ASKING not in run.labels:
         return []
-    run, mail = await read_current(host.world, run)
-    state = await SESSION.read(host.world, run)
-    for record in mail:
+    run, unread = await read_current(storage, run)
+    state = await SESSION.read(storage, run)
+    for record in unread:
         if isinstance(record, Answered | CancelRequested):
             SESSION.apply(state, record)
-    return [
-        ApprovalRequest.of(run, request)
-        for request in state.requests()
-        if not _is_late(host, request)
-    ]
+    requests = [each for each in state.requests() if not has_expired(each, storage.now())]
+    return [ApprovalRequest.of(run, request) for request in requests]
 
 
-async def answer(
-    host: Host, run: Run, call_id: str, verdict: str, by: str | None, text: Packed
-) -> None:
-    if not isinstance(call_id, str):
-        raise Invalid(f"Name the request by its call_id, not by a {type(call_id).__name__}.")
-    if by is not None:
-        check_name("value of by=", by)
-    unknown = NotFound(
-        f"The session {run.id!r} has no request {call_id!r}. approvals() lists those that wait."
-    )
-    if (asker := call_id.partition("@")[2]) and asker != run.id:
-        owner, run = run, await patiently(partial(host.world.runs.get, asker))
-        if not is_under(check_live(run), owner):
-            raise unknown
-    request = await last_of(host.world, run, ApprovalRequested, lambda record: record.id == call_id)
-    if request is None:
-        raise unknown
-    if verdict != "denied" and request.is_question != (verdict == "answered"):
-        raise Invalid(
-            f"{call_id!r} takes {'answer()' if request.is_question else 'approve()'} or deny()."
-        )
-    mine = Answered(call_id, verdict, by, text)
-    if not any(
-        each.call_id == call_id for each in await waiting_in(host, run)
-    ) and not await _winner(host, run, call_id):
-        if not _is_late(host, request):
+async def answer(storage: Storage, run: Run, mine: Answered) -> None:
+    """Deliver an answer. Raises `Conflict` unless it is the first, or agrees with the first."""
+    call_id = mine.id
+    if mine.by is not None:
+        check_name("value of by=", mine.by)
+    run, request = await _find_request(storage, run, call_id)
+    if mine.verdict == "approved" and request.is_question:
+        raise Invalid(f"{call_id!r} takes answer() or deny().")
+    if mine.verdict == "answered" and not request.is_question:
+        raise Invalid(f"{call_id!r} takes approve() or deny().")
+
+    is_waiting = any(each.call_id == call_id for each in await _waiting_in(storage, run))
+    if not is_waiting and await _first_answer(storage, run, call_id) is None:
+        if not has_expired(request, storage.now()):
             raise Conflict(
                 f"The request {call_id!r} was cancelled with its turn, and the call did not run."
             )
-        await send_answer(host, run, Answered(call_id, "expired", None, ""))
-    receipt = await send_answer(host, run, mine)
-    check_live(await patiently(partial(host.world.runs.get_by_uid, run.uid)))
-    if check_readable(receipt.digest) != gist(mine):
-        winner = await _winner(host, run, call_id)
-        assert winner is not None
-        who = f" by {winner.by}" if winner.by else ""
-        fate = "has expired" if winner.verdict == "expired" else f"was {winner.verdict}{who} first"
-        raise Conflict(f"The request {call_id!r} {fate}, and that stands.")
+        await send_answer(storage, run, Answered(call_id, "expired", None, ""))
+    receipt = await send_answer(storage, run, mine)
+    check_live(await storage.runs.get_by_uid(run.uid))
+    if check_readable(receipt.digest) != answer_digest(mine):
+        first = await _first_answer(storage, run, call_id)
+        assert first is not None
+        raise Conflict(f"The request {call_id!r} {_fate(first)}, and that stands.")
 
 
-async def _winner(host: Host, run: Run, call_id: str) -> Answered | None:
-    run, mail = await read_current(host.world, run)
-    for record in mail:
-        if isinstance(record, Answered) and record.id == call_id:
-            return record
-    kinds = Answered, ApprovalRequested
-    entry = await last_entry(
-        host.world, run, lambda record: isinstance(record, kinds) and record.id == call_id
+async def _find_request(storage: Storage, run: Run, call_id: str) -> tuple[Run, ApprovalRequested]:
+    """Return a request with the session that made it, which is `run` or a run that it owns."""
+    if not isinstance(call_id, str):
+        raise Invalid(f"Name the request by its call_id, not by a {type(call_id).__name__}.")
+    unknown = NotFound(
+        f"The session {run.id!r} has no request {call_id!r}. approvals() lists those that wait."
     )
-    return entry.record if entry is not None and isinstance(entry.record, Answered) else None
+    asker = call_id.partition("@")[2]
+    if asker and asker != run.id:
+        owner = run
+        run = check_live(await storage.runs.get(asker))
+        if not is_under(run, owner):
+            raise unknown
+    request = await last_of(storage, run, ApprovalRequested, lambda record: record.id == call_id)
+    if request is None:
+        raise unknown
+    return run, request
 
 
-def _is_late(host: Host, request: ApprovalRequested) -> bool:
-    return request.expires_at is not None and request.expires_at <= host.now()
+async def _first_answer(storage: Storage, run: Run, call_id: str) -> Answered | None:
+    def is_about_it(record: Record) -> bool:
+        return isinstance(record, Answered | ApprovalRequested) and record.id == call_id
+
+    run, unread = await read_current(storage, run)
+    for record in unread:
+        if isinstance(record, Answered) and is_about_it(record):
+            return record
+    entry = await last_entry(storage, run, is_about_it)
+    if entry is not None and isinstance(entry.record, Answered):
+        return entry.record
+    return None
+
+
+def _fate(answer: Answered) -> str:
+    if answer.verdict == "expired":
+        return "has expired"
+    if answer.by:
+        return f"was {answer.verdict} by {answer.by} first"
+    return f"was {answer.verdict} first"

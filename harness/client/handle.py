@@ -1,49 +1,50 @@
 """What the handles of all kinds of run share."""
 
-import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 
-from harness.agent.requests import ApprovalRequest
-from harness.client import approvals, erasure, retention, retrying
-from harness.client.listing import children_of
-from harness.client.messages import first_digest, new_message, pack_input, send
-from harness.client.views import Ancestor, Event, RunInfo, status_of
-from harness.client.whereabouts import DOOMED, ORIGINAL_ID, check_live, deleted
-from harness.durations import Duration, seconds
-from harness.host import Host
-from harness.kin.labels import address, own_labels, under
-from harness.log.codec import Packed
-from harness.log.events import Record, Started
-from harness.log.holding import LEASE_MS
-from harness.log.lineage import ancestors
-from harness.log.patience import patiently
-from harness.log.reader import read_log, started_of
-from harness.replay.loop import refuse_workflow_code
-from harness.status import Status
-from world import Conflict, Invalid, NewRun, NotFound, Parent, Run
+from harness.agents.approvals import ApprovalRequest
+from harness.client import approvals, retention
+from harness.log.codec import Packed, digest
+from harness.log.encoding import encode
+from harness.log.events import Answered, Started
+from harness.runs.delivery import create_run, first_digest, pack_input
+from harness.runs.erasure import finish_erasures
+from harness.runs.labels import ORIGINAL_ID, owned_by, user_labels
+from harness.runs.leasing import claim, holding, wake
+from harness.runs.lifecycle import Status, check_live, status_of
+from harness.runs.reading import ancestors, read_log, started_of
+from harness.runs.storage import Storage
+from harness.runs.tracking import TrackedRun
+from harness.runs.views import Ancestor, Event, RunInfo
+from harness.workflows.history import plan_retry, since_continuation
+from world import Batch, Conflict, Invalid, NotFound, Parent, Release, Run, RunQuery
 from world.limits import check_number
 
 
 class BaseHandle:
-    """It stays with the run that it was made for, even if that is deleted and another takes its id."""
+    """What can be done with any run: a workflow's, a session or an entity.
 
-    def __init__(self, host: Host, run: Run) -> None:
+    A handle stays with the run that it was made for, even if that is deleted and another takes its
+    id.
+    """
+
+    def __init__(self, storage: Storage, run: Run) -> None:
         self.id = run.id
-        self._host = host
-        self._run = run
+        self._storage = storage
+        self._tracked = TrackedRun(storage, run)
 
     async def status(self) -> Status:
-        return status_of(await self._refresh())
+        """Return what the run is doing now."""
+        return status_of(await self._tracked.refresh())
 
     async def info(self) -> RunInfo:
-        return RunInfo.of(await self._refresh())
+        """Return the run's status, labels and times."""
+        return RunInfo.of(await self._tracked.refresh())
 
     async def children(self) -> list[RunInfo]:
-        """Its forks, sub-tasks and child runs, oldest first."""
-        return [
-            RunInfo.of(run) for run in await children_of(self._host.world, await self._refresh())
-        ]
+        """Return its forks, sub-tasks and child runs, oldest first."""
+        children = await children_of(self._storage, await self._tracked.refresh())
+        return list(map(RunInfo.of, children))
 
     async def delete(self, *, force: bool = False) -> None:
         """Delete the run, and a session's sub-tasks. Its forks keep working.
@@ -52,140 +53,128 @@ class BaseHandle:
         gets a failure, and a workflow's children are cancelled. Calling this again finishes a
         deletion that was cut off.
         """
-        world = self._host.world
         with suppress(NotFound):
-            run = await patiently(lambda: world.runs.get_by_uid(self._run.uid))
+            run = await self._storage.runs.get_by_uid(self._tracked.run.uid)
             if not run.deleted:
-                await retention.delete(self._host, run, force=force)
+                await retention.delete(self._storage, run, force=force)
                 return
-        await erasure.finish_erasures(world, self.id)
+        await finish_erasures(self._storage, self.id)
 
     async def retry(self, *, force: bool = False) -> None:
-        """Wake a blocked run, or give a failed workflow a new attempt at the call that it failed
-        of.
+        """Wake a blocked run, or give a failed workflow a new attempt at the call that failed it.
 
-        `force` is needed for a `never` step, and if the workflow made other calls after the
-        failure.
+        `force` is needed for a `never` step, and if the workflow made other calls after the failure.
         """
-        await retrying.retry(self._host, await self._refresh(), force=force)
+        await retry_run(self._storage, await self._tracked.refresh(), force=force)
 
     async def _fork(
-        self,
-        at: int | None,
-        id: str | None,
-        definition: str | None,
-        status: Status,
-        *,
-        given: int | None = None,
+        self, at: int | None, id: str | None, definition: str | None, named_at: int | None = None
     ) -> Run:
-        """`given` is the point as the caller named it, by which a repeat is known."""
-        host, parent = self._host, await self._refresh()
+        """Create a fork at a seq of the log. `named_at` is the point as the caller named it."""
+        storage = self._storage
+        parent = await self._tracked.refresh()
+        seq = parent.last_seq
         if at is not None:
             check_number("seq to fork at", at, 0, parent.last_seq)
-        first, name = await started_of(host.world, parent), definition or parent.definition
-        started = Started(host.ids(), first.context, first.arguments)
-        message = new_message(
-            host, Started.type, started, [address(parent), at if given is None else given, name]
+            seq = at
+        if named_at is None:
+            named_at = at
+        if id is None:
+            id = storage.ids()
+        definition = definition or parent.definition
+        first = await started_of(storage, parent)
+        content_digest = digest([[parent.id, parent.created_at], named_at, definition])
+        created = await create_run(
+            storage,
+            id,
+            definition,
+            Started(storage.ids(), first.context, first.arguments),
+            content_digest=content_digest,
+            labels=user_labels(parent.labels),
+            parent=Parent(parent.uid, seq),
         )
-        point = Parent(parent.uid, parent.last_seq if at is None else at)
-        new = NewRun(
-            host.ids() if id is None else id,
-            name,
-            status.value,
-            own_labels(parent.labels),
-            message,
-            point,
-        )
-        created = await patiently(lambda: host.world.runs.create(new))
-        if not created.new and await first_digest(host, check_live(created.run)) != message.digest:
-            raise Conflict(f"The id {id!r} belongs to another run than this fork. Use another id.")
-        return created.run
-
-    async def _refresh(self) -> Run:
-        try:
-            run = await patiently(lambda: self._host.world.runs.get_by_uid(self._run.uid))
-        except NotFound:
-            raise deleted(self._run) from None
-        self._run = check_live(run)
-        return run
-
-    async def _send(self, key: str, record: Record, content: Packed) -> int:
-        position = await send(self._host, self._run, key, record, content)
-        # A lease does not fence senders. If the run is still here now, a move will take the message
-        # along. One that is being deleted is kept after all, if the deleter sees this message.
-        for _ in range(LEASE_MS // 20):
-            try:
-                run = await patiently(lambda: self._host.world.runs.get_by_uid(self._run.uid))
-            except NotFound:
-                raise deleted(self._run) from None
-            if run.deleted or not run.definition.startswith(DOOMED):
-                break
-            await asyncio.sleep(0.02)
-        self._run = check_live(run)
-        return position
-
-    @asynccontextmanager
-    async def _within(self, timeout: Duration | None) -> AsyncIterator[None]:
-        refuse_workflow_code()
-        limit = None if timeout is None else seconds("timeout=", timeout)
-        try:
-            async with asyncio.timeout(limit):
-                yield
-        except TimeoutError:
-            status = status_of(self._run)
-            raise TimeoutError(
-                f"No result from {self.id!r} within {limit:g} s. It was {status}, and goes on."
-            ) from None
+        if created.new or await first_digest(storage, check_live(created.run)) == content_digest:
+            return created.run
+        raise Conflict(f"The id {id!r} belongs to another run than this fork. Use another id.")
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id!r}>"
 
 
 class Handle(BaseHandle):
-    """Of a run whose seqs are those of its log."""
+    """What can be done with both a session and a workflow's run: reading its log, and approvals."""
 
     async def events(self, *, after: int = 0, limit: int | None = None) -> list[Event]:
-        """The log past the seq `after`: all of it, or the next `limit` events."""
+        """Return the log past the seq `after`: all of it, or the next `limit` events."""
         check_number("seq to read after", after)
         if limit is not None:
             check_number("limit", limit)
-        run = await self._refresh()
-        until = run.last_seq if limit is None else min(run.last_seq, after + limit)
-        return [Event.of(entry) for entry in await read_log(self._host.world, run, after, until)]
+        run = await self._tracked.refresh()
+        until = run.last_seq
+        if limit is not None:
+            until = min(until, after + limit)
+        return [Event.of(entry) for entry in await read_log(self._storage, run, after, until)]
 
     async def ancestry(self) -> list[Ancestor]:
-        """The runs that this one was forked from, parent first."""
-        line = ancestors(self._host.world, await self._refresh())
+        """Return the runs that this one was forked from, parent first."""
+        line = ancestors(self._storage, await self._tracked.refresh())
         return [Ancestor(run.labels.get(ORIGINAL_ID, run.id), seq) async for run, seq in line]
 
     async def approvals(self) -> list[ApprovalRequest]:
-        """The requests that wait for a person, here and in sub-tasks."""
-        run = await self._refresh()
-        return await approvals.waiting_in(self._host, run) + await approvals.waiting(
-            self._host, under(run)
-        )
+        """Return the requests that wait for a person, here and in the runs that this one owns."""
+        return await approvals.waiting_under(self._storage, await self._tracked.refresh())
 
     async def approve(self, call_id: str, *, by: str | None = None) -> None:
-        """Let the call run.
-
-        The first answer wins: a repeat is quiet, and the opposite raises `Conflict`.
-        """
-        await approvals.answer(self._host, await self._refresh(), call_id, "approved", by, "")
+        """Let a call run. The first answer wins: a repeat is quiet, and the opposite raises."""
+        await self._answer(Answered(call_id, "approved", by, ""))
 
     async def deny(self, call_id: str, reason: str = "", *, by: str | None = None) -> None:
-        """The call does not run, and the model is told the reason."""
-        await approvals.answer(
-            self._host, await self._refresh(), call_id, "denied", by, _text("reason", reason)
-        )
+        """Keep a call from running, and tell the model the reason."""
+        await self._answer(Answered(call_id, "denied", by, _packed_text("reason", reason)))
 
     async def answer(self, call_id: str, text: str, *, by: str | None = None) -> None:
-        """Answer a question of `ask_user`."""
-        await approvals.answer(
-            self._host, await self._refresh(), call_id, "answered", by, _text("answer", text)
-        )
+        """Answer a question that the model asked with `ask_user`."""
+        await self._answer(Answered(call_id, "answered", by, _packed_text("answer", text)))
+
+    async def _answer(self, answer: Answered) -> None:
+        await approvals.answer(self._storage, await self._tracked.refresh(), answer)
 
 
-def _text(what: str, text: str) -> object:
+def _packed_text(what: str, text: str) -> Packed:
     if not isinstance(text, str):
         raise Invalid(f"The {what} must be a string, not a {type(text).__name__}.")
     return pack_input(f"The {what}", text)
+
+
+async def children_of(storage: Storage, run: Run) -> list[Run]:
+    """Return a run's forks and the runs that it owns directly, oldest first."""
+    found = {}
+    for query in (RunQuery(parent_uid=run.uid), owned_by(run)):
+        found |= {child.uid: child async for child in storage.all_runs(query)}
+    return sorted(found.values(), key=lambda child: child.created_at)
+
+
+async def retry_run(storage: Storage, run: Run, *, force: bool) -> None:
+    """Wake a blocked run, or append the event that gives a failed workflow another try."""
+    if run.status == Status.BLOCKED:
+        await wake(storage, run.id)
+        return
+    claimed = None
+    if run.status == Status.FAILED:
+        claimed = await claim(storage, run.id, outwait=True)
+    if claimed is None:
+        raise Conflict(
+            f"The run {run.id!r} is {run.status}. Only one that is blocked or has failed can be "
+            "retried."
+        )
+    held, lease = claimed.run, claimed.lease
+    due_now = Release(0, 0)
+    async with holding(storage, lease, Release(held.acknowledged)):
+        if (held.uid, held.status) != (run.uid, Status.FAILED):
+            await storage.world.queue.release(lease, due_now)
+            raise Conflict(f"The run {run.id!r} was retried or replaced meanwhile.")
+        retried = plan_retry(await since_continuation(storage, held, held.last_seq), force)
+        retried.at = storage.now()
+        status = Status.PENDING.value
+        batch = Batch(lease, held.last_seq, [encode(retried)], status=status, release=due_now)
+        await storage.events.append(batch)

@@ -1,41 +1,42 @@
 """The handle of a session."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
-from functools import partial
 from typing import Literal
 
-from harness.agent.agent import Agent
-from harness.agent.content import pack_message
-from harness.agent.fold import SESSION
-from harness.agent.state import SessionState
+from harness.agents.agent import Agent
+from harness.agents.content import pack_message
+from harness.agents.fold import FULL_CONVERSATION, SESSION
+from harness.agents.replies import Output
+from harness.agents.state import SessionState
 from harness.client.handle import Handle
-from harness.client.messages import inbox_key
 from harness.client.turn import Turn
 from harness.durations import Duration, instant
 from harness.errors import Busy
-from harness.host import Host
-from harness.log.events import CancelRequested, Input
-from harness.log.lineage import read_tail
-from harness.log.patience import patiently
-from harness.log.reader import last_entry, read_current
+from harness.log.events import CancelRequested, Input, Record
 from harness.models import Image, Message, Usage
-from harness.replay.program import stored_name
-from harness.status import Status
+from harness.runs.delivery import inbox_key
+from harness.runs.lifecycle import stored_name
+from harness.runs.reading import last_entry, read_current
+from harness.runs.storage import Storage
 from harness.workspace.files import Files
 from harness.workspace.merging import Merged
-from world import MAX_BATCH, MAX_NUMBER, Invalid, NotFound, Run
+from world import MAX_BATCH, Invalid, NotFound, Run
 from world.limits import check_number
 
 
 class Session(Handle):
-    def __init__(self, host: Host, run: Run, agent: object = None) -> None:
-        super().__init__(host, run)
-        self._agent: Agent | None = (
-            agent if isinstance(agent, Agent) else host.definitions.get(run.definition)
-        )
+    """The handle of one conversation with an agent, as `Runtime.session` returns it."""
+
+    def __init__(self, storage: Storage, run: Run, agents: Mapping[str, Agent]) -> None:
+        """`agents` has the agents that this process knows, by their stored names."""
+        super().__init__(storage, run)
+        self._agents = agents
+        self._output: Output | None = None
+        if run.definition in agents:
+            self._output = agents[run.definition].output
 
     async def send(
         self,
@@ -46,154 +47,165 @@ class Session(Handle):
         when_busy: Literal["queue", "steer", "reject"] = "queue",
         delay: Duration | datetime | None = None,
     ) -> Turn:
-        """Store a message, and return its turn. The same key is the same turn.
+        """Store a message, and return its turn. The message survives any crash from then on.
 
-        If a turn is open, the message waits behind it, joins it before its next model call
-        (`steer`), or raises `Busy`. With `delay`, a duration or a time, it is held back until then.
+        Args:
+            text: What the user says.
+            key: The turn's id. A second message with the same key is the same turn.
+            images: Images that go with the text.
+            when_busy: What happens if a turn is open. The message waits behind it (`queue`), joins
+                it before its next model call (`steer`), or raises `Busy` (`reject`).
+            delay: A duration or a time until which the message is held back.
         """
-        if when_busy not in ("queue", "steer", "reject") or (
-            when_busy == "reject" and delay is not None
-        ):
+        is_known = when_busy in ("queue", "steer", "reject")
+        if not is_known or (when_busy == "reject" and delay is not None):
             raise Invalid(
                 'when_busy= is "queue", "steer" or, for a message with no delay=, "reject".'
             )
         packed, pictures = pack_message(text, images)
-        not_before = (
-            0 if delay is None else round(instant("delay=", delay, self._host.clock()) * 1000)
-        )
-        if when_busy == "reject" and await self._open_ids(due_only=True):
+        not_before = 0
+        if delay is not None:
+            not_before = round(instant("delay=", delay, self._storage.clock()) * 1000)
+        if when_busy == "reject" and await self._open_turn_ids(due_only=True):
             with suppress(NotFound):
                 if key is not None and await self.turn(key):
                     return await self._begin(Input(key, packed, pictures))
             raise Busy(f"The session {self.id!r} has an open turn. Wait for it, or cancel it.")
-        id = self._host.ids() if key is None else key
-        return await self._begin(Input(id, packed, pictures, when_busy, not_before))
+        if key is None:
+            key = self._storage.ids()
+        return await self._begin(Input(key, packed, pictures, when_busy, not_before))
 
     async def turn(self, id: str) -> Turn:
-        """An earlier turn, by its `id`, which is its key if it was sent with one.
-
-        Raises `NotFound`.
-        """
-        key, run = inbox_key(Input.type, id), await self._refresh()
+        """Return an earlier turn by its id, which is its key if it had one. Raises `NotFound`."""
+        key = inbox_key(Input.type, id)
+        run = await self._tracked.refresh()
         for after in range(run.inbox_length // MAX_BATCH * MAX_BATCH, -1, -MAX_BATCH):
-            for message in await patiently(partial(self._host.world.queue.inbox, run.uid, after)):
+            for message in await self._storage.queue.inbox(run.uid, after):
                 if message.key == key:
-                    return Turn(self, id, await self._before(id, message.position))
+                    return self._turn(id, await self._seq_before(id, message.position))
         raise NotFound(f"The session {self.id!r} has no turn {id!r}.")
 
     async def open_turns(self) -> list[Turn]:
-        """The turn that is running and those that are queued, in order."""
-        return [await self.turn(id) for id in await self._open_ids(due_only=False)]
+        """Return the turn that is running and those that are queued, in order."""
+        return [await self.turn(id) for id in await self._open_turn_ids(due_only=False)]
 
     async def cancel(self, *, queued: bool = False) -> None:
         """Stop the running turn, or else the next that is due, with its sub-tasks.
 
-        `queued` stops all that wait.
+        With `queued`, stop every turn that waits as well.
         """
         if queued:
-            await self._send(self._host.ids(), CancelRequested(), None)
-        elif ids := await self._open_ids(due_only=True):
-            await Turn(self, ids[0], 0).cancel()
+            await self._tracked.send(self._storage.ids(), CancelRequested())
+            return
+        ids = await self._open_turn_ids(due_only=True)
+        if ids:
+            await self._turn(ids[0], 0).cancel()
 
     async def messages(self, *, full: bool = False) -> list[Message]:
-        """The transcript as the model gets it, or with `full` as if it had never been compacted."""
-        if not full:
-            return (await self._state()).transcript()
-        run, state = await self._refresh(), SessionState(keeps_all=True)
-        for record in (
-            await read_tail(self._host.world, run, run.last_seq, lambda snapshot: None)
-        ).records:
-            SESSION.apply(state, record)
-        return state.transcript()
+        """Return the transcript as the model gets it, or with `full` as if never compacted."""
+        fold = SESSION
+        if full:
+            fold = FULL_CONVERSATION
+        return (await fold.read(self._storage, await self._tracked.refresh())).transcript()
 
     async def usage(self, *, subtasks: bool = True) -> Usage:
-        """Of the model calls that have finished here, and in the sub-tasks that have replied.
+        """Return the tokens of the model calls that have finished. A fork starts at zero.
 
-        A fork starts at zero.
+        With `subtasks`, this includes those of the sub-tasks that have replied.
         """
         state = await self._state()
-        return state.usage + state.subtask_usage if subtasks else state.usage
+        if subtasks:
+            return state.usage + state.subtask_usage
+        return state.usage
 
     async def compact(self, *, wait: bool = True, timeout: Duration | None = None) -> None:
         """Have the conversation summarised, as a turn behind any that are open.
 
         The log loses nothing.
         """
-        turn = await self._begin(Input(self._host.ids(), None))
+        turn = await self._begin(Input(self._storage.ids(), None))
         if wait:
             await turn.result(timeout)
 
     async def fork(
         self, *, at: int | None = None, id: str | None = None, agent: Agent | str | None = None
     ) -> "Session":
-        """A new, idle session with this one's conversation up to the seq `at`, or up to now.
+        """Return a new, idle session that has this one's conversation. Nothing is copied.
 
-        Nothing is copied.
+        Args:
+            at: The seq up to which it inherits the conversation. The default is all of it so far.
+            id: The new session's id. Forking again with the same id gives the same session.
+            agent: The agent that goes on with it. The default is this session's.
         """
-        if not isinstance(agent, Agent | str | None):
+        agents = self._agents
+        definition = None
+        if isinstance(agent, Agent):
+            definition = agent.stored_name
+            agents = {**agents, definition: agent}
+        elif isinstance(agent, str):
+            definition = stored_name(Agent.kind, agent)
+        elif agent is not None:
             raise Invalid(f"agent= takes an Agent or its name, not {agent!r}.")
-        name = (
-            None
-            if agent is None
-            else stored_name(Agent.kind, agent if isinstance(agent, str) else agent.name)
-        )
-        return Session(
-            self._host, await self._fork(at, id, name, Status.IDLE), agent or self._agent
-        )
+        return Session(self._storage, await self._fork(at, id, definition), agents)
 
     async def files(self, *, at: int | None = None) -> Files:
-        """Its workspace's files as of the seq `at`, or now. It needs no worker."""
-        run = await self._refresh()
+        """Return its workspace's files as of the seq `at`, or now. This needs no worker."""
+        run = await self._tracked.refresh()
         if at is not None:
             check_number("seq", at, 0, run.last_seq)
-        return Files(self._host.world, run, (await SESSION.read(self._host.world, run, at)).files)
+        state = await SESSION.read(self._storage, run, at)
+        return Files(self._storage, run, state.files)
 
     async def merge(self, fork: "Session", *, timeout: Duration | None = None) -> Merged:
         """Bring in what a fork has done to its files so far, as a turn behind any that are open."""
         if not isinstance(fork, Session):
             raise Invalid(f"merge() takes the handle of a fork, not {fork!r}.")
-        turn = await self._begin(
-            Input(self._host.ids(), None, merge=[fork.id, (await fork._refresh()).last_seq])
-        )
+        source = [fork.id, (await fork.info()).last_seq]
+        turn = await self._begin(Input(self._storage.ids(), None, merge=source))
         return Merged(**json.loads((await turn.result(timeout)).text))
 
-    async def _begin(self, sent: Input) -> Turn:
-        before = self._run
-        position = await self._send(
-            sent.turn, sent, [sent.text, sent.images] if sent.images else sent.text
-        )
-        if (
-            before.acknowledged < position <= self._run.acknowledged
-            and self._run.last_seq - before.last_seq < 100
-        ):
-            return Turn(self, sent.turn, before.last_seq)
-        return Turn(self, sent.turn, await self._before(sent.turn, position))
+    def _turn(self, id: str, after: int) -> Turn:
+        return Turn(self._tracked, self._output, id, after)
 
-    async def _before(self, id: str, position: int) -> int:
-        """A seq ahead of the turn.
+    async def _begin(self, message: Input) -> Turn:
+        content = message.text
+        if message.images:
+            content = [message.text, message.images]
+        before = self._tracked.run
+        position = await self._tracked.send(message.turn, message, content)
+        after = self._tracked.run
+        was_just_read = before.acknowledged < position <= after.acknowledged
+        if was_just_read and after.last_seq - before.last_seq < 100:
+            return self._turn(message.turn, before.last_seq)
+        return self._turn(message.turn, await self._seq_before(message.turn, position))
 
-        It is looked for from the end, so a recent turn is found in a short read.
-        """
-        run = self._run
+    async def _seq_before(self, id: str, position: int) -> int:
+        """Return a seq ahead of the turn. It is sought from the end, where recent turns are."""
+
+        def is_its_message(record: Record) -> bool:
+            return isinstance(record, Input) and record.turn == id
+
+        run = self._tracked.run
         if position > run.acknowledged:
             return run.last_seq
-        entry = await last_entry(
-            self._host.world, run, lambda record: isinstance(record, Input) and record.turn == id
-        )
-        return 0 if entry is None else entry.seq
+        entry = await last_entry(self._storage, run, is_its_message)
+        if entry is None:
+            return 0
+        return entry.seq
 
-    async def _open_ids(self, *, due_only: bool) -> list[str]:
-        run, mail = await read_current(self._host.world, await self._refresh())
-        state = await SESSION.read(self._host.world, run)
-        for record in mail:
+    async def _open_turn_ids(self, *, due_only: bool) -> list[str]:
+        """Return the running turn and those that wait, counting messages still in the inbox."""
+        run, unread = await read_current(self._storage, await self._tracked.refresh())
+        state = await SESSION.read(self._storage, run)
+        for record in unread:
             if isinstance(record, Input | CancelRequested):
                 SESSION.apply(state, record)
-        running = (
-            [state.turn.id] if state.turn and not (due_only and state.turn.is_cancelled) else []
-        )
-        return running + [
-            sent.turn for sent in state.ready(self._host.now() if due_only else MAX_NUMBER * 100)
-        ]
+        ids = []
+        if state.turn is not None and not (due_only and state.turn.is_cancelled):
+            ids.append(state.turn.id)
+        if due_only:
+            return ids + [message.turn for message in state.queue.ready(self._storage.now())]
+        return ids + [id for id in state.queue.messages if id not in state.queue.refused]
 
     async def _state(self) -> SessionState:
-        return await SESSION.read(self._host.world, await self._refresh())
+        return await SESSION.read(self._storage, await self._tracked.refresh())

@@ -1,38 +1,31 @@
 """The handle of one turn."""
 
-import asyncio
 from collections.abc import AsyncGenerator
-from functools import partial
-from typing import TYPE_CHECKING
 
-from harness.agent import responses
-from harness.agent.chunks import Chunk, decode_chunk, stream_name
-from harness.agent.fold import is_model_call
-from harness.agent.replies import Reply, reply_from
-from harness.client.whereabouts import deleted
+from harness.agents.chunks import Chunk, decode_chunk, stream_name
+from harness.agents.model_calls import is_model_call, stored_response
+from harness.agents.replies import Output, Reply, reply_from
 from harness.durations import Duration
 from harness.errors import TurnFailed
 from harness.log.codec import digest, unpack
 from harness.log.events import CancelRequested, Record, Result, Steered, TurnEnded, TurnStarted
-from harness.log.patience import patiently
-from harness.log.reader import read_pages
 from harness.models import Message, ModelResponse, Text, Usage
-from harness.status import Status
-from world import MAX_BATCH, Invalid, NotFound, WakeUp, run_topic
+from harness.runs.lifecycle import Status, deleted
+from harness.runs.reading import read_pages
+from harness.runs.tracking import TrackedRun
+from world import MAX_BATCH, Invalid, NotFound
 
-if TYPE_CHECKING:
-    from harness.client.session import Session
-
-_REWOUND, _END = "rewound", "end"
-"""The cursors of the two chunks that stand in for a dropped stream."""
+# The cursors of the two chunks that stand in for a stream that was dropped.
+_REWOUND = "rewound"
+_END = "end"
 
 
 class _Progress:
-    """What the log says of one turn so far."""
+    """What the log says of one turn, up to the seq that has been read."""
 
     def __init__(self, id: str, seq: int) -> None:
         self.id = id
-        """Once a message has steered another turn, that turn's."""
+        """The turn's id. Once its message has steered another turn, that turn's id."""
         self.seq = seq
         self.is_running = False
         self.response = ModelResponse(())
@@ -40,68 +33,68 @@ class _Progress:
 
     @property
     def text(self) -> str:
-        if self.ended is None or self.ended.status != Status.COMPLETED:
-            return (self.ended and unpack(self.ended.partial)) or ""
-        return Message("assistant", self.response.parts).text
+        """The answer of a turn that has completed, or the partial text of one that has not."""
+        if self.ended is None:
+            return ""
+        if self.ended.status == Status.COMPLETED:
+            return Message("assistant", self.response.parts).text
+        return unpack(self.ended.partial) or ""
 
     def apply(self, seq: int, record: Record) -> None:
         self.seq = seq
         if isinstance(record, TurnStarted):
             self.is_running = record.turn == self.id
         elif isinstance(record, Steered) and record.turn == self.id:
-            self.id, self.is_running = record.into, True
+            self.id = record.into
+            self.is_running = True
         elif isinstance(record, TurnEnded) and record.turn == self.id:
             self.ended = record
         elif isinstance(record, Result) and self.is_running and record.call == "merge":
             self.response = ModelResponse((Text(unpack(record.value)["text"]),))
         elif isinstance(record, Result) and self.is_running and is_model_call(record.call):
-            self.response = responses.from_log(record.value)
+            self.response = stored_response(record.value)
 
 
 class Turn:
-    """One message and all that the agent does about it."""
+    """The handle of one message and all that the agent does about it, from `Session.send`."""
 
-    def __init__(self, session: "Session", id: str, after: int) -> None:
-        """Nothing of the turn is in the log up to the seq `after`."""
+    def __init__(self, session: TrackedRun, output: Output | None, id: str, after: int) -> None:
+        """Nothing of the turn is in the session's log up to the seq `after`."""
         self.id = id
         self._session = session
-        self._host = session._host
+        self._storage = session.storage
+        self._output = output
         self._progress = _Progress(id, after)
 
     async def result(self, timeout: Duration | None = None) -> Reply:
-        """Wait for the reply.
+        """Wait for the reply. Raises `TurnFailed`.
 
-        Raises `TurnFailed`. A timeout or a cancellation leaves the turn alone.
+        A timeout, or a cancellation of the caller, leaves the turn alone.
         """
-        wake_up, progress = WakeUp(), self._progress
-        async with self._session._within(timeout):
-            with self._host.world.hints.listen(run_topic(self._session._run.uid), wake_up.notify):
-                while (ended := await self._catch_up()) is None:
-                    await wake_up.wait(self._host.poll)
+        async with self._session.within(timeout):
+            ended = await self._until_ended()
+        progress = self._progress
         if ended.status != Status.COMPLETED:
-            failure = TurnFailed(self._session.id, ended.error, ended.message)
+            failure = TurnFailed(self._session.run.id, ended.error, ended.message)
             failure.partial = progress.text
             raise failure
-        agent = self._session._agent
-        return reply_from(
-            agent, progress.text, Usage(**ended.usage or {}), progress.seq, progress.response.stop
-        )
+        usage = Usage(**ended.usage or {})
+        return reply_from(self._output, progress.text, usage, progress.seq, progress.response.stop)
 
     async def cancel(self) -> None:
-        """Stop this turn, running or queued. One that has ended is unchanged."""
-        await self._session._send(f"cancel:{digest(self.id)}", CancelRequested(self.id), None)
+        """Stop this turn, running or queued. A turn that has ended is unchanged."""
+        await self._session.send(f"cancel:{digest(self.id)}", CancelRequested(self.id))
 
     async def withdraw(self) -> None:
-        """Take the message back unless its turn has started.
+        """Take the message back, unless its turn has started.
 
-        `result()` then fails with the type `Withdrawn`.
+        `result()` then raises `TurnFailed` with the type `Withdrawn`.
         """
-        await self._session._send(
-            f"withdraw:{digest(self.id)}", CancelRequested(self.id, unless_started=True), None
-        )
+        request = CancelRequested(self.id, unless_started=True)
+        await self._session.send(f"withdraw:{digest(self.id)}", request)
 
     async def stream(self, *, after: str | None = None) -> AsyncGenerator[Chunk, None]:
-        """The turn's chunks from the start or from a cursor, live, until it ends.
+        """Yield the turn's chunks as they come, from the start or past a cursor, until it ends.
 
         `result()` says how it ended.
         """
@@ -114,59 +107,62 @@ class Turn:
                 return
             except NotFound:
                 pass
-        if await self._catch_up() is None:
+        # The stream was dropped after the turn ended. The log still has the final text.
+        if await self._read_log() is None:
             raise Invalid(f"The cursor {after!r} is not one of this turn's.")
         if after not in (_REWOUND, _END):
             yield Chunk("rewind", cursor=_REWOUND)
         if after != _END and self._progress.text:
             yield Chunk("text", self._progress.text, cursor=_END)
 
+    async def _until_ended(self) -> TurnEnded:
+        with self._storage.watch(self._session.run) as changes:
+            while True:
+                ended = await self._read_log()
+                if ended is not None:
+                    return ended
+                await changes.wait()
+
     async def _stored_chunks(self, position: int) -> AsyncGenerator[Chunk, None]:
-        wake_up, world, uid, progress = (
-            WakeUp(),
-            self._host.world,
-            self._session._run.uid,
-            self._progress,
-        )
-        clock = asyncio.get_running_loop().time
-        with world.hints.listen(run_topic(uid), wake_up.notify):
+        run, progress = self._session.run, self._progress
+        with self._storage.watch(run) as changes:
             while True:
                 ended, id = progress.ended, progress.id
                 if ended is not None and position >= ended.chunks:
                     return
-                page = await patiently(partial(world.streams.read, uid, stream_name(id), position))
-                poll_at = clock() + self._host.poll
+                page = await self._storage.streams.read(run.uid, stream_name(id), position)
                 for stored in page.chunks:
                     position = stored.position
                     yield decode_chunk(position, stored.payload)
                 if not page.chunks and ended is not None:
                     raise NotFound("The rest of the stream is gone.")
-                if (
-                    len(page.chunks) < MAX_BATCH
-                    and await self._catch_up() is None
-                    and id == progress.id
-                ):
-                    await wake_up.wait(max(poll_at - clock(), 0))
+                if len(page.chunks) == MAX_BATCH:
+                    continue
+                if await self._read_log() is None and id == progress.id:
+                    await changes.wait()
 
-    async def _catch_up(self) -> TurnEnded | None:
-        """Read on in the log. Several tasks may do so at once; each event counts once."""
+    async def _read_log(self) -> TurnEnded | None:
+        """Read on in the log, and return the turn's end if it has come.
+
+        Several tasks may do this at once. Each event counts once.
+        """
         progress = self._progress
         if progress.ended is not None:
             return progress.ended
-        run = await self._session._refresh()
+        run = await self._session.refresh()
         try:
-            async for page in read_pages(self._host.world, run, progress.seq, run.last_seq):
-                for seq, _, record in page:
+            async for page in read_pages(self._storage, run, progress.seq, run.last_seq):
+                for entry in page:
                     if progress.ended is not None:
                         return progress.ended
-                    if seq > progress.seq:
-                        progress.apply(seq, record)
+                    if entry.seq > progress.seq:
+                        progress.apply(entry.seq, entry.record)
         except NotFound:
             raise deleted(run) from None
         return progress.ended
 
     def __repr__(self) -> str:
-        return f"<Turn {self.id!r} of {self._session.id!r}>"
+        return f"<Turn {self.id!r} of {self._session.run.id!r}>"
 
 
 def _is_position(cursor: object) -> bool:

@@ -4,110 +4,116 @@ import asyncio
 from typing import Generic, TypeVar
 
 from harness.client.handle import Handle
-from harness.client.messages import pack_input
 from harness.durations import Duration
 from harness.errors import RunFailed
-from harness.host import Host
 from harness.log.classes import UNCHECKED, Classes
 from harness.log.codec import pack, unpack
 from harness.log.events import CancelRequested, Finished, Intent, Replied, Signal
-from harness.log.reader import last_of, read_log
 from harness.models import Usage
-from harness.status import FINISHED, Status
-from world import Corrupt, NotFound, Run, WakeUp, check_name, run_topic
+from harness.runs.delivery import pack_input
+from harness.runs.lifecycle import FINISHED, Status
+from harness.runs.reading import last_of, read_log
+from harness.runs.storage import Storage
+from world import Corrupt, NotFound, Run, check_name
 
 T = TypeVar("T")
 
 
 class WorkflowRun(Handle, Generic[T]):
+    """The handle of one run of a workflow, as `Runtime.start` and `Runtime.run` return it."""
+
     def __init__(
         self,
-        host: Host,
+        storage: Storage,
         run: Run,
         returns: Classes,
         execution: asyncio.Task[Finished | None] | None = None,
     ) -> None:
-        super().__init__(host, run)
+        super().__init__(storage, run)
         self._returns = returns
         self._execution = execution
+        """The work on the run, if this process began it."""
 
     async def signal(self, name: str, value: object = None, *, key: str | None = None) -> None:
-        """Send a value to `wait_for_signal(name)`.
+        """Send a value to `wait_for_signal(name)`. It is stored when this returns.
 
-        It is stored when this returns. A repeated `key` sends nothing.
+        A second signal with the same `key` sends nothing.
         """
         check_name("signal's name", name)
         packed = pack_input(f"The value of the signal {name!r}", value, UNCHECKED)
-        await self._send(
-            self._host.ids() if key is None else key, Signal(name, packed), [name, pack(value)]
-        )
+        if key is None:
+            key = self._storage.ids()
+        await self._tracked.send(key, Signal(name, packed), [name, pack(value)])
 
     async def cancel(self) -> None:
-        """Raise `CancelledError` in the workflow, once.
+        """Raise `CancelledError` in the workflow, once. It may still run steps to clean up.
 
-        It may run steps to clean up. A finished run is unchanged.
+        A run that has finished is unchanged.
         """
-        await self._send(self._host.ids(), CancelRequested(), None)
+        await self._tracked.send(self._storage.ids(), CancelRequested())
 
     async def fork(self, *, at: int | str | None = None, id: str | None = None) -> "WorkflowRun[T]":
-        """A new run that starts at once from the seq `at`, or from the first call of the step with
-        that name.
+        """Start a new run from the seq `at`, or from the first call of the step with that name.
 
         What had no result by then runs again, `never` steps too, with new idempotency keys.
         """
         if isinstance(at, str):
-            entries = await read_log(self._host.world, await self._refresh())
-            seqs = [
-                seq
-                for seq, _, record in entries
-                if isinstance(record, Intent) and record.name == at
-            ]
-            if not seqs:
-                raise NotFound(
-                    f"The log of the run {self.id!r} has no call of {at!r}. If it inherited that, "
-                    "fork its parent."
-                )
-            at = seqs[0] - 1
-        return WorkflowRun(
-            self._host, await self._fork(at, id, None, Status.PENDING), self._returns
-        )
+            at = await self._first_call_of(at) - 1
+        return WorkflowRun(self._storage, await self._fork(at, id, None), self._returns)
 
     async def usage(self) -> Usage:
-        """The tokens of the children that have replied, and of theirs."""
-        entries = await read_log(self._host.world, await self._refresh())
-        replies = {
-            each.record.token: each.record for each in entries if isinstance(each.record, Replied)
-        }.values()
-        return sum((Usage(**reply.usage or {}) for reply in replies), Usage())
+        """Return the tokens of the children that have replied, and of theirs."""
+        entries = await read_log(self._storage, await self._tracked.refresh())
+        records = (entry.record for entry in entries)
+        by_token = {each.token: each.usage for each in records if isinstance(each, Replied)}
+        return sum((Usage(**usage or {}) for usage in by_token.values()), Usage())
 
     async def result(self, timeout: Duration | None = None) -> T:
-        """Wait for what the workflow returns.
+        """Wait for what the workflow returns. Raises `RunFailed`.
 
-        Raises `RunFailed`. A timeout or a cancellation leaves the run alone.
+        A timeout, or a cancellation of the caller, leaves the run alone.
         """
-        async with self._within(timeout):
-            finished = await self._finished()
+        async with self._tracked.within(timeout):
+            finished = await self._completed_here() or await self._finished()
         if finished.status != Status.COMPLETED:
             raise RunFailed(self.id, finished.error, finished.message)
         value: T = unpack(finished.value, self._returns)
         return value
 
+    async def _first_call_of(self, step: str) -> int:
+        for entry in await read_log(self._storage, await self._tracked.refresh()):
+            if isinstance(entry.record, Intent) and entry.record.name == step:
+                return entry.seq
+        raise NotFound(
+            f"The log of the run {self.id!r} has no call of {step!r}. If it inherited that, fork "
+            "its parent."
+        )
+
+    async def _completed_here(self) -> Finished | None:
+        """Return the run's end without reading it, if this process began and completed it."""
+        execution = self._execution
+        if execution is None:
+            return None
+        while True:
+            await asyncio.wait([execution], timeout=self._storage.poll)
+            if execution.done():
+                break
+            if (await self._tracked.refresh()).status in FINISHED:
+                return None
+        if execution.cancelled():
+            return None
+        finished = execution.result()
+        # A run that failed may have been retried since.
+        if finished is None or finished.status != Status.COMPLETED:
+            return None
+        return finished
+
     async def _finished(self) -> Finished:
-        # A run that this process started usually ends here too, and then nothing needs to be read.
-        if (execution := self._execution) is not None:
-            while (await asyncio.wait([execution], timeout=self._host.poll))[1]:
-                if (await self._refresh()).status in FINISHED:
-                    break
-            finished = (
-                execution.result() if execution.done() and not execution.cancelled() else None
-            )
-            # A failed run may have been retried since.
-            if finished is not None and finished.status == Status.COMPLETED:
-                return finished
-        wake_up = WakeUp()
-        with self._host.world.hints.listen(run_topic(self._run.uid), wake_up.notify):
-            while (run := await self._refresh()).status not in FINISHED:
-                await wake_up.wait(self._host.poll)
-        if finished := await last_of(self._host.world, run, Finished):
-            return finished
-        raise Corrupt(f"The run {self.id!r} is {run.status}, but its log has no end.")
+        with self._storage.watch(self._tracked.run) as changes:
+            while (await self._tracked.refresh()).status not in FINISHED:
+                await changes.wait()
+        run = self._tracked.run
+        finished = await last_of(self._storage, run, Finished)
+        if finished is None:
+            raise Corrupt(f"The run {self.id!r} is {run.status}, but its log has no end.")
+        return finished

@@ -1,1 +1,1 @@
-"""What is stored: values, events, their envelope, and the one writer of a run's log."""
+"""What is stored: the kinds of event, the codec of values, and the envelope around both."""

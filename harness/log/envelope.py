@@ -1,7 +1,7 @@
 """The wrapping of every stored payload: a version byte, a flags byte, and JSON.
 
-A reader refuses a flag that it does not know. Flag 1 is encryption, which `encryption` adds and
-removes. With flag 2, plain bytes stand in place of the JSON.
+A reader refuses a flag that it does not know. Flag 1 is encryption, which `runs.encryption` adds
+and removes. With flag 2, plain bytes stand in place of the JSON.
 """
 
 from typing import Any

@@ -14,6 +14,8 @@ from harness.log.codec import Packed
 
 @dataclass
 class Record:
+    """The base of every event and inbox message."""
+
     type: ClassVar[str]
     is_sparse: ClassVar[bool] = False
     """Fields at their defaults are not stored."""
@@ -29,6 +31,8 @@ class Record:
 
 @dataclass
 class Started(Record):
+    """The first message of every run, with what the run was created with."""
+
     type = "started"
     is_sparse = True
     seed: str
@@ -40,9 +44,7 @@ class Started(Record):
     arguments: Packed = None
     """A workflow's `[args, kwargs]`."""
     reply_to: list[Any] | None = None
-    """For a child workflow: its owner's id and creation time, and the token that the owner waits
-    on.
-    """
+    """For a child workflow, the stored `Address` at which its owner waits for the result."""
     depth: int = 0
     """How many owners are above it."""
     files_only: bool = False
@@ -51,7 +53,7 @@ class Started(Record):
 
 @dataclass
 class Claimed(Record):
-    """The first event under each lease."""
+    """The first event under each lease. It names the worker."""
 
     type = "claimed"
     worker: str
@@ -61,6 +63,8 @@ class Claimed(Record):
 
 @dataclass
 class Parked(Record):
+    """The worker released a run that waits: until a time, for these signals, or for others."""
+
     type = "parked"
     until: int | None
     signals: list[str]
@@ -68,19 +72,23 @@ class Parked(Record):
 
 @dataclass
 class HandedBack(Record):
-    """The worker shut down with work left."""
+    """The worker shut down and released the run with work left."""
 
     type = "handed_back"
 
 
 @dataclass
 class Blocked(Record):
+    """The run cannot go on, because its code does not fit its log or the log is unreadable."""
+
     type = "blocked"
     reason: str
 
 
 @dataclass
 class CancelRequested(Record):
+    """Someone asked to cancel the workflow, or turns of the session."""
+
     type = "cancel_requested"
     is_sparse = True
     turn: str | None = None
@@ -90,7 +98,7 @@ class CancelRequested(Record):
 
 @dataclass
 class ForkPoint(Record):
-    """Never stored. A reader puts it between a parent's events and its fork's."""
+    """Marks where a parent's events end and its fork's begin. It is never stored."""
 
     type = "fork_point"
 
@@ -131,7 +139,7 @@ class Traced(Record):
 
 @dataclass
 class Delivered(Record):
-    """These errands to other runs are done."""
+    """The outbox entries with these keys have reached their runs."""
 
     type = "delivered"
     keys: list[str]
@@ -139,7 +147,7 @@ class Delivered(Record):
 
 @dataclass
 class Note(Record):
-    """Accompanies a change of the run's record that no other event does."""
+    """Accompanies a change to the run's record that no other event explains."""
 
     type = "note"
     text: str
@@ -161,6 +169,8 @@ class Moved(Record):
 
 @dataclass
 class Intent(Record):
+    """An attempt at a call is about to start. It is stored before the call's body runs."""
+
     type = "intent"
     call: str
     kind: str
@@ -177,17 +187,23 @@ class Intent(Record):
 
 @dataclass
 class Outcome(Record):
+    """The base of the events that say how an attempt at a call ended."""
+
     call: str
 
 
 @dataclass
 class Result(Outcome):
+    """The call returned this value."""
+
     type = "result"
     value: Packed
 
 
 @dataclass
 class Failure(Outcome):
+    """The attempt raised an error, or the call was refused before it ran."""
+
     type = "failure"
     error: str
     message: str
@@ -198,6 +214,8 @@ class Failure(Outcome):
 
 @dataclass
 class Uncertain(Outcome):
+    """The call possibly ran: it started, and nobody knows whether it had its effect."""
+
     type = "possibly_ran"
     reason: str
 
@@ -223,6 +241,8 @@ class Verified(Record):
 
 @dataclass
 class Signal(Record):
+    """A value that was sent to a workflow under a name."""
+
     type = "signal"
     name: str
     value: Packed
@@ -244,18 +264,24 @@ class Checked(Record):
 
 @dataclass
 class TimerFired(Record):
+    """A workflow's sleep or timeout, which was set for `due`, has ended."""
+
     type = "timer"
     due: int
 
 
 @dataclass
 class Patched(Record):
+    """The workflow took the new branch of `patched(name)`."""
+
     type = "patched"
     name: str
 
 
 @dataclass
 class Finished(Record):
+    """The workflow has completed, failed or been cancelled."""
+
     type = "finished"
     status: str
     value: Packed = None
@@ -267,8 +293,34 @@ class Finished(Record):
 
 
 @dataclass
+class ContinuedAsNew(Record):
+    """The workflow starts again from the top, with these arguments.
+
+    It carries all that outlasts the old code, so a replay reads nothing ahead of it.
+    """
+
+    type = "continued_as_new"
+    generation: int
+    """How many times the run has been continued, this time included."""
+    seed: str
+    context: Packed
+    arguments: Packed
+    signals: list[list[Any]]
+    """The signals that no wait has taken, oldest first, each a name and a value."""
+    reply_to: list[Any] | None
+    depth: int
+    usage: dict[str, int]
+    """The tokens that the run's children have used so far."""
+    retries: int
+    """How often an operator has retried the run."""
+
+
+@dataclass
 class Retried(Record):
-    """The code goes on as if its log had ended at the seq `after`, and the call starts afresh."""
+    """An operator retried a failed workflow.
+
+    The code goes on as if its log had ended at the seq `after`, and the call starts afresh.
+    """
 
     type = "retried"
     call: str | None
@@ -280,6 +332,8 @@ class Retried(Record):
 
 @dataclass
 class Command(Record):
+    """A command that was sent to an entity."""
+
     type = "command"
     is_sparse = True
     key: str
@@ -290,6 +344,8 @@ class Command(Record):
 
 @dataclass
 class Decided(Record):
+    """What an entity made of one command: its domain events, or an error."""
+
     type = "decided"
     is_sparse = True
     key: str
@@ -305,6 +361,8 @@ class Decided(Record):
 
 @dataclass
 class Projected(Record):
+    """A projection has handled `count` of the run's events, up to the one at `seq`."""
+
     type = "projected"
     name: str
     count: int
@@ -313,6 +371,8 @@ class Projected(Record):
 
 @dataclass
 class ProjectionFailed(Record):
+    """A projection's handler raised an error, and is tried again at `retry_at`."""
+
     type = "projection_failed"
     name: str
     error: str
@@ -321,6 +381,8 @@ class ProjectionFailed(Record):
 
 @dataclass
 class Reproject(Record):
+    """Asks for a projection to be given all of the run's events again."""
+
     type = "reproject"
     name: str
 
@@ -330,6 +392,8 @@ class Reproject(Record):
 
 @dataclass
 class Scheduled(Record):
+    """Sets a schedule's cron expression and time zone."""
+
     type = "scheduled"
     cron: str
     timezone: str
@@ -337,6 +401,8 @@ class Scheduled(Record):
 
 @dataclass
 class Ticked(Record):
+    """A schedule has started the work of the tick at this time."""
+
     type = "ticked"
     tick: int
 
@@ -346,6 +412,8 @@ class Ticked(Record):
 
 @dataclass
 class Input(Record):
+    """A message to a session. Each one asks for a turn."""
+
     type = "input"
     is_sparse = True
     turn: str
@@ -380,7 +448,7 @@ class Applied(Record):
 
 @dataclass
 class Told(Record):
-    """Something that the model must know before its next call."""
+    """Something that the model must be told before its next call."""
 
     type = "told"
     text: str
@@ -405,6 +473,8 @@ class Corrected(Record):
 
 @dataclass
 class ApprovalRequested(Record):
+    """A tool call waits for a person's approval, or for the answer to a question."""
+
     type = "approval_requested"
     is_sparse = True
     call: str
@@ -422,6 +492,8 @@ class ApprovalRequested(Record):
 
 @dataclass
 class Answered(Record):
+    """A person answered a request, or the request expired."""
+
     type = "answered"
     id: str
     verdict: str
@@ -447,8 +519,9 @@ class Delegated(Record):
 
 @dataclass
 class CompactionStarted(Record):
-    """The result of the model call `call` will replace the first `cut` messages, given in `room`
-    characters.
+    """A summary is being made, by the model call `call`, of the first `cut` messages.
+
+    The model is shown those messages in `room` characters at most.
     """
 
     type = "compaction_started"
@@ -459,27 +532,29 @@ class CompactionStarted(Record):
 
 @dataclass
 class TurnStarted(Record):
+    """The session took a queued message and began its turn."""
+
     type = "turn_started"
     turn: str
 
 
 @dataclass
 class Prompted(Record):
-    """The turn is given to another harness's program."""
+    """The turn was given to another harness's program."""
 
     type = "prompted"
 
 
 @dataclass
 class Continued(Record):
-    """The program asks the model again, after what looked like its final reply."""
+    """Another harness's program asks the model again, after what looked like its final reply."""
 
     type = "continued"
 
 
 @dataclass
 class Mirrored(Record):
-    """What the program's own session has gained is stored, as the content with this hash."""
+    """What that program added to its own session is stored, as the content with this hash."""
 
     type = "mirrored"
     sha: str
@@ -490,6 +565,8 @@ class Mirrored(Record):
 
 @dataclass
 class TurnEnded(Record):
+    """A turn has completed, failed or been cancelled."""
+
     type = "turn_ended"
     is_sparse = True
     turn: str

@@ -1,1 +1,4 @@
-"""Claiming runs, keeping their leases, and driving each until it rests."""
+"""Claiming due runs, keeping their leases, and driving each until it parks.
+
+The worker knows nothing of the kinds of run. It is given a way to make a driver for each definition.
+"""

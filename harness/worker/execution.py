@@ -1,243 +1,273 @@
-"""Driving one claimed run: replay its log, then work until it has nothing in flight, and release
-it.
-"""
+"""Driving one claimed run: load its log, work until nothing is in flight, and release it."""
 
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import TypeAlias
 
-from harness.errors import Diverged, describe, summarise
-from harness.host import RUN_ID, logger
+from harness.durations import earliest
+from harness.engine.driver import Driver
+from harness.engine.held_run import HeldRun, WorkerSettings
+from harness.engine.journal import Journal
+from harness.engine.writer import LogWriter
+from harness.errors import RUN_ID, Diverged, describe, logger, summarise
 from harness.log.encoding import decode
 from harness.log.envelope import WrongKey
 from harness.log.events import Blocked, Finished, HandedBack, Note, Parked, Record
-from harness.log.reader import last_of
-from harness.log.tenure import Tenure
-from harness.log.writer import LogWriter
-from harness.replay.journal import Journal
-from harness.replay.program import Definition, Program, earliest
-from harness.status import FINISHED, Status
-from world import MAX_BATCH, Corrupt, LeaseLost, NotFound, WorldError, inbox_topic
+from harness.runs.lifecycle import FINISHED, Status
+from harness.runs.reading import last_of, started_of
+from harness.runs.storage import Storage
+from world import (
+    MAX_BATCH,
+    Claim,
+    Corrupt,
+    Lease,
+    LeaseLost,
+    NotFound,
+    Run,
+    WorldError,
+    inbox_topic,
+)
+
+DriverFactory: TypeAlias = Callable[[Journal], Driver]
 
 LINGER_MS = 100
-"""A wait that ends sooner than this is sat out, as that costs less than a release, a claim and a
-replay.
-"""
-
+"""A run stays held through a wait shorter than this, which costs less than another claim."""
 BLOCKED_RETRY_MS = (1_000, 300_000)
 """The least and the most time before a blocked run is tried again."""
-
 UNWIND_SECONDS = 1.0
 """How long a cancelled body gets to unwind before it is left to itself."""
 
 
 class Execution:
+    """The work on one run under one lease. It connects the run's driver, journal and inbox."""
+
     def __init__(
-        self, tenure: Tenure, definition: Definition, first_message: Record | None = None
+        self, held: HeldRun, make_driver: DriverFactory, first_message: Record | None = None
     ) -> None:
-        """`first_message` spares a read of the inbox, when this process has just created the run."""
-        self.tenure = tenure
+        """`first_message` spares a read of the inbox when this process has just created the run."""
+        self.held = held
         self.due: int | None = None
         """By when storage will count the released run as due."""
         self.finished: Finished | None = None
         """Set once the end of the run is stored."""
-        self._host = tenure.host
-        self._definition = definition
+        self._storage = held.storage
+        self._make_driver = make_driver
         self._first_message = first_message
-        self._log = LogWriter(tenure)
-        self._journal = Journal(tenure, self._log)
+        self._journal = Journal(held)
+        self._log = self._journal.log
 
     def stop(self) -> None:
-        """Start no more calls.
-
-        Those in flight end and are stored, and then the run is handed back.
-        """
-        self.tenure.is_stopping = True
-        self.tenure.wake_up.notify()
+        """Start no more calls. Those in flight end and are stored, and the run is handed back."""
+        self.held.is_stopping = True
+        self.held.wake_up.notify()
 
     async def run(self) -> None:
-        """Whatever goes wrong with this run stays with it: nothing but cancellation is raised."""
-        run = self.tenure.run
+        """Work on the run. Whatever goes wrong stays with it: only cancellation is raised."""
+        run = self.held.run
         RUN_ID.set(run.id)
         if run.status == Status.RUNNING:
-            self._host.measure("takeover", 1, run.definition)
+            self.held.measure("takeover", 1)
         try:
-            with self._host.world.hints.listen(inbox_topic(run.uid), self.tenure.notice_mail):
-                await (self._absorb_mail() if run.status in FINISHED else self._execute())
+            with self._storage.world.hints.listen(inbox_topic(run.uid), self.held.notice_message):
+                if run.status in FINISHED:
+                    # A finished run runs no code. What it is still sent is kept in its log.
+                    await self._receive()
+                    await self._log.release(run.status, None)
+                else:
+                    await self._execute()
         except (LeaseLost, NotFound):
             logger.info("The run %r was taken over or deleted; this worker leaves it.", run.id)
         except Exception as error:
             logger.error("Cannot work on the run %r. %s", run.id, summarise(error))
-            # Another worker may have the key.
-            retry_at = self._retry_at(
-                self._host.now() if isinstance(error, WrongKey) else run.updated_at
-            )
+            failing_since = run.updated_at
+            if isinstance(error, WrongKey):
+                # Another worker may have the key, so the run is soon due again.
+                failing_since = self._storage.now()
             with suppress(WorldError):
-                await LogWriter(self.tenure).release(run.status, retry_at, run.inbox_length)
+                retry_at = self._retry_at(failing_since)
+                await LogWriter(self.held).release(run.status, retry_at, run.inbox_length)
 
     async def _execute(self) -> None:
-        program = self._definition.program(self._journal)
-        self._journal.deliver = program.apply
+        driver = self._make_driver(self._journal)
+        self._journal.on_record = driver.apply
         try:
-            await self._replay(program)
-            await self._drive(program)
+            await self._load(driver)
+            await self._drive(driver)
         except WrongKey:
             # What this worker wrote would be unreadable to those that have the right key.
             raise
         except (Diverged, Corrupt) as error:
-            await self._block(program, describe(error))
+            await self._block(driver, describe(error))
         except WorldError:
             raise
         except Exception as error:
-            logger.debug(
-                "The run %r is blocked by an unexpected error.", self.tenure.run.id, exc_info=True
-            )
-            await self._block(program, summarise(error))
+            message = "The run %r is blocked by an unexpected error."
+            logger.debug(message, self.held.run.id, exc_info=True)
+            await self._block(driver, summarise(error))
         finally:
             bodies = self._journal.abort()
-            if self._journal.spans:
-                self._journal.spans.end()
-            await program.close()
+            await driver.close()
             if bodies:
                 await asyncio.wait(bodies, timeout=UNWIND_SECONDS)
 
-    async def _replay(self, program: Program) -> None:
-        if self._first_message is not None:
-            self.tenure.received, self.tenure.has_mail = 1, False
-            self._journal.record(self._first_message, position=1)
-        else:
-            await program.load()
+    async def _load(self, driver: Driver) -> None:
+        if self._first_message is None:
+            await driver.load()
+            return
+        self.held.received = 1
+        self.held.has_messages = False
+        self._journal.record(self._first_message, position=1)
 
-    async def _drive(self, program: Program) -> None:
-        journal, tenure = self._journal, self.tenure
+    async def _drive(self, driver: Driver) -> None:
+        journal, held = self._journal, self.held
         while True:
-            tenure.check()
-            journal.collect()
-            if self._host.crash_point:
-                await journal.pass_results()
-            if program.reads_mail_first and tenure.has_mail:
-                await self._receive()
-            await self._advance(program)
-            # A timer is checked against the inbox first: a signal that was sent in time beats its
-            # timeout.
-            if tenure.has_mail or ((due := program.due()) is not None and due <= self._host.now()):
-                now = self._host.now()
-                await self._receive(partial(self._fire_timers, program, now))
-                self._fire_timers(program, now, now)
-                await self._advance(program)
-            start = None
-            if not self.tenure.is_stopping:
+            await self._catch_up(driver)
+            if not held.is_stopping:
                 journal.begin()
-            is_busy = journal.is_busy or program.is_busy
-            if not (self.tenure.is_stopping and is_busy):
-                start = journal.next_start()
-            due = earliest(program.due(), start)
-            if not is_busy and (
-                self.tenure.is_stopping or due is None or due > self._host.now() + LINGER_MS
-            ):
-                return await self._rest(
-                    program, due, has_work=start is not None and start <= self._host.now()
-                )
+            is_busy = journal.is_busy or driver.is_busy
+            next_start = None
+            if not (held.is_stopping and is_busy):
+                next_start = journal.next_start()
+            due = earliest(driver.due(), next_start)
+            if not is_busy and (held.is_stopping or not self._is_within(due, LINGER_MS)):
+                await self._park(driver, due, has_work=self._is_within(next_start, 0))
+                return
+
             await self._log.commit()
-            program.committed()
+            driver.committed()
             journal.launch()
-            if is_busy and not (journal.is_busy or program.is_busy):
-                # What was about to start lost its place during the commit, so nothing would ring
-                # the wake_up.
+            if is_busy and not (journal.is_busy or driver.is_busy):
+                # What was about to start lost its slot during the commit, so nothing would wake us.
                 continue
-            # The clock may be one that jumps, so a long wait is looked at again each poll.
-            await tenure.wake_up.wait(
-                None if due is None else min((due - self._host.now()) / 1000, self._host.poll)
-            )
+            timeout = None
+            if due is not None:
+                # The clock may be one that jumps, so a long wait is looked at again in each poll.
+                timeout = min((due - self._storage.now()) / 1000, self._storage.poll)
+            await held.wake_up.wait(timeout)
 
-    async def _advance(self, program: Program) -> None:
-        await program.advance()
+    async def _catch_up(self, driver: Driver) -> None:
+        """Hand the driver all that has happened: outcomes, messages and timers."""
+        held = self.held
+        held.check()
+        self._journal.collect()
+        if held.settings.crash_point:
+            await self._journal.report_results()
+        if driver.reads_inbox_first and held.has_messages:
+            await self._receive()
+        await self._advance(driver)
+        # The inbox is read before a timer fires: a signal that was sent in time beats its timeout.
+        if held.has_messages or self._is_within(driver.due(), 0):
+            now = self._storage.now()
+            await self._receive(partial(_fire_timers, driver, now))
+            _fire_timers(driver, now, now)
+            await self._advance(driver)
+
+    async def _advance(self, driver: Driver) -> None:
+        await driver.advance()
         while self._journal.settle():
-            await program.advance()
+            await driver.advance()
 
-    @staticmethod
-    def _fire_timers(program: Program, now: int, until: int) -> None:
-        while program.fire(min(now, until)):
-            pass
+    def _is_within(self, time: int | None, milliseconds: int) -> bool:
+        return time is not None and time <= self._storage.now() + milliseconds
 
-    async def _receive(self, catch_up: Callable[[int], None] = lambda sent_at: None) -> None:
-        """Move the inbox into the log.
-
-        `catch_up` first records what was due before each message was sent.
-        """
-        self.tenure.has_mail = False
-        for position, record in await self._mail():
-            self._host.measure(
-                "queue", max(0, self._host.now() - record.at) / 1000, self.tenure.run.definition
-            )
-            catch_up(record.at - 1)
-            self.tenure.received = position
+    async def _receive(self, fire_until: Callable[[int], None] = lambda time: None) -> None:
+        """Move the inbox into the log. Timers that were due before a message go ahead of it."""
+        self.held.has_messages = False
+        for position, record in await self._read_inbox():
+            self.held.measure("queue", max(0, self._storage.now() - record.at) / 1000)
+            fire_until(record.at - 1)
+            self.held.received = position
             self._journal.record(record, position=position)
 
-    async def _mail(self) -> list[tuple[int, Record]]:
-        mail: list[tuple[int, Record]] = []
+    async def _read_inbox(self) -> list[tuple[int, Record]]:
+        held = self.held
+        messages: list[tuple[int, Record]] = []
         while True:
-            read = partial(
-                self._host.world.queue.inbox, self.tenure.run.uid, self.tenure.received + len(mail)
-            )
-            page = await self.tenure.request(read)
+            after = held.received + len(messages)
+            page = await held.request(partial(self._storage.world.queue.inbox, held.run.uid, after))
             for message in page:
                 if message.payload is None:
                     raise LeaseLost("Another worker has acknowledged a message.")
-                mail.append((message.position, decode(message.payload)))
+                messages.append((message.position, decode(message.payload)))
             if len(page) < MAX_BATCH:
-                return mail
+                return messages
 
-    async def _rest(self, program: Program, due: int | None, has_work: bool) -> None:
-        await program.before_rest()
-        rest = program.rest()
-        status = Status.PENDING if has_work else rest.status
-        changed = status != self._log.status
+    async def _park(self, driver: Driver, due: int | None, has_work: bool) -> None:
+        """Release the run. `has_work` means that the worker stops with calls ready to start."""
+        await driver.before_release()
+        parking, log = driver.parking(), self._log
+        status = parking.status
         if has_work:
-            if changed or self._log.is_dirty:
-                self._log.add(HandedBack())
-        elif (status == Status.WAITING) if self._log.is_dirty else changed:
-            self._log.add(Note(status) if rest.finished else Parked(due, rest.signals))
-        due = earliest(due, program.chore_due())
-        self.due = await self._log.release(status, due)
-        self.finished = rest.finished
-        program.released()
+            status = Status.PENDING
+            if log.is_dirty or status != log.status:
+                log.add(HandedBack())
+        elif log.is_dirty:
+            if status == Status.WAITING:
+                log.add(Parked(due, parking.signals))
+        elif status != log.status and parking.finished:
+            log.add(Note(status))
+        elif status != log.status:
+            log.add(Parked(due, parking.signals))
+        self.due = await log.release(status, earliest(due, driver.clean_up_due()))
+        self.finished = parking.finished
+        driver.released()
 
-    async def _absorb_mail(self) -> None:
-        """A finished run runs no code. What it is still sent is kept in its log."""
-        await self._receive()
-        await self._log.release(self.tenure.run.status, None)
-
-    async def _block(self, program: Program, reason: str) -> None:
-        run = self.tenure.run
-        await self._journal.land_all()
-        mail: list[tuple[int, Record]] = []
-        earlier = None
+    async def _block(self, driver: Driver, reason: str) -> None:
+        run = self.held.run
+        await self._journal.finish_running()
+        messages: list[Record] = []
         with suppress(Corrupt):
-            mail = await self._mail()
-        if await program.abandon([record for _, record in mail]) and (
-            finished := program.rest().finished
-        ):
+            messages = [record for _, record in await self._read_inbox()]
+        finished = await driver.end_while_blocked(messages)
+        if finished is not None:
             await self._receive()
             self._log.add(finished)
-            await self._rest(program, None, has_work=False)
+            await self._park(driver, None, has_work=False)
             return
+
+        blocked = None
         if run.status == Status.BLOCKED and not self._log.is_dirty:
             with suppress(Corrupt):
-                earlier = await last_of(self._host.world, run, Blocked)
-        if earlier is None or earlier.reason != reason:
+                blocked = await last_of(self._storage, run, Blocked)
+        if blocked is None or blocked.reason != reason:
             logger.warning("The run %r is blocked. %s", run.id, reason)
-            self._host.measure("blocked", 1, run.definition)
-            self._log.add(earlier := Blocked(reason))
-        # Its messages stay in the inbox. They count as seen, or they would make the run due again
-        # at once.
-        seen = max(run.inbox_length, self.tenure.received + len(mail))
-        self.due = await self._log.release(Status.BLOCKED, self._retry_at(earlier.at), seen)
+            self.held.measure("blocked", 1)
+            blocked = Blocked(reason)
+            self._log.add(blocked)
+        # The messages stay in the inbox. They count as seen, or the run would be due again at once.
+        seen = max(run.inbox_length, self.held.received + len(messages))
+        self.due = await self._log.release(Status.BLOCKED, self._retry_at(blocked.at), seen)
 
-    def _retry_at(self, blocked_since: int) -> int:
-        """Waiting as long again as it has been blocked doubles the wait each time, with nothing to
-        count.
-        """
-        now, (least, most) = self._host.now(), BLOCKED_RETRY_MS
-        return now + min(max(now - blocked_since, least), most)
+    def _retry_at(self, failing_since: int) -> int:
+        """Return when to try again. Waiting as long as it has failed doubles the wait each time."""
+        now = self._storage.now()
+        least, most = BLOCKED_RETRY_MS
+        return now + min(max(now - failing_since, least), most)
+
+
+def _fire_timers(driver: Driver, now: int, until: int) -> None:
+    while driver.fire(min(now, until)):
+        pass
+
+
+async def why_it_would_block(storage: Storage, run: Run, make_driver: DriverFactory) -> str | None:
+    """Load a run with no lease, no write and no effect. Return why it would block, if it would."""
+    never_granted = Claim(run, Lease(run.uid, 0))
+    journal = Journal(HeldRun(storage, WorkerSettings("check", 0), never_granted, 0))
+    driver = make_driver(journal)
+    journal.on_record = driver.apply
+    try:
+        await driver.load()
+        if not run.acknowledged:
+            journal.apply(await started_of(storage, run))
+    except (Diverged, Corrupt) as error:
+        return describe(error)
+    except WorldError:
+        raise
+    except Exception as error:
+        return summarise(error)
+    finally:
+        await driver.close()
+    return None

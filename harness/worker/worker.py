@@ -1,150 +1,131 @@
-"""A worker's duties: claim due runs while it has slots, renew their leases, and hand them back when
-it stops.
-"""
+"""A worker's duties: claim due runs while it has slots, renew their leases, and hand them back."""
 
 import asyncio
 import bisect
 from collections import Counter, deque
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from harness.client.listing import all_runs
-from harness.errors import summarise
-from harness.host import Host, logger
+from harness.engine.driver import Definition
+from harness.engine.held_run import HeldRun, WorkerSettings
+from harness.engine.projections import ProjectionSlots
+from harness.errors import logger, summarise
 from harness.log.events import Finished, Record, Started
-from harness.log.holding import wake
-from harness.log.patience import FOREVER, patiently
-from harness.log.tenure import Tenure
-from harness.projection.feeding import Feeders
-from harness.replay.program import Definition
-from harness.status import Status
-from harness.worker.execution import Execution
-from world import (
-    DUE,
-    Claim,
-    Created,
-    NewRun,
-    NotFound,
-    Release,
-    RunQuery,
-    Unavailable,
-    WakeUp,
-    WorldError,
-)
+from harness.runs.leasing import wake
+from harness.runs.lifecycle import Status
+from harness.runs.storage import Storage
+from harness.worker.execution import DriverFactory, Execution
+from world import DUE, Claim, Created, NotFound, Release, RunQuery, Unavailable, WakeUp, WorldError
 
 T = TypeVar("T")
+ExecutionTask: TypeAlias = asyncio.Task[Finished | None]
+"""The work on one run under one lease. It returns the run's end, if the run ends there."""
 
 CLAIM_BATCH = 100
 MAX_ALARMS = 1000
-"""The nearest wake-ups of runs that this worker parked are kept, to be on time for them.
-
-Polling finds the rest.
-"""
-
+"""How many wake-ups of its parked runs a worker keeps, to be on time. Polling finds the rest."""
 HAND_BACK_SECONDS = 2.0
 
 
+class Served(NamedTuple):
+    """A definition whose runs a worker executes, and the way to make a driver for one of them."""
+
+    definition: Definition
+    make_driver: DriverFactory
+
+
 class Worker:
-    def __init__(self, host: Host, definitions: Mapping[str, Definition], concurrency: int) -> None:
-        self._host = host
-        self._queue = host.world.queue
-        self._definitions = definitions
+    """Executes the runs of some definitions, at most `concurrency` at once, until it is stopped."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        settings: WorkerSettings,
+        served: Mapping[str, Served],
+        concurrency: int,
+        projection_slots: ProjectionSlots,
+    ) -> None:
+        self._storage = storage.for_worker
+        self._queue = storage.world.queue
+        self._settings = settings
+        self._served = served
         self._concurrency = concurrency
+        self._projection_slots = projection_slots
         self._context = copy_context()
-        self._executions: dict[Execution, asyncio.Task[Finished | None]] = {}
+        self._executions: dict[Execution, ExecutionTask] = {}
         self._creations: set[asyncio.Task[Any]] = set()
         self._load: Counter[str] = Counter()
-        """Slots that are taken or reserved, by definition."""
-        capped = [
-            name
-            for name, definition in definitions.items()
-            if definition.concurrency is not None or definition.has_own_slots
-        ]
-        groups = [
-            *([name] for name in capped),
-            [name for name in definitions if name not in capped],
-        ]
-        self._groups = deque(filter(None, groups))
-        """The definitions that are claimed together. They take turns at being first."""
-        self._watchers: list[asyncio.Future[None]] = []
-        self._feeders = host.shared(Feeders)
+        """The slots that are taken or reserved, by definition."""
+        self._groups = deque(_claim_groups(served))
+        """The definitions that are claimed together. The groups take turns at being first."""
+        self._idle_waiters: list[asyncio.Future[None]] = []
         self._alarms: list[int] = []
-        self._bell = WakeUp()
+        self._wake_up = WakeUp()
         self._wants_slot = False
-        self._stopping = False
-        self._trouble: str | None = None
-        world = host.world
+        self._last_error: str | None = None
+        self.is_stopped = False
+
+        world = storage.world
         logger.info("The worker uses %s (namespace %s).", world.location, world.namespace)
         self._claimer = self._spawn(self._keep_claiming())
-        self._duties = [self._spawn(self._keep_renewing()), self._spawn(self._wake_blocked())]
+        self._renewer = self._spawn(self._keep_renewing())
+        self._unblocker = self._spawn(self._wake_blocked())
 
     def can_take(self, definition: str) -> bool:
-        return (
-            definition in self._definitions
-            and not self._stopping
-            and self._room_for(definition) > 0
-        )
+        return definition in self._served and not self.is_stopped and self._room_for(definition) > 0
 
     async def create(
-        self, new: NewRun, started: Started
-    ) -> tuple[Created, asyncio.Task[Finished | None] | None]:
-        """Create a run that is leased to this worker, which saves a claim.
+        self, definition: str, create_run: Callable[..., Awaitable[Created]], started: Started
+    ) -> tuple[Created, ExecutionTask | None]:
+        """Create a run that is already leased to this worker, which saves a claim, and start it."""
 
-        The task gives its end, if it ends here.
-        """
-        # In a task of the worker's, so that a caller who gives up does not leave the run leased to
-        # nobody.
-        self._load[new.definition] += 1
-        task = self._spawn(self._create(new, started))
+        async def create_and_start() -> tuple[Created, ExecutionTask | None]:
+            asked_at = asyncio.get_running_loop().time()
+            created = await create_run(lease_ms=self._settings.lease_ms)
+            if created.lease is None:
+                return created, None
+            return created, self._start(Claim(created.run, created.lease), asked_at, started)
+
+        # The task is the worker's, so that a caller who gives up leaves no run leased to nobody.
+        self._load[definition] += 1
+        task = self._spawn(create_and_start())
         self._creations.add(task)
-        task.add_done_callback(partial(self._created, new.definition))
+        task.add_done_callback(partial(self._after_creation, definition))
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
-            if task.cancelled() and not getattr(asyncio.current_task(), "cancelling", int)():
+            caller = asyncio.current_task()
+            if task.cancelled() and not (caller and caller.cancelling()):
                 raise Unavailable(
                     "The Runtime stopped before the run was acknowledged. Start it again."
                 ) from None
             raise
 
-    async def _create(
-        self, new: NewRun, started: Started
-    ) -> tuple[Created, asyncio.Task[Finished | None] | None]:
-        asked_at = asyncio.get_running_loop().time()
-        created = await patiently(partial(self._host.world.runs.create, new))
-        if created.lease is None:
-            return created, None
-        return created, self._adopt(Claim(created.run, created.lease), asked_at, started)
-
-    def _created(self, definition: str, task: asyncio.Task[Any]) -> None:
+    def _after_creation(self, definition: str, task: asyncio.Task[Any]) -> None:
         self._load[definition] -= 1
         self._creations.remove(task)
-        if self._wants_slot or self._watchers:
-            self._bell.notify()
+        if self._wants_slot or self._idle_waiters:
+            self._wake_up.notify()
 
     async def until_idle(self) -> None:
         """Return once nothing is being executed and a claim has found nothing due."""
-        await asyncio.wait([self._duties[-1]])
-        self._watchers.append(watcher := asyncio.get_running_loop().create_future())
-        self._bell.notify()
-        await watcher
-
-    @property
-    def is_stopped(self) -> bool:
-        return self._stopping
+        await asyncio.wait([self._unblocker])
+        waiter = asyncio.get_running_loop().create_future()
+        self._idle_waiters.append(waiter)
+        self._wake_up.notify()
+        await waiter
 
     async def stop(self, grace: float) -> None:
-        """Take no more runs, let calls in flight end for up to `grace` seconds, and hand every
-        lease back.
+        """Take no more runs, give calls in flight `grace` seconds to end, and hand leases back.
 
-        Cancelling this cuts the grace short. A call that is cut off is settled by the next holder,
-        as after a crash.
+        Cancelling this cuts the grace short. The next holder treats a call that was cut off as it
+        would after a crash.
         """
-        self._stopping = True
-        self._bell.notify()
+        self.is_stopped = True
+        self._wake_up.notify()
         for execution in self._executions:
             execution.stop()
         try:
@@ -157,13 +138,9 @@ class Worker:
             await self._abort()
 
     async def _abort(self) -> None:
-        leases = [execution.tenure.lease for execution in self._executions]
-        tasks: list[asyncio.Task[Any]] = [
-            self._claimer,
-            *self._duties,
-            *self._creations,
-            *self._executions.values(),
-        ]
+        leases = [execution.held.lease for execution in self._executions]
+        tasks: list[asyncio.Task[Any]] = [self._claimer, self._renewer, self._unblocker]
+        tasks += [*self._creations, *self._executions.values()]
         for task in tasks:
             task.cancel()
         with suppress(TimeoutError):
@@ -174,24 +151,14 @@ class Worker:
         await asyncio.wait(tasks)
         self._executions.clear()
 
-    @contextmanager
-    def _reserving(self, definition: str, slots: int) -> Iterator[None]:
-        """Keep slots for runs that a request in flight may lease."""
-        self._load[definition] += slots
-        try:
-            yield
-        finally:
-            self._load[definition] -= slots
+    # Executing
 
-    def _adopt(
+    def _start(
         self, claim: Claim, asked_at: float, first_message: Record | None = None
-    ) -> asyncio.Task[Finished | None]:
-        execution = Execution(
-            Tenure(self._host, claim, asked_at),
-            self._definitions[claim.run.definition],
-            first_message,
-        )
-        if self._stopping:
+    ) -> ExecutionTask:
+        held = HeldRun(self._storage, self._settings, claim, asked_at)
+        execution = Execution(held, self._served[claim.run.definition].make_driver, first_message)
+        if self.is_stopped:
             execution.stop()
         self._load[claim.run.definition] += 1
         task = self._executions[execution] = self._spawn(self._execute(execution))
@@ -202,122 +169,133 @@ class Worker:
             await execution.run()
         finally:
             del self._executions[execution]
-            self._load[execution.tenure.run.definition] -= 1
+            self._load[execution.held.run.definition] -= 1
         if execution.due is not None:
             bisect.insort(self._alarms, execution.due)
             del self._alarms[MAX_ALARMS:]
-        # Mail that came during the release made the run due, after its hint had found it held.
-        if (
-            self._wants_slot
-            or self._watchers
-            or execution.tenure.has_mail
-            or self._alarms[:1] == [execution.due]
-        ):
-            self._bell.notify()
+        is_next_alarm = self._alarms[:1] == [execution.due]
+        # A message that came during the release made the run due after its hint found it held.
+        if self._wants_slot or self._idle_waiters or execution.held.has_messages or is_next_alarm:
+            self._wake_up.notify()
         return execution.finished
 
+    # Claiming
+
     async def _keep_claiming(self) -> None:
-        with self._host.world.hints.listen(DUE, self._bell.notify):
-            while not self._stopping:
-                del self._alarms[: bisect.bisect(self._alarms, self._host.now())]
-                with self._reporting():
+        with self._storage.world.hints.listen(DUE, self._wake_up.notify):
+            while not self.is_stopped:
+                del self._alarms[: bisect.bisect(self._alarms, self._storage.now())]
+                with self._surviving_errors():
                     if await self._claim():
                         continue
-                wait = self._host.poll
+                wait = self._storage.poll
                 if self._alarms:
-                    wait = min(wait, (self._alarms[0] - self._host.now()) / 1000)
-                await self._bell.wait(wait)
+                    wait = min(wait, (self._alarms[0] - self._storage.now()) / 1000)
+                await self._wake_up.wait(wait)
 
     async def _claim(self) -> bool:
-        """Fill the free slots, and say whether more runs may be due."""
-        # After a pause or an outage our own runs look abandoned. Claiming one would throw its calls
-        # away.
-        if any(not each.tenure.lost and each.tenure.is_doubtful() for each in self._executions):
+        """Fill the free slots, and return whether more runs may be due."""
+        # After a pause our own runs look abandoned. Claiming one would throw its calls away.
+        if any(not each.held.is_lost and each.held.is_doubtful() for each in self._executions):
             await self._renew()
-        is_working = (
-            self._executions
-            or self._creations
-            or self._feeders.deferred_until + 50 > self._host.now()
-        )
-        watchers = [] if is_working else list(self._watchers)
+        has_deferred_work = self._projection_slots.deferred_until + 50 > self._storage.now()
+        is_idle = not (self._executions or self._creations or has_deferred_work)
+        waiters = list(self._idle_waiters)
         self._wants_slot = has_more = False
         self._groups.rotate()
         for group in self._groups:
-            if (wanted := min(self._room_for(group[0]), CLAIM_BATCH)) <= 0:
+            wanted = min(self._room_for(group[0]), CLAIM_BATCH)
+            if wanted <= 0:
                 self._wants_slot = True
                 continue
-            asked_at = asyncio.get_running_loop().time()
-            with self._reserving(group[0], wanted):
-                claims = await self._queue.claim(group, wanted, self._host.lease_ms)
-                for claim in claims:
-                    self._adopt(claim, asked_at)
-            has_more |= len(claims) == wanted
-            watchers = [] if claims else watchers
-        for watcher in [] if self._executions or self._creations else watchers:
-            self._watchers.remove(watcher)
-            if not watcher.done():
-                watcher.set_result(None)
+            count = await self._claim_from(group, wanted)
+            has_more |= count == wanted
+            is_idle &= count == 0
+        if is_idle and not (self._executions or self._creations):
+            for waiter in waiters:
+                self._idle_waiters.remove(waiter)
+                if not waiter.done():
+                    waiter.set_result(None)
         return has_more
+
+    async def _claim_from(self, group: list[str], wanted: int) -> int:
+        asked_at = asyncio.get_running_loop().time()
+        # The slots are reserved for the runs that the request in flight may lease.
+        self._load[group[0]] += wanted
+        try:
+            claims = await self._queue.claim(group, wanted, self._settings.lease_ms)
+        finally:
+            self._load[group[0]] -= wanted
+        for claim in claims:
+            self._start(claim, asked_at)
+        return len(claims)
+
+    def _room_for(self, name: str) -> int:
+        definition = self._served[name].definition
+        load = self._load
+        if self._projection_slots.feeding:
+            load = load - Counter(self._projection_slots.feeding.values())
+        if definition.has_own_slots:
+            return self._concurrency - load[name]
+        shared = [each for each in load if not self._served[each].definition.has_own_slots]
+        free = self._concurrency - sum(load[each] for each in shared)
+        if definition.concurrency is None:
+            return free
+        return min(free, definition.concurrency - self._load[name])
+
+    # Other duties
 
     async def _keep_renewing(self) -> None:
         while True:
-            await asyncio.sleep(min(self._host.lease / 4, self._host.poll))
+            await asyncio.sleep(min(self._settings.lease / 4, self._storage.poll))
             if self._executions:
-                with self._reporting():
+                with self._surviving_errors():
                     await self._renew()
 
     async def _renew(self) -> None:
-        tenures = [execution.tenure for execution in self._executions]
+        runs = [execution.held for execution in self._executions]
         asked_at = asyncio.get_running_loop().time()
-        lengths = await self._queue.renew([tenure.lease for tenure in tenures], self._host.lease_ms)
-        for tenure, length in zip(tenures, lengths, strict=True):
-            tenure.renewed(length, asked_at)
+        lengths = await self._queue.renew([held.lease for held in runs], self._settings.lease_ms)
+        for held, length in zip(runs, lengths, strict=True):
+            held.renewed(length, asked_at)
 
     async def _wake_blocked(self) -> None:
-        """A worker that starts may bring the code that a blocked run needs."""
-        with self._reporting():
-            async for run in all_runs(
-                self._host.world, RunQuery(list(self._definitions), [Status.BLOCKED]), FOREVER
-            ):
-                with suppress(NotFound), self._reporting():
-                    await wake(self._host.world, run.id)
+        """Make the blocked runs due. A worker that starts may bring the code that they need."""
+        with self._surviving_errors():
+            async for run in self._storage.all_runs(RunQuery(list(self._served), [Status.BLOCKED])):
+                with self._surviving_errors(), suppress(NotFound):
+                    await wake(self._storage, run.id)
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
-        """A duty outlives any error.
-
-        An outage is reported when it starts and when it ends, not at each poll.
-        """
+    def _surviving_errors(self) -> Iterator[None]:
+        """Let a duty outlive any error. An outage is logged when it starts and when it ends."""
         try:
             yield
         except Exception as error:
-            if (trouble := summarise(error)) != self._trouble:
-                self._trouble = trouble
-                logger.warning(
-                    "The worker will try again: %s",
-                    trouble,
-                    exc_info=not isinstance(error, WorldError),
-                )
+            summary = summarise(error)
+            if summary != self._last_error:
+                self._last_error = summary
+                is_unexpected = not isinstance(error, WorldError)
+                logger.warning("The worker will try again: %s", summary, exc_info=is_unexpected)
         else:
-            if self._trouble is not None:
-                self._trouble = None
+            if self._last_error is not None:
+                self._last_error = None
                 logger.info("The worker reaches its World again.")
 
-    def _room_for(self, name: str) -> int:
-        definition, feeding = self._definitions[name], self._feeders.runs.values()
-        load = self._load - Counter(feeding) if feeding else self._load
-        if definition.has_own_slots:
-            return self._concurrency - load[name]
-        free = self._concurrency - sum(
-            count for each, count in load.items() if not self._definitions[each].has_own_slots
-        )
-        return (
-            free
-            if definition.concurrency is None
-            else min(free, definition.concurrency - self._load[name])
-        )
-
     def _spawn(self, duty: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        # Not the caller's context: a run must behave the same whichever process or request started
-        # it.
+        # A run must behave the same whoever started it, so it does not get the caller's context.
         return asyncio.create_task(duty, context=self._context.copy())
+
+
+def _claim_groups(served: Mapping[str, Served]) -> list[list[str]]:
+    """Return a group for each definition with a limit of its own, and one for all the others."""
+    groups = []
+    unlimited = []
+    for name, (definition, _) in served.items():
+        if definition.concurrency is not None or definition.has_own_slots:
+            groups.append([name])
+        else:
+            unlimited.append(name)
+    if unlimited:
+        groups.append(unlimited)
+    return groups

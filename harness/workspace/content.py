@@ -1,20 +1,21 @@
-"""Where files' content is kept: a chunk each in the stream of the run that first had it, or a file
-each on a drive.
+"""Where the content of files is kept.
+
+It is a chunk in a stream of the run that first had it, or a file on a shared drive.
 """
 
 import asyncio
 import hashlib
 import os
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness.log.encryption import lock_outside, unlock_outside
+from harness.engine.held_run import HeldRun
 from harness.log.envelope import ENCRYPTED, WrongKey, key_name, seal_bytes, unseal_bytes
-from harness.log.lineage import ancestors
-from harness.log.patience import CLIENT_PATIENCE, patiently
-from harness.log.tenure import Tenure
+from harness.runs.encryption import lock_outside, unlock_outside
+from harness.runs.reading import ancestors
+from harness.runs.storage import Storage
 from harness.workspace.manifest import FOLDER, Entry, Manifest, Place
 from harness.workspace.protocol import File
 from world import Corrupt, Run, World
@@ -25,65 +26,70 @@ _BATCH = 200
 
 
 def entry_of(file: File) -> Entry:
-    return (
-        FOLDER
-        if file.kind == "folder"
-        else Entry(file.kind, hashlib.sha256(file.data).hexdigest(), len(file.data))
-    )
+    if file.kind == "folder":
+        return FOLDER
+    return Entry(file.kind, hashlib.sha256(file.data).hexdigest(), len(file.data))
 
 
 class ContentReader:
-    def __init__(
-        self, world: World, run: Run, places: Mapping[str, Place], patience: float = CLIENT_PATIENCE
-    ) -> None:
-        self._world, self._run, self._places, self._patience = world, run, places, patience
-        self._uids: list[str] | None = None
+    """Fetches the content of a session's files, and checks it against its hash."""
+
+    def __init__(self, storage: Storage, run: Run, places: Mapping[str, Place]) -> None:
+        self._storage = storage
+        self._run = run
+        self._places = places
+        self._uids: list[str] = []
+        """The uid of each generation, from the root of the run's ancestry to the run itself."""
 
     async def one(self, entry: Entry | None) -> File | None:
-        return None if entry is None else (await self._batch({"": entry}))[""]
+        return (await self._files({"": entry}))[""]
 
     async def batches(
         self, entries: Mapping[str, Entry | None]
     ) -> AsyncIterator[dict[str, File | None]]:
-        """The files, in order, a few megabytes at a time."""
-        batch, size = dict[str, Entry | None](), 0
+        """Yield the files in order, a few megabytes at a time."""
+        batch: dict[str, Entry | None] = {}
+        size = 0
         for path, entry in entries.items():
-            batch[path], size = entry, size + (entry.size if entry else 0)
+            batch[path] = entry
+            if entry is not None:
+                size += entry.size
             if size > _BATCH_BYTES or len(batch) == _BATCH:
-                yield await self._batch(batch)
-                batch, size = {}, 0
+                yield await self._files(batch)
+                batch = {}
+                size = 0
         if batch:
-            yield await self._batch(batch)
+            yield await self._files(batch)
 
-    async def _batch(self, entries: Mapping[str, Entry | None]) -> dict[str, File | None]:
+    async def _files(self, entries: Mapping[str, Entry | None]) -> dict[str, File | None]:
         data = await self._load({entry.sha for entry in entries.values() if entry and entry.sha})
         return {
             path: entry and File(entry.kind, data.get(entry.sha, b""))
             for path, entry in entries.items()
         }
 
-    async def _load(self, shas: Iterable[str]) -> dict[str, bytes]:
+    async def _load(self, shas: set[str]) -> dict[str, bytes]:
         found: dict[str, bytes] = {}
-        wanted: dict[tuple[int, int], str] = {}
+        in_streams: dict[tuple[int, int], str] = {}
         for sha in shas:
-            if isinstance(place := self._places[sha], str):
-                found[sha] = await asyncio.to_thread(_read_from_drive, self._world, place, sha)
+            place = self._places[sha]
+            if isinstance(place, str):
+                world = self._storage.world
+                found[sha] = await asyncio.to_thread(_read_from_drive, world, place, sha)
             else:
-                wanted[place[0], place[1]] = sha
-        if wanted and self._uids is None:
-            above = [run.uid async for run, _ in ancestors(self._world, self._run, self._patience)]
-            self._uids = [*reversed(above), self._run.uid]
-        for generation, position in sorted(wanted):
-            if wanted[generation, position] not in found and self._uids:
-                count = next(
-                    n for n in range(1, len(wanted) + 1) if (generation, position + n) not in wanted
-                )
-                read = partial(
-                    self._world.streams.read, self._uids[generation], STREAM, position - 1, count
-                )
-                for chunk in (await patiently(read, self._patience)).chunks:
-                    found[wanted[generation, chunk.position]] = unseal_bytes(chunk.payload)
-        for sha in (*wanted.values(), *found):
+                in_streams[place[0], place[1]] = sha
+        for generation, position in sorted(in_streams):
+            if in_streams[generation, position] in found:
+                continue
+            # Neighbours in a stream are fetched together.
+            count = 1
+            while (generation, position + count) in in_streams:
+                count += 1
+            uid = await self._uid_of(generation)
+            page = await self._storage.streams.read(uid, STREAM, position - 1, count)
+            for chunk in page.chunks:
+                found[in_streams[generation, chunk.position]] = unseal_bytes(chunk.payload)
+        for sha in shas:
             if sha not in found or hashlib.sha256(found[sha]).hexdigest() != sha:
                 raise Corrupt(
                     f"The stored content of a file of the session {self._run.id!r} is missing or "
@@ -91,75 +97,88 @@ class ContentReader:
                 )
         return found
 
+    async def _uid_of(self, generation: int) -> str:
+        if not self._uids:
+            above = [run.uid async for run, _ in ancestors(self._storage, self._run)]
+            self._uids = [*reversed(above), self._run.uid]
+        return self._uids[generation]
+
 
 class ContentWriter:
-    """Content is stored ahead of the event that refers to it, and means nothing until then."""
+    """Stores content for a held session. It means nothing until an event refers to it."""
 
-    def __init__(self, tenure: Tenure, drive: Path | None) -> None:
-        self._tenure, self._drive = tenure, drive
-        self._length = tenure.run.streams.get(STREAM, 0)
-        self._unsure: list[bytes] = []
-        self._turns = asyncio.Lock()
+    def __init__(self, held: HeldRun, drive: Path | None) -> None:
+        self._held = held
+        self._drive = drive
+        self._length = held.run.streams.get(STREAM, 0)
+        self._unconfirmed: list[bytes] = []
+        self._lock = asyncio.Lock()
 
     async def store(
-        self, manifest: Manifest, files: AsyncIterator[tuple[str, File | None]]
+        self,
+        manifest: Manifest,
+        files: AsyncIterable[tuple[str, File | None]] | Iterable[tuple[str, File | None]],
     ) -> dict[str, Any]:
-        """The delta that puts these files in the manifest."""
-        async with self._turns:
+        """Store what is new in these files, and return the delta that puts them in the manifest."""
+        if isinstance(files, Iterable):
+            files = _as_async(files)
+        async with self._lock:
             return await self._store(manifest, files)
 
     async def _store(
-        self, manifest: Manifest, files: AsyncIterator[tuple[str, File | None]]
+        self, manifest: Manifest, files: AsyncIterable[tuple[str, File | None]]
     ) -> dict[str, Any]:
         entries: dict[str, list[Any] | None] = {}
         places: dict[str, Place] = {}
-        await self._append(self._unsure)
-        batch, size = list[bytes](), 0
+        # A write that was cancelled may have landed. Repeating it settles the stream's length.
+        await self._append(self._unconfirmed)
+        batch: list[bytes] = []
+        size = 0
         async for path, file in files:
-            entry = None if file is None else entry_of(file)
+            if file is None:
+                if path in manifest.entries:
+                    entries[path] = None
+                continue
+            entry = entry_of(file)
             if entry != manifest.entries.get(path):
-                entries[path] = None if entry is None else list(entry)
-            if (
-                file is None
-                or entry is None
-                or not entry.sha
-                or entry.sha in manifest.places
-                or entry.sha in places
-            ):
+                entries[path] = list(entry)
+            if not entry.sha or entry.sha in manifest.places or entry.sha in places:
                 continue
             if self._drive is not None:
-                world = self._tenure.host.world
+                world = self._held.storage.world
                 await asyncio.to_thread(_write_to_drive, world, self._drive, entry.sha, file.data)
                 places[entry.sha] = str(self._drive)
                 continue
             batch.append(seal_bytes(file.data))
-            places[entry.sha], size = (
-                [manifest.generation, self._length + len(batch)],
-                size + entry.size,
-            )
+            places[entry.sha] = [manifest.generation, self._length + len(batch)]
+            size += entry.size
             if size > _BATCH_BYTES or len(batch) == _BATCH:
                 await self._append(batch)
-                batch, size = [], 0
+                batch = []
+                size = 0
         await self._append(batch)
         return {"entries": entries, "places": places}
 
     async def _append(self, payloads: list[bytes]) -> None:
-        """A write that was cancelled may have landed.
+        if not payloads:
+            return
+        held = self._held
+        self._unconfirmed = payloads
+        append = held.storage.world.streams.append
+        await held.request(partial(append, held.lease, STREAM, self._length, payloads))
+        self._unconfirmed = []
+        self._length += len(payloads)
 
-        Repeating it first is how the stream's length is known.
-        """
-        if payloads:
-            self._unsure, tenure = payloads, self._tenure
-            await tenure.request(
-                partial(
-                    tenure.host.world.streams.append, tenure.lease, STREAM, self._length, payloads
-                )
-            )
-            self._unsure, self._length = [], self._length + len(payloads)
+
+async def _as_async(
+    files: Iterable[tuple[str, File | None]],
+) -> AsyncIterator[tuple[str, File | None]]:
+    for item in files:
+        yield item
 
 
 def _read_from_drive(world: World, drive: str, sha: str) -> bytes:
-    """Content is there once for each key that it was written with, and plain if with none."""
+    """Read content, of which the drive has a copy for each key that it was written with."""
     plain = Path(drive, sha[:2], sha)
     wrong_key = None
     try:
@@ -184,9 +203,11 @@ def _write_to_drive(world: World, drive: Path, sha: str, data: bytes) -> None:
     if payload.startswith(ENCRYPTED):
         name = f"{sha}.{key_name(payload)}"
         data = payload
-    (folder := drive / sha[:2]).mkdir(exist_ok=True)
+    folder = drive / sha[:2]
+    folder.mkdir(exist_ok=True)
     if not (folder / name).exists():
-        with (spare := folder / f".{os.urandom(8).hex()}").open("wb") as file:
+        spare = folder / f".{os.urandom(8).hex()}"
+        with spare.open("wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

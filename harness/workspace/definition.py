@@ -9,15 +9,15 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-from harness.agent.tools import Tool
 from harness.durations import Duration, positive_seconds
 from harness.workspace.paths import folders_above, is_git
 from harness.workspace.protocol import Sandbox
-from harness.workspace.tools import make_tools
 from world import Invalid
 from world.limits import check_number
 
 Seed: TypeAlias = str | os.PathLike[str] | Callable[[Any], str | os.PathLike[str] | None] | None
+
+TOOL_NAMES = ("read", "write", "edit", "list", "grep", "bash")
 
 MAX_MEMORY = 4_000_000_000
 MAX_PROCESSES = 1024
@@ -31,6 +31,11 @@ IGNORED = (
 
 @dataclass(frozen=True)
 class Workspace:
+    """Files and a shell for an agent, as `virtual()` and `sandbox()` return them.
+
+    This is configuration. Each session has files of its own, which its log keeps.
+    """
+
     make: Callable[[], Sandbox]
     check: Callable[[], Awaitable[None]]
     is_virtual: bool
@@ -48,19 +53,17 @@ class Workspace:
 
     def __post_init__(self) -> None:
         check_number("value of max_output=", self.max_output, 100, 2**24)
-        check_number(
-            "value of max_file_size=", self.max_file_size, 1, 2**26 if self.drive is None else 2**31
-        )
+        largest_file = 2**26
+        if self.drive is not None:
+            largest_file = 2**31
+        check_number("value of max_file_size=", self.max_file_size, 1, largest_file)
         check_number("value of max_total_size=", self.max_total_size, 1)
-        if unknown := set(self.approval) - self.tools.keys():
+        unknown = set(self.approval) - set(TOOL_NAMES)
+        if unknown:
             raise Invalid(
                 f"approval= names {min(unknown)!r}. The workspace's tools are: "
-                f"{', '.join(self.tools)}."
+                f"{', '.join(TOOL_NAMES)}."
             )
-
-    @cached_property
-    def tools(self) -> dict[str, Tool[..., Any]]:
-        return make_tools(self)
 
     def is_ignored(self, path: str, is_folder: bool) -> bool:
         return bool(self._patterns.match_file(_as_matched(path, is_folder)))
@@ -86,15 +89,24 @@ class Workspace:
         return not is_git(path) and bool(self._unstored.match_file(_as_matched(path, is_folder)))
 
     def seed_for(self, context: Any) -> Path | None:
-        seed = self.seed(context) if callable(self.seed) else self.seed
-        if seed is not None and not Path(seed).is_dir():
+        """Return the folder that a session with this context starts from, if there is one."""
+        seed = self.seed
+        if callable(seed):
+            seed = seed(context)
+        if seed is None:
+            return None
+        if not Path(seed).is_dir():
             raise Invalid(
                 f"The workspace's seed, {os.fspath(seed)}, is not a folder on this worker."
             )
-        return None if seed is None else Path(seed)
+        return Path(seed)
 
     async def prepare(self) -> None:
-        for package in ("pathspec", "bashkit") if self.is_virtual else ("pathspec",):
+        """Raise `Invalid` if this machine lacks something that the workspace needs."""
+        packages = ["pathspec"]
+        if self.is_virtual:
+            packages.append("bashkit")
+        for package in packages:
             if importlib.util.find_spec(package) is None:
                 raise Invalid(
                     f"A workspace needs {package}. Install it: pip install "
@@ -146,12 +158,20 @@ def virtual(
     max_file_size: int = 10_000_000,
     max_total_size: int = 100_000_000,
 ) -> Workspace:
-    """A bash-compatible shell over files that live in the session's log.
+    """Return a workspace with a bash-compatible shell over files that live in the session's log.
 
-    It has no host files and no network.
+    The shell has no host files and no network. A tool's changes are stored with its result, so every
+    tool is safe to run again.
 
-    A tool's changes are stored with its result, so every tool is safe to rerun. With
-    `durable=False` the files are in memory only, and gone after each turn.
+    Args:
+        durable: With False, the files are in memory only, and gone after each turn.
+        seed: The folder that each session starts from, or a function of the context that gives it.
+        ignore: Patterns, as in .gitignore, for what is not seeded.
+        approval: The names of the workspace's tools whose calls wait for a person.
+        timeout: How long one command may run.
+        max_output: How many characters of a tool's output the model is shown.
+        max_file_size: The most bytes that one file can have.
+        max_total_size: The most bytes that all files can have together.
     """
 
     def make() -> Sandbox:
@@ -183,17 +203,28 @@ def sandbox(
     max_processes: int = MAX_PROCESSES,
     max_disk: int = MAX_DISK,
 ) -> Workspace:
-    """Real programs under bubblewrap, or in the `Sandbox` that `provider` makes.
+    """Return a workspace that runs real programs under bubblewrap. `bash` is a `never` tool here.
 
-    `bash` is a `never` tool here.
+    Only /workspace lasts. It is checkpointed after each call. Commands see the system's programs
+    read-only, and nothing else of the host unless it is named here.
 
-    Only /workspace lasts: it is checkpointed after each call, but for what `ignore` names, into the
-    World or onto the shared folder `drive`. Commands see the system's programs and the paths in
-    `expose`, read-only, and only `env`.
-
-    `network=True` reaches other machines, but not the host's loopback or link-local addresses.
-    `network="host"` shares the host's whole network. A command that passes `max_memory`,
-    `max_processes` or `max_disk` is stopped.
+    Args:
+        seed: The folder that each session starts from, or a function of the context that gives it.
+        ignore: Patterns, as in .gitignore, for what is neither seeded nor checkpointed.
+        approval: The names of the workspace's tools whose calls wait for a person.
+        network: True reaches other machines, but not the host's loopback or link-local addresses.
+            `"host"` shares the host's whole network.
+        expose: Paths of the host that commands can read.
+        env: The only environment variables that commands get.
+        drive: A folder that all workers share, to keep file content in instead of the World.
+        provider: A function that makes a `Sandbox` of your own, in place of bubblewrap.
+        timeout: How long one command may run.
+        max_output: How many characters of a tool's output the model is shown.
+        max_file_size: The most bytes that one file can have.
+        max_total_size: The most bytes that all files can have together.
+        max_memory: A command that uses more bytes of memory than this is stopped.
+        max_processes: A command that has more processes than this is stopped.
+        max_disk: A command that writes more bytes than this is stopped.
     """
     from harness.workspace import bubblewrap
 
@@ -207,16 +238,20 @@ def sandbox(
         )
     confinement = bubblewrap.Confinement(network, exposed, dict(env or {}), *usage)
     make = provider or partial(bubblewrap.Bubblewrap, confinement)
-    check = _no_check if provider else partial(bubblewrap.check, confinement)
+    check: Callable[[], Awaitable[None]] = _no_check
+    if provider is None:
+        check = partial(bubblewrap.check, confinement)
     limits = positive_seconds("timeout=", timeout), max_output, max_file_size, max_total_size
-    shared = None if drive is None else Path(drive).absolute()
+    shared = None
+    if drive is not None:
+        shared = Path(drive).absolute()
     return Workspace(
         make, check, False, True, seed, IGNORED + _names(ignore), _names(approval), *limits, shared
     )
 
 
 async def _no_check() -> None:
-    """There is nothing on the host that it depends on."""
+    """Check a workspace that depends on nothing on the host."""
 
 
 def _names(names: Iterable[Any]) -> tuple[str, ...]:

@@ -7,6 +7,8 @@ from harness.workspace.protocol import Kind
 
 
 class Entry(NamedTuple):
+    """What is at one path: its kind, and the SHA-256 hash and the size of its content."""
+
     kind: Kind
     sha: str = ""
     size: int = 0
@@ -20,9 +22,11 @@ Place = list[int] | str
 
 @dataclass(slots=True)
 class Manifest:
+    """The paths of a session's files, and where the content of each is stored."""
+
     entries: dict[str, Entry] = field(default_factory=dict)
     places: dict[str, Place] = field(default_factory=dict)
-    """Of all the content that it has ever had, by hash."""
+    """The place of all the content that the session has ever had, by hash."""
     merged: dict[str, int] = field(default_factory=dict)
     """Up to which seq each of the last few forks was merged."""
     generation: int = 0
@@ -33,7 +37,7 @@ class Manifest:
     is_seeded: bool = False
 
     def apply(self, delta: dict[str, Any]) -> None:
-        """A delta has `entries`, where None removes a path, and the `places` of new content."""
+        """Apply a delta: its `entries`, where None removes a path, and the `places` of content."""
         self.places.update(delta["places"])
         self.is_seeded = True
         for path, entry in delta["entries"].items():
@@ -46,11 +50,12 @@ class Manifest:
 
     @property
     def weight(self) -> int:
+        """About the bytes that it takes in a snapshot."""
         return 130 * len(self.entries) + 80 * len(self.places) + 40 * len(self.merged)
 
 
 def differences(old: dict[str, Entry], new: dict[str, Entry]) -> dict[str, Entry | None]:
-    """In the order of their paths, which puts a folder ahead of what is in it."""
+    """Return the entries that differ, by path, which puts a folder ahead of what is in it."""
     return {
         path: new.get(path)
         for path in sorted(old.keys() | new.keys())

@@ -1,38 +1,40 @@
-"""A sandbox, and what is known to be in it. The log is the truth; this is a cache of it."""
+"""Working copies of sessions' files. The log is the truth, and a copy is a cache of it."""
 
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Mapping
-from typing import TYPE_CHECKING
 
 from harness.workspace.content import ContentReader, entry_of
+from harness.workspace.definition import Workspace
 from harness.workspace.manifest import FOLDER, Entry, differences
 from harness.workspace.protocol import File, Sandbox, Stat, WorkspaceError
 
-if TYPE_CHECKING:
-    from harness.workspace.definition import Workspace
 
 MAX_FILES = 100_000
 MAX_IDLE = 8
 
 
 class WorkingCopy:
-    def __init__(self, workspace: "Workspace") -> None:
+    """A sandbox, and what is known to be in it."""
+
+    def __init__(self, workspace: Workspace) -> None:
         self.sandbox: Sandbox = workspace.make()
         self._workspace = workspace
         self._entries: dict[str, Entry] = {}
         self._stats: Mapping[str, Stat] = {}
 
     async def restore(self, entries: dict[str, Entry], content: ContentReader) -> None:
-        if missing := differences(self._entries, entries):
+        """Make the sandbox hold exactly these entries."""
+        missing = differences(self._entries, entries)
+        if missing:
             async for batch in content.batches(missing):
                 await self.sandbox.write(batch)
             self._entries = dict(entries)
             self._stats = await self.sandbox.scan(self._skip)
 
     async def changes(self) -> AsyncIterator[tuple[str, File | None]]:
-        """What differs from the last look.
+        """Yield what has changed in the sandbox since the last look.
 
-        Raises `WorkspaceError` past a limit, before it gives anything.
+        Raises `WorkspaceError` past a limit, before it yields anything.
         """
         stats = await self.sandbox.scan(self._skip)
         check_limits(self._workspace, {path: stat.size for path, stat in stats.items()})
@@ -59,13 +61,14 @@ class WorkingCopy:
         return path not in self._entries and self._workspace.is_unstored(path, is_folder)
 
 
-def check_limits(workspace: "Workspace", sizes: Mapping[str, int]) -> None:
+def check_limits(workspace: Workspace, sizes: Mapping[str, int]) -> None:
     for path, size in sizes.items():
         if size > workspace.max_file_size:
             raise WorkspaceError(
                 f"{path} has {size} bytes, over the limit of {workspace.max_file_size} for a file."
             )
-    if (total := sum(sizes.values())) > workspace.max_total_size:
+    total = sum(sizes.values())
+    if total > workspace.max_total_size:
         raise WorkspaceError(
             f"The files have {total} bytes, over the limit of {workspace.max_total_size} in all."
         )
@@ -74,7 +77,7 @@ def check_limits(workspace: "Workspace", sizes: Mapping[str, int]) -> None:
 
 
 class IdleCopies:
-    """Those of the sessions that a worker left last, so that their next turn restores nothing."""
+    """The copies of the sessions that a worker left last, so their next turn restores nothing."""
 
     def __init__(self) -> None:
         self._copies: OrderedDict[str, WorkingCopy] = OrderedDict()

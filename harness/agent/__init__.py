@@ -1,1 +1,0 @@
-"""Agents: tools, the fold of a session, and the loop that resumes from it."""

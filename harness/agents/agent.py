@@ -1,0 +1,208 @@
+"""`Agent`: a model, its instructions and its tools. Changing any of them never blocks a session."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from harness.agents.approvals import ApprovalRequest
+from harness.agents.mcp import MCPServer
+from harness.agents.replies import Output
+from harness.agents.state import SessionState, TurnState
+from harness.agents.tools import BaseTool, Tool, tool
+from harness.durations import Duration, optional_seconds
+from harness.engine.calls import Policy
+from harness.engine.driver import Definition, optional_count
+from harness.models import Model
+from harness.models.pool import check_model
+from harness.runs.labels import MAX_REACH
+from harness.runs.lifecycle import stored_name
+from harness.workspace.definition import TOOL_NAMES, Workspace
+from harness.workspace.tools import FileTools, describe_bash
+from world import Invalid
+from world.limits import check_number
+
+Tools = Iterable[BaseTool | MCPServer]
+
+
+class Agent(Definition):
+    """A model with instructions and tools. Talk to it through `Runtime.session`.
+
+    `model`, `instructions` and `tools` may each be a function of the session's context.
+
+    Args:
+        name: The name that its sessions are stored under.
+        model: A name such as `anthropic/NAME`, or an object that implements `Model`.
+        instructions: The system prompt.
+        tools: Functions with `@tool` on them, and MCP servers.
+        model_settings: Fields for every request, in the provider's own words.
+        max_model_calls: A turn fails once it has made this many model calls without an answer.
+        model_retries: How often a model call is retried after a rate limit, a server's error, a cut
+            stream or a timeout.
+        model_backoff: The wait before the first such retry. It doubles with each one.
+        model_timeout: How long one attempt at a model call may take.
+        workspace: Files and a shell, from `virtual()` or `sandbox()`.
+        output: A type that the final reply must be the JSON of.
+        on_approval: Called with each request that starts to wait for a person.
+        approval_timeout: How long a request waits before it is denied.
+        compact_after: Past this many tokens, the older part of a conversation is summarised.
+        token_budget: No model call starts once a session has used this many tokens.
+        tree_token_budget: The same, for a session and all of its sub-tasks together.
+        max_subtasks: How many sub-tasks one response can start.
+        max_subtask_depth: How deep sub-tasks can nest.
+        concurrency: How many of its sessions one worker executes at once.
+    """
+
+    kind = "agent"
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        model: str | Model | Callable[[Any], str | Model],
+        instructions: str | Callable[[Any], str] = "",
+        tools: Tools | Callable[[Any], Tools] = (),
+        model_settings: Mapping[str, Any] | None = None,
+        max_model_calls: int = 50,
+        model_retries: int = 8,
+        model_backoff: Duration = 0.5,
+        model_timeout: Duration = 900.0,
+        workspace: Workspace | None = None,
+        output: Any = None,
+        on_approval: Callable[[ApprovalRequest], object] | None = None,
+        approval_timeout: Duration | None = None,
+        compact_after: int | None = 120_000,
+        token_budget: int | None = None,
+        tree_token_budget: int | None = None,
+        max_subtasks: int = 50,
+        max_subtask_depth: int = 2,
+        concurrency: int | None = None,
+    ) -> None:
+        stored_name(self.kind, name)
+        self.name = name
+        self.model: Any = model
+        if not self.chooses_model:
+            check_model(model)
+        if not isinstance(instructions, str) and not callable(instructions):
+            raise Invalid(
+                f"The instructions of the agent {name!r} must be a string or a function of the "
+                "context."
+            )
+        if isinstance(tools, BaseTool | MCPServer):
+            raise Invalid(f"The agent {name!r} takes a list of tools: tools=[{tools.name}].")
+        if type(max_model_calls) is not int or max_model_calls < 1:
+            raise Invalid(
+                f"max_model_calls= must be a whole number from 1 up, not {max_model_calls!r}."
+            )
+        if on_approval is not None and not callable(on_approval):
+            raise Invalid(f"on_approval= takes a function of the request, not {on_approval!r}.")
+        check_number("value of max_subtasks=", max_subtasks, 1)
+        check_number("value of max_subtask_depth=", max_subtask_depth, 0, MAX_REACH - 1)
+        if workspace is not None and not isinstance(workspace, Workspace):
+            raise Invalid(f"workspace= takes virtual(...) or sandbox(...), not {workspace!r}.")
+
+        self.instructions = instructions
+        self.model_settings = dict(model_settings or {})
+        self.max_model_calls = max_model_calls
+        self.model_policy = Policy.checked("safe", model_retries, model_backoff, model_timeout)
+        self.workspace = workspace
+        self.workspace_tools = self._make_workspace_tools()
+        self.output: Output | None = None
+        if output is not None:
+            self.output = Output(output)
+        self.on_approval = on_approval
+        self.approval_timeout = optional_seconds("approval_timeout=", approval_timeout)
+        self.compact_after = optional_count("compact_after=", compact_after)
+        self.token_budget = optional_count("token_budget=", token_budget)
+        self.tree_token_budget = optional_count("tree_token_budget=", tree_token_budget)
+        self.max_subtasks = max_subtasks
+        self.max_subtask_depth = max_subtask_depth
+        self.concurrency = optional_count("concurrency=", concurrency)
+        self.tools = tools
+        if not callable(tools):
+            self.tools = list(tools)
+            self._by_name(each for each in self.tools if not isinstance(each, MCPServer))
+
+    @property
+    def chooses_model(self) -> bool:
+        """Whether `model` is a function of the context."""
+        return callable(self.model) and not isinstance(self.model, Model)
+
+    def model_for(self, context: Any) -> str | Model:
+        model: str | Model = self.model
+        if self.chooses_model:
+            model = self.model(context)
+        return model
+
+    def instructions_for(self, context: Any) -> str:
+        instructions = self.instructions
+        if callable(instructions):
+            instructions = instructions(context)
+        if not isinstance(instructions, str):
+            raise Invalid(
+                "The instructions function must return a string, not a "
+                f"{type(instructions).__name__}."
+            )
+        if self.output is None:
+            return instructions
+        return f"{instructions}\n\n{self.output.instructions}".lstrip()
+
+    def tools_for(
+        self, context: Any, mcp_tools: Mapping[MCPServer, Sequence[BaseTool]] = {}
+    ) -> dict[str, BaseTool]:
+        """Return the tools by name. `mcp_tools` has those of each server that is connected."""
+        given = self.tools
+        if callable(given):
+            given = given(context)
+        tools: list[BaseTool] = []
+        for each in given:
+            if not isinstance(each, MCPServer):
+                tools.append(each)
+            elif each in mcp_tools:
+                tools += mcp_tools[each]
+            else:
+                raise Invalid(
+                    "An MCPServer goes in a list of tools, not in a function: workers connect as "
+                    "they start."
+                )
+        return self._by_name(tools)
+
+    def tokens_left(self, state: SessionState, turn: TurnState) -> int | None:
+        """Return what is left of the turn's part of its tree's budget, if there is a budget.
+
+        A tree's budget is split among sub-tasks in advance, so no run has to ask another.
+        """
+        used = state.usage.total_tokens + state.subtask_usage.total_tokens
+        limits = [(self.tree_token_budget, used), (turn.allowance, turn.usage.total_tokens)]
+        return min((limit - spent for limit, spent in limits if limit is not None), default=None)
+
+    def _make_workspace_tools(self) -> dict[str, BaseTool]:
+        workspace = self.workspace
+        if workspace is None:
+            return {}
+        functions = FileTools(workspace)
+        tools: dict[str, Tool[..., Any]] = {}
+        for name in TOOL_NAMES:
+            asks = name in workspace.approval
+            if name == "bash" and not workspace.is_virtual:
+                make = tool(replay="never", name=name, approval=asks)
+            else:
+                make = tool(replay="safe", name=name, approval=asks)
+            tools[name] = make(getattr(functions, name))
+        tools["bash"].spec = replace(tools["bash"].spec, description=describe_bash(workspace))
+        return dict(tools)
+
+    def _by_name(self, tools: Iterable[BaseTool]) -> dict[str, BaseTool]:
+        named = dict(self.workspace_tools)
+        for each in tools:
+            if not isinstance(each, BaseTool):
+                name = getattr(each, "__name__", each)
+                raise Invalid(f"{name!r} is not a tool; put @tool on it.")
+            if named.setdefault(each.name, each) is not each:
+                raise Invalid(
+                    f"The agent {self.name!r} has two tools named {each.name!r}; give one another "
+                    "name=."
+                )
+        return named
+
+    def __repr__(self) -> str:
+        return f"Agent({self.name!r})"

@@ -1,0 +1,489 @@
+"""A session's state, as a pure fold of its records. It knows nothing of the agent's code.
+
+The transcript is derived here, and is always one that a provider accepts: each tool call has exactly
+one result.
+"""
+
+import copy
+import json
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
+
+from harness.agents.chunks import stream_name
+from harness.agents.content import tool_result, user_message
+from harness.agents.model_calls import (
+    REJECTED,
+    TOO_LONG,
+    failure_of,
+    is_model_call,
+    stored_response,
+    tool_call_ids,
+)
+from harness.agents.queue import TurnQueue
+from harness.agents.state import CallState, SessionState, TurnState
+from harness.agents.subtasks import StartSubtask, SubTask
+from harness.engine.folding import Fold
+from harness.engine.outbox import CancelChild, SendReply
+from harness.engine.projections import Checkpoints
+from harness.errors import Diverged, summarise
+from harness.log import events
+from harness.log.classes import Classes
+from harness.log.codec import Packed, pack, unpack
+from harness.models import Message, ModelResponse, Text, ToolCall, ToolResult, Usage
+from harness.runs.delivery import Address
+from harness.runs.lifecycle import Status
+from world import Corrupt
+
+A = TypeVar("A")
+
+KEPT_AFTER_REJECTION = 10_000
+RECENT_TURNS = 8
+SUMMARY_HEADING = "[A summary of the conversation so far]\n"
+
+_NOT_PROJECTED = frozenset(
+    {"claimed", "parked", "handed_back", "blocked", "moved", "note", "snapshot", "delivered"}
+    | {"traced", "projected", "projection_failed", "reproject"}
+)
+
+
+def is_projected(record: events.Record) -> bool:
+    """Return whether projections get this event. They get none of the engine's bookkeeping."""
+    return record.type not in _NOT_PROJECTED
+
+
+class AdapterFold(ABC, Generic[A]):
+    """A state, of type `A`, that an adapter folds from a session's records for its own use.
+
+    It goes into the session's snapshots. A snapshot without it, or with another `version`, is passed
+    over.
+    """
+
+    version: str
+    classes: Classes
+
+    @abstractmethod
+    def initial(self) -> A: ...
+
+    @abstractmethod
+    def apply(self, own: A, session: SessionState, record: events.Record) -> None:
+        """Change `own` in place. `session` is as it was before the record, and must not change."""
+
+
+class SessionFold(Fold[SessionState]):
+    """Makes a session's state from its records, with an adapter's state beside it if one is given."""
+
+    classes = Classes(SessionState)
+    version = f"session 1 {classes.shape()}"
+    is_exact = True
+
+    def __init__(self, adapter: AdapterFold[Any] | None = None) -> None:
+        self._adapter = adapter
+
+    def initial(self) -> SessionState:
+        if self._adapter is None:
+            return SessionState()
+        return SessionState(adapter_state=self._adapter.initial())
+
+    def weigh(self, state: SessionState) -> int:
+        return 1000 + state.weight + state.files.weight + state.queue.weight
+
+    def copy(self, state: SessionState) -> SessionState:
+        # Messages and the entries of files never change, so the copy shares them.
+        files = state.files
+        shared = replace(files, entries=dict(files.entries), places=dict(files.places))
+        own = copy.deepcopy(replace(state, messages=[], files=replace(files, entries={}, places={})))
+        return replace(own, messages=list(state.messages), files=shared)
+
+    def dump(self, state: SessionState) -> Packed:
+        if self._adapter is not None:
+            packed = pack(state.adapter_state, self._adapter.classes)
+            state = replace(state, adapter_state={self._adapter.version: json.dumps(packed)})
+        return super().dump(state)
+
+    def restore(self, snapshot: events.Snapshot) -> SessionState | None:
+        state = super().restore(snapshot)
+        if not isinstance(state, SessionState):
+            return None
+        stored, state.adapter_state = state.adapter_state, None
+        if self._adapter is not None:
+            try:
+                packed = json.loads(stored[self._adapter.version])
+                state.adapter_state = unpack(packed, self._adapter.classes)
+            except (LookupError, TypeError, ValueError, Diverged, Corrupt):
+                return None
+        return state
+
+    def apply(self, state: SessionState, record: events.Record) -> None:
+        try:
+            if self._adapter is not None:
+                self._adapter.apply(state.adapter_state, state, record)
+            _apply(state, record)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            # No user's code runs here, so the log is one that the engine cannot have written.
+            raise Corrupt(
+                f"The log is damaged: an event of the kind {record.type} does not fit. "
+                f"{summarise(error)}"
+            ) from error
+
+
+class _FullConversationFold(SessionFold):
+    """Folds the whole log, past every snapshot, so that no compaction drops a message."""
+
+    version = "no snapshot has this version"
+
+    def initial(self) -> SessionState:
+        return SessionState(keeps_all=True)
+
+
+SESSION = SessionFold()
+FULL_CONVERSATION: SessionFold = _FullConversationFold()
+
+
+def _apply(state: SessionState, record: events.Record) -> None:
+    state.checkpoints.count += is_projected(record)
+    state.checkpoints.apply(record)
+    match record:
+        case events.Started():
+            state.depth = record.depth
+            if record.files_only:
+                state.rewrite([])
+        case events.Seeded():
+            state.files.apply(unpack(record.files))
+        case events.Input():
+            _enqueue(state, record)
+        case events.TurnStarted():
+            _start_turn(state, state.queue.pop(record.turn))
+        case events.CancelRequested():
+            _cancel(state, record)
+        case events.TurnEnded():
+            _end_turn(state, record)
+        case events.Replied():
+            _subtask_replied(state, record)
+        case events.Delivered():
+            for key in record.keys:
+                del state.outbox[key]
+        case events.ForkPoint():
+            _leave_parent(state)
+        case events.Failure(retry_at=int()):
+            pass
+        case events.Outcome() if state.turn is not None:
+            _call_ended(state, state.turn, record)
+        case _ if state.turn is not None:
+            _within_turn(state, state.turn, record)
+
+
+# Turns
+
+
+def _enqueue(state: SessionState, message: events.Input) -> None:
+    if message.when_busy == "reject":
+        is_running = state.turn is not None and not state.turn.is_cancelled
+        if is_running or any(state.queue.ready(message.at)):
+            state.queue.refused[message.turn] = "Busy"
+    state.queue.add(message)
+
+
+def _start_turn(state: SessionState, message: events.Input) -> None:
+    state.turn = TurnState(
+        message.turn,
+        is_compaction=message.text is None and not message.merge,
+        reply_to=Address.from_stored(message.reply_to),
+        allowance=message.allowance,
+        merge=message.merge,
+    )
+    if message.text is not None:
+        state.add(user_message(message))
+
+
+def _cancel(state: SessionState, request: events.CancelRequested) -> None:
+    queue, turn = state.queue, state.turn
+    error = "Cancelled"
+    if request.unless_started:
+        error = "Withdrawn"
+    if request.turn is None:
+        for id in queue.messages:
+            queue.refused.setdefault(id, error)
+    elif request.turn in queue.messages:
+        queue.refused.setdefault(request.turn, error)
+    if turn and not request.unless_started and request.turn in (None, turn.id, *turn.steered):
+        turn.is_cancelled = True
+
+
+def _within_turn(state: SessionState, turn: TurnState, record: events.Record) -> None:
+    match record:
+        case events.Continued():
+            turn.answer = None
+        case events.Mirrored():
+            state.files.places.update(unpack(record.places))
+        case events.Told():
+            _tell(state, record.text)
+        case events.Steered():
+            state.add(user_message(state.queue.pop(record.turn)))
+            turn.steered.append(record.turn)
+            turn.answer = None
+        case events.Corrected():
+            state.add(Message("user", (Text(unpack(record.text)),)))
+            turn.corrections += 1
+            turn.answer = None
+        case events.ApprovalRequested():
+            asking = turn.calls[record.call]
+            asking.request = record
+            asking.is_approved = asking.is_announced = False
+        case events.Answered():
+            _answered(state, turn, record)
+        case events.Delegated():
+            _delegated(state, turn.calls[record.call], record)
+        case events.CompactionStarted():
+            turn.compaction = record
+            turn.failure = None
+            turn.compactions += 1
+            state.summaries += 1
+
+
+def _tell(state: SessionState, text: str) -> None:
+    """Add a note for the model. It joins the latest tool result, if the model has yet to see it."""
+    results = state.messages[-1].tool_results
+    if not results:
+        state.add(Message("user", (Text(text),)))
+    elif not results[-1].content.endswith(text):
+        last = replace(results[-1], content=f"{results[-1].content}\n{text}")
+        state.messages[-1] = Message("tool", (*results[:-1], last))
+        state.rewrite(state.messages)
+
+
+def _end_turn(state: SessionState, ended: events.TurnEnded) -> None:
+    turn = state.turn
+    value = None
+    if turn is None or turn.id != ended.turn:
+        del state.queue.refused[ended.turn]
+        caller = Address.from_stored(state.queue.pop(ended.turn).reply_to)
+    else:
+        state.turn = None
+        caller = turn.reply_to
+        if ended.status == Status.COMPLETED and caller is not None:
+            value = pack({"text": turn.answer, "seq": ended.seq, "stop": turn.stop})
+        _mark_ending(state, turn, ended)
+    if ended.chunks:
+        recent = [*state.recent.items(), (stream_name(ended.turn), ended.at)]
+        state.recent = dict(recent[-RECENT_TURNS:])
+    if caller is not None:
+        outcome = ended.status, value, ended.error, ended.message, ended.usage
+        state.outbox[f"reply:{ended.turn}"] = SendReply(caller, events.Replied(caller.token, *outcome))
+
+
+def _mark_ending(state: SessionState, turn: TurnState, ended: events.TurnEnded) -> None:
+    """Leave the transcript of a turn that was cut short fit for the next request."""
+    had_message = turn.merge is None and not turn.is_compaction
+    if ended.partial is not None:
+        state.add(Message("assistant", (Text(unpack(ended.partial)),), interrupted=True))
+    elif ended.status == Status.CANCELLED and had_message and state.messages:
+        # Unmarked, what was cancelled would read as part of the next request.
+        state.messages[-1] = replace(state.messages[-1], interrupted=True)
+    if ended.error in (REJECTED, TOO_LONG) and not turn.is_compaction:
+        _take_back_input(state)
+
+
+def _take_back_input(state: SessionState) -> None:
+    """Drop what the provider has not accepted yet. If that is resent, every later turn may fail."""
+    messages = list(state.messages)
+    while messages and messages[-1].role == "user" and messages[-1].summarises is None:
+        messages.pop()
+    if messages and messages[-1].role == "tool":
+        messages[-1] = Message("tool", tuple(map(_shortened, messages[-1].tool_results)))
+    state.rewrite(messages)
+
+
+def _shortened(result: ToolResult) -> ToolResult:
+    if len(result.content) <= KEPT_AFTER_REJECTION and not result.images:
+        return result
+    content = result.content[:KEPT_AFTER_REJECTION] + "\n[The rest could not be sent.]"
+    return replace(result, content=content, images=())
+
+
+def _leave_parent(state: SessionState) -> None:
+    """Make the state a fork's: it has its parent's conversation, and none of its work or usage."""
+    if state.turn is not None:
+        for id, call in state.turn.open_calls.items():
+            _close_call(state, state.turn, id, _result_in_fork(call))
+    state.turn = None
+    state.queue = TurnQueue()
+    state.outbox = {}
+    state.recent = {}
+    state.files.generation += 1
+    state.usage = state.subtask_usage = Usage()
+    state.checkpoints = Checkpoints()
+
+
+# Model calls
+
+
+def _call_ended(state: SessionState, turn: TurnState, outcome: events.Outcome) -> None:
+    id = outcome.call
+    if id in turn.calls:
+        _take_files(state, turn, outcome)
+        _close_call(state, turn, id, _result_of_outcome(turn.calls[id].call, outcome))
+    elif is_model_call(id):
+        _model_ended(state, turn, outcome)
+    elif turn.compaction and id == turn.compaction.call:
+        _summary_ended(state, turn, turn.compaction.cut, outcome)
+    elif id.removeprefix("hook:") in turn.calls:
+        turn.calls[id.removeprefix("hook:")].is_announced = True
+    elif id == "merge" and isinstance(outcome, events.Result):
+        _take_files(state, turn, outcome)
+        turn.answer = unpack(outcome.value)["text"]
+    elif id == "merge":
+        turn.failure = failure_of(outcome)
+    elif id.startswith("aside:"):
+        # An adapter made this model call for its own ends. It counts, but joins no transcript.
+        turn.model_calls += 1
+        _spend_on(state, turn, outcome)
+        turn.failure = failure_of(outcome) or turn.failure
+
+
+def _model_ended(state: SessionState, turn: TurnState, outcome: events.Outcome) -> None:
+    state.model_calls += 1
+    turn.model_calls += 1
+    response = _spend_on(state, turn, outcome)
+    failure = failure_of(outcome)
+    if failure is not None or response is None:
+        turn.failure = failure
+        return
+    message = Message("assistant", response.parts)
+    state.add(message)
+    state.uncounted_tokens = max(0, response.usage.total_tokens - state.characters // 4)
+    turn.calls = {id: CallState(call) for id, call in tool_call_ids(outcome.call, message).items()}
+    turn.answer = None
+    if not turn.calls:
+        turn.answer = message.text
+    turn.stop = response.stop
+    turn.compactions = 0
+    turn.compaction_failure = None
+
+
+def _summary_ended(state: SessionState, turn: TurnState, cut: int, outcome: events.Outcome) -> None:
+    turn.compaction = None
+    response = _spend_on(state, turn, outcome)
+    turn.compaction_failure = failure_of(outcome)
+    if turn.compaction_failure is not None or response is None:
+        return
+    text = Message("assistant", response.parts).text
+    # Only logs of 0.1.0 hold a summary that was refused or cut off. Now it is discarded unstored.
+    if not text.strip() or response.stop == "refusal":
+        message = "The model gave no summary."
+        turn.compaction_failure = events.Failure(outcome.call, "ModelError", message)
+        return
+    if response.stop == "length":
+        text += "\n[The summary was cut short here.]"
+    replies = sum(each.summarises or each.role == "assistant" for each in state.messages[:cut])
+    summary = Message("user", (Text(SUMMARY_HEADING + text),), summarises=replies)
+    state.rewrite([summary, *state.messages[cut:]])
+    if turn.is_compaction:
+        turn.answer = text
+
+
+def _spend_on(
+    state: SessionState, turn: TurnState, outcome: events.Outcome
+) -> ModelResponse | None:
+    """Count the tokens of a model call, and return its response if it has one."""
+    if not isinstance(outcome, events.Result):
+        return None
+    response = stored_response(outcome.value)
+    state.usage += response.usage
+    turn.usage += response.usage
+    return response
+
+
+# Tool calls, and the words in which the model is told how each ended
+
+
+def _close_call(state: SessionState, turn: TurnState, call_id: str, result: ToolResult) -> None:
+    call = turn.calls[call_id]
+    call.result = result
+    for id, subtask in (call.subtasks or {}).items():
+        if subtask.reply is None:
+            state.outbox[f"cancel:{id}"] = CancelChild(id)
+    if not turn.open_calls:
+        results = tuple(each.result for each in turn.calls.values() if each.result)
+        state.add(Message("tool", results))
+
+
+def _take_files(state: SessionState, turn: TurnState, outcome: events.Outcome) -> None:
+    if isinstance(outcome, events.Result) and isinstance(outcome.value, dict):
+        turn.has_scratch |= "scratch" in outcome.value
+        if "files" in outcome.value:
+            state.files.apply(unpack(outcome.value["files"]))
+
+
+def _answered(state: SessionState, turn: TurnState, answer: events.Answered) -> None:
+    for request in state.requests():
+        if request.id != answer.id:
+            continue
+        call = turn.calls[request.call]
+        if answer.verdict == "approved":
+            call.is_approved = True
+        else:
+            _close_call(state, turn, request.call, _result_of_answer(call.call, answer))
+
+
+def _delegated(state: SessionState, call: CallState, record: events.Delegated) -> None:
+    tasks = unpack(record.tasks)
+    call.merges = record.merge
+    call.subtasks = {id: SubTask(text) for id, text in tasks.items()}
+    for id, text in tasks.items():
+        state.outbox[f"spawn:{id}"] = StartSubtask(
+            id, text, state.depth + 1, record.fork_at, record.allowance, record.files_only
+        )
+
+
+def _subtask_replied(state: SessionState, replied: events.Replied) -> None:
+    # A sub-task that was cancelled replies late. Its tokens count all the same.
+    usage = Usage(**replied.usage or {})
+    state.subtask_usage += usage
+    turn = state.turn
+    if turn is None:
+        return
+    for id, call in turn.open_calls.items():
+        if not call.subtasks or replied.token not in call.subtasks:
+            continue
+        call.subtasks[replied.token].reply = replied
+        turn.usage += usage
+        if not call.merges and all(subtask.reply for subtask in call.subtasks.values()):
+            reports = [subtask.report() for subtask in call.subtasks.values()]
+            have_all_failed = all("error" in report for report in reports)
+            text = json.dumps(reports, ensure_ascii=False)
+            _close_call(state, turn, id, ToolResult(call.call.id, text, have_all_failed))
+
+
+def _result_of_outcome(call: ToolCall, outcome: events.Outcome) -> ToolResult:
+    if isinstance(outcome, events.Result):
+        return tool_result(call.id, outcome.value)
+    if isinstance(outcome, events.Failure):
+        return ToolResult(call.id, f"{outcome.error}: {outcome.message}", True)
+    reason = "it was cancelled"
+    if isinstance(outcome, events.Uncertain):
+        reason = outcome.reason
+    advice = "Check whether it took effect before you call it again."
+    return ToolResult(call.id, f"This call possibly ran: {reason}. {advice}", True)
+
+
+def _result_of_answer(call: ToolCall, answer: events.Answered) -> ToolResult:
+    text = unpack(answer.text)
+    if answer.verdict == "answered":
+        return ToolResult(call.id, text)
+    denial = "This call was denied, and did not run."
+    if answer.verdict == "expired":
+        denial = "This call was denied, as nobody answered in time. It did not run."
+    elif text:
+        denial += f" The reason: {text}"
+    return ToolResult(call.id, denial, True)
+
+
+def _result_in_fork(state: CallState) -> ToolResult:
+    text = (
+        "This call belongs to the conversation that this one was forked from, and its result "
+        "goes there."
+    )
+    if state.subtasks is not None:
+        text += " Here, do only what the next message asks, and reply with what you found."
+    return ToolResult(state.call.id, text, state.subtasks is None)

@@ -1,0 +1,196 @@
+"""`HeldSession` and `TurnDriver`: the interface between a session and whatever plays its turns."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from harness.agents.agent import Agent
+from harness.agents.approvals import as_json
+from harness.agents.chunks import ChunkWriter
+from harness.agents.model_calls import INCOMPLETE
+from harness.agents.resources import AgentResources
+from harness.agents.state import SessionState, TurnState
+from harness.agents.subtasks import TASK
+from harness.agents.tools import BaseTool
+from harness.engine.folding import FoldingDriver
+from harness.errors import storable
+from harness.log.codec import pack, unpack
+from harness.log.events import Abandoned, TurnEnded
+from harness.models.messages import stored_usage
+from harness.runs.lifecycle import Status
+from harness.workspace.session import WorkspaceSession
+
+
+class HeldSession:
+    """A session that this worker holds, as the driver of its turns sees it.
+
+    `state` changes only through `journal.record`, and through the outcomes of requested calls.
+    """
+
+    def __init__(
+        self, driver: FoldingDriver[SessionState], agent: Agent, resources: AgentResources
+    ) -> None:
+        self.journal = journal = driver.journal
+        self.agent = agent
+        self.state = driver.state
+        self.models = resources.models
+        self.workspace: WorkspaceSession | None = None
+        if agent.workspace is not None:
+            self.workspace = WorkspaceSession(journal, agent.workspace, resources.idle_copies)
+        self.chunks: ChunkWriter | None = None
+        """The stream of the running turn, once this worker has begun to play it."""
+        self.before_turn_ends: Callable[[], Awaitable[None]] | None = None
+        self._mcp_tools = resources.mcp_tools
+        self._driver = driver
+
+    @property
+    def context(self) -> Any:
+        """A copy of the session's `context=`."""
+        return unpack(self.journal.context)
+
+    @property
+    def has_durable_files(self) -> bool:
+        return self.agent.workspace is not None and self.agent.workspace.is_durable
+
+    def tools(self) -> dict[str, BaseTool]:
+        """Return the agent's own tools for this session, by name."""
+        return self.agent.tools_for(self.context, self._mcp_tools)
+
+    def limit_reached(self, turn: TurnState) -> tuple[str, str] | None:
+        """Return the error and the message to fail with, if no further model call may start."""
+        agent = self.agent
+        if turn.model_calls >= agent.max_model_calls:
+            message = f"It reached max_model_calls={agent.max_model_calls} without a final reply."
+            return "TooManyModelCalls", message
+        used = self.state.usage.total_tokens
+        if agent.token_budget is not None and used >= agent.token_budget:
+            message = f"The session has used {used} tokens of its token_budget={agent.token_budget}."
+            return "BudgetExceeded", message
+        left = agent.tokens_left(self.state, turn)
+        if left is not None and left <= 0:
+            message = "The session and its sub-tasks have used their part of the tree_token_budget."
+            return "BudgetExceeded", message
+        return None
+
+    def snapshot_if_due(self) -> None:
+        """Offer to snapshot the state in mid-turn, which keeps a long turn quick to load."""
+        self._driver.snapshot_if_due()
+
+    def stop_call(self, call_id: str) -> bool:
+        """Stop a call that has no effect to verify. Return whether it has stopped already."""
+        journal = self.journal
+        journal.withdraw(call_id)
+        if journal.is_stopping(call_id):
+            return False
+        if journal.has_started(call_id):
+            journal.record(Abandoned(call_id))
+        return True
+
+    async def complete_turn(self, turn: TurnState) -> None:
+        """End the turn with its answer. A sub-task whose answer is not finished fails instead."""
+        if turn.stop == "end" or turn.id != TASK or turn.reply_to is None:
+            await self.end_turn(turn, Status.COMPLETED)
+            return
+        message = f"It did not finish its answer (stop reason: {turn.stop}). It said: {turn.answer}"
+        await self.fail_turn(turn, INCOMPLETE, storable(message))
+
+    async def fail_turn(self, turn: TurnState, error: str, message: str) -> None:
+        await self.end_turn(turn, Status.FAILED, error, message)
+
+    async def cancel_turn(self, turn: TurnState) -> None:
+        await self.end_turn(turn, Status.CANCELLED, "Cancelled", "It was cancelled.")
+
+    async def end_turn(
+        self, turn: TurnState, status: Status, error: str = "", message: str = ""
+    ) -> None:
+        """Store the rest of the turn's stream, and record its end. No call may be in flight."""
+        chunks = self.chunks
+        assert chunks is not None
+        if self.before_turn_ends is not None:
+            await self.before_turn_ends()
+        await self.flush_stream()
+        partial = None
+        if status == Status.CANCELLED and chunks.open_text and not turn.corrections:
+            partial = pack(chunks.open_text)
+        elif status != Status.COMPLETED:
+            chunks.rewind(self.state.next_model_call)
+            await chunks.flush()
+        usage = stored_usage(turn.usage) or None
+        ended = TurnEnded(turn.id, status, chunks.length, error, message, usage, partial)
+        if turn.reply_to is not None:
+            ended.seq = self.journal.log.next_seq
+        self.journal.record(ended, hint=True)
+        self.chunks = None
+        if self.workspace is not None:
+            await self.workspace.end_turn()
+
+    def show_progress(self) -> None:
+        """Add the turn's approvals, tool calls and steering to its stream. They must be stored."""
+        turn, chunks = self.state.turn, self.chunks
+        if turn is None or chunks is None:
+            return
+        for id, call in turn.calls.items():
+            if call.request is not None:
+                arguments = json.dumps(as_json(call.request.arguments), ensure_ascii=False)
+                chunks.approval(call.request.id, call.call.name, arguments)
+            if call.result or call.subtasks or self.journal.has_started(id):
+                chunks.tool_start(id, call.call.name, call.call.arguments)
+        for id, call in turn.calls.items():
+            if call.result is not None:
+                chunks.tool_end(id, call.call.name, call.result.is_error)
+        for id in turn.steered:
+            chunks.steer(id)
+
+    async def flush_stream(self) -> None:
+        """Bring the stream level with the log. Nothing is shown before the log stores it."""
+        turn, chunks = self.state.turn, self.chunks
+        if turn is None or chunks is None:
+            return
+        has_shown_calls = all(chunks.has_shown("tool_end", id) for id in turn.calls)
+        if not (has_shown_calls and all(chunks.has_shown("steer", id) for id in turn.steered)):
+            await self.journal.log.commit()
+            self.show_progress()
+        await chunks.flush()
+
+    async def close(self) -> None:
+        if self.workspace is not None:
+            await self.workspace.close()
+        if self.chunks is not None:
+            await self.chunks.close()
+        # These refer back to this object, whose memory is to be freed at once.
+        del self._driver, self.before_turn_ends
+
+
+class TurnDriver(ABC):
+    """Plays the turns of one held session: it decides each next move from the session's state.
+
+    It is made anew for each lease, so it must be able to resume wherever the log ends. The session
+    itself starts turns, delivers to other runs, and announces and expires approval requests.
+    """
+
+    @abstractmethod
+    async def advance(self, turn: TurnState) -> bool:
+        """Make the next move: request a call, record an event, or end the turn.
+
+        Return True to be called again at once, or False to wait until something happens.
+        """
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it has work in flight outside the journal, so that the lease must be kept."""
+        return False
+
+    @property
+    def wants_worker(self) -> bool:
+        """Whether the session is to be claimed again at once, should it be released now."""
+        return False
+
+    def committed(self) -> None:
+        """React to a commit: all that the state shows is now stored."""
+
+    async def turn_ending(self) -> None:
+        """Stop whatever belongs to the turn, whose end is about to be recorded."""
+
+    async def stop(self) -> None:
+        """Stop whatever needs the lease, which is about to be released or has been lost."""

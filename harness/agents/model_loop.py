@@ -1,0 +1,197 @@
+"""The agent loop: call the model, run the tools that it asks for, and repeat until it answers.
+
+It decides each next move from the folded state alone, so it resumes wherever the log ends.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from harness.agents import compaction
+from harness.agents.held_session import HeldSession, TurnDriver
+from harness.agents.model_calls import TOO_LONG, as_otel_messages, respond
+from harness.agents.state import TurnState
+from harness.agents.tool_calls import ToolCalls, merge_call
+from harness.agents.tools import BaseTool
+from harness.engine.calls import Call
+from harness.errors import describe, storable
+from harness.log.codec import pack
+from harness.log.events import Corrected, Failure, Seeded, Steered, Told
+from harness.models import Model, ModelRequest, ToolCall
+from harness.runs.lifecycle import Status
+from world import Invalid, LeaseLost
+
+MAX_CORRECTIONS = 2
+
+_SCRATCH_LOST = (
+    "[The scratch files from earlier in this turn were lost, as the session was paused or "
+    "restarted.]"
+)
+
+
+class ModelLoop(TurnDriver):
+    """The driver of an ordinary agent's turns. An adapter can wrap one.
+
+    Args:
+        session: The session whose turns it plays.
+        model: The model to ask in place of the agent's.
+        find_tool: Returns the tool for a call, or None for the agent's own tool of that name.
+    """
+
+    def __init__(
+        self,
+        session: HeldSession,
+        model: Model | None = None,
+        find_tool: Callable[[ToolCall], BaseTool | None] = lambda call: None,
+    ) -> None:
+        self._session = session
+        self._journal = session.journal
+        self._state = session.state
+        self._model = model
+        self._tools = ToolCalls(session, find_tool)
+        turn = session.state.turn
+        self._has_lost_scratch = turn is not None and turn.has_scratch
+
+    async def advance(self, turn: TurnState) -> bool:
+        session, journal = self._session, self._journal
+        if turn.open_calls:
+            if turn.is_cancelled:
+                self._tools.cancel(turn)
+            else:
+                self._tools.advance(turn)
+            return bool(self._state.outbox) or not turn.open_calls
+        call_id = self._next_call_id(turn)
+        if turn.is_cancelled and turn.answer is None:
+            if not session.stop_call(call_id):
+                return False
+            await session.cancel_turn(turn)
+            return True
+        if journal.is_awaited(call_id):
+            return False
+        if session.has_durable_files and not self._state.files.is_seeded:
+            await self._seed(turn)
+            return True
+        if turn.merge is not None:
+            return await self._merge(turn, *turn.merge)
+        if turn.compaction is None and not journal.has_started(call_id):
+            self._steer(turn)
+            if await self._end_or_prepare(turn):
+                return True
+            session.snapshot_if_due()
+        return not await self._request_model(turn, call_id)
+
+    async def turn_ending(self) -> None:
+        self._has_lost_scratch = False
+
+    def _next_call_id(self, turn: TurnState) -> str:
+        if turn.merge:
+            return "merge"
+        if turn.compaction:
+            return turn.compaction.call
+        return self._state.next_model_call
+
+    async def _seed(self, turn: TurnState) -> None:
+        assert self._session.workspace is not None
+        try:
+            delta = await self._session.workspace.seed(self._state.files)
+            self._journal.record(Seeded(pack(delta)))
+        except LeaseLost:
+            raise
+        except Exception as error:
+            message = f"Cannot seed the workspace. {describe(error)}"
+            await self._session.fail_turn(turn, "SeedFailed", message)
+
+    async def _merge(self, turn: TurnState, fork_id: str, seq: int | None) -> bool:
+        if turn.answer is not None:
+            await self._session.end_turn(turn, Status.COMPLETED)
+        elif turn.failure is not None:
+            await self._session.fail_turn(turn, turn.failure.error, turn.failure.message)
+        else:
+            self._journal.request(merge_call(self._session, fork_id, seq))
+            return False
+        return True
+
+    def _steer(self, turn: TurnState) -> None:
+        """Let the queued messages that ask for it join the turn, if the model will see them."""
+        if turn.is_compaction or turn.is_cancelled or turn.failure:
+            return
+        if self._session.limit_reached(turn) is None:
+            for id in self._state.queue.ready_to_steer(self._journal.held.storage.now()):
+                self._journal.record(Steered(id, turn.id), hint=True)
+
+    async def _end_or_prepare(self, turn: TurnState) -> bool:
+        """End the turn, or record what must precede the next model call. False means neither."""
+        session = self._session
+        if turn.answer is not None:
+            await self._judge_answer(turn)
+            return True
+        failure = turn.failure
+        if failure is not None and failure.error != TOO_LONG:
+            await session.fail_turn(turn, failure.error, failure.message)
+            return True
+        limit = session.limit_reached(turn)
+        if limit is not None:
+            await session.fail_turn(turn, *limit)
+            return True
+        planned = compaction.plan(self._state, turn, session.agent.compact_after)
+        if planned is not None:
+            self._journal.record(planned)
+            return True
+        if failure is None and turn.is_compaction:
+            failure = turn.compaction_failure
+        if failure is not None:
+            await session.fail_turn(turn, failure.error, failure.message)
+        elif turn.is_compaction:
+            await session.end_turn(turn, Status.COMPLETED)
+        else:
+            return False
+        return True
+
+    async def _judge_answer(self, turn: TurnState) -> None:
+        fault = self._misfit(turn)
+        if fault is None:
+            await self._session.complete_turn(turn)
+        elif turn.corrections < MAX_CORRECTIONS and turn.stop != "refusal":
+            self._journal.record(Corrected(pack(f"{fault} Reply again, with the JSON alone.")))
+        else:
+            await self._session.fail_turn(turn, "InvalidOutput", fault)
+
+    def _misfit(self, turn: TurnState) -> str | None:
+        """Return why the answer does not fit the agent's output type, if it does not."""
+        output = self._session.agent.output
+        if output is None or turn.is_compaction:
+            return None
+        if turn.stop != "end":
+            # The start of a value can be a valid value, as 12 is of 125.
+            return f"The reply is not complete (stop reason: {turn.stop})."
+        try:
+            output.parse(turn.answer or "")
+        except Invalid as error:
+            return describe(error)
+        return None
+
+    async def _request_model(self, turn: TurnState, call_id: str) -> bool:
+        """Request the model call, and return True. If it cannot be made, record its failure."""
+        session, agent = self._session, self._session.agent
+        try:
+            model = self._model or await session.models.load(agent.model_for(session.context))
+            if turn.compaction is not None:
+                request = compaction.request(self._state, turn.compaction, agent.model_settings)
+                body = partial(respond, model, request, None, call_id)
+            else:
+                body = partial(respond, model, self._next_request(), session.chunks, call_id)
+        except Exception as error:
+            self._journal.record(Failure(call_id, type(error).__name__, describe(error)))
+            return False
+        call = Call(call_id, "model", storable(str(model.name)), agent.model_policy, body)
+        call.shown = partial(as_otel_messages, self._state.messages)
+        self._journal.request(call)
+        return True
+
+    def _next_request(self) -> ModelRequest:
+        session, agent = self._session, self._session.agent
+        if self._has_lost_scratch:
+            self._has_lost_scratch = False
+            self._journal.record(Told(_SCRATCH_LOST))
+        specs = [tool.spec for tool in session.tools().values()]
+        instructions = agent.instructions_for(session.context)
+        return ModelRequest(instructions, self._state.transcript(), specs, agent.model_settings)

@@ -1,0 +1,145 @@
+"""What is known of a session. `fold` makes it from the log."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.agents.content import characters, weight
+from harness.agents.queue import TurnQueue
+from harness.agents.subtasks import StartSubtask, SubTask
+from harness.engine.outbox import CancelChild, SendReply
+from harness.engine.projections import Checkpoints
+from harness.log.events import ApprovalRequested, CompactionStarted, Failure
+from harness.models import Message, ToolCall, ToolResult, Usage
+from harness.runs.delivery import Address
+from harness.workspace.manifest import Manifest
+
+
+@dataclass(slots=True)
+class CallState:
+    """One tool call of the model's latest response, and how far it has got."""
+
+    call: ToolCall
+    result: ToolResult | None = None
+    """What the model is told, once the call has ended."""
+    request: ApprovalRequested | None = None
+    is_approved: bool = False
+    is_announced: bool = False
+    """Whether the `on_approval` hook has ended."""
+    subtasks: dict[str, SubTask] | None = None
+    """The sub-tasks that the call was handed to, by the ids of their sessions."""
+    merges: bool = False
+    """Whether their files are merged back before the call ends."""
+
+    @property
+    def is_asking(self) -> bool:
+        return self.request is not None and not self.is_approved and self.result is None
+
+
+@dataclass(slots=True)
+class TurnState:
+    """The turn that is running: what it was asked, and what has happened in it so far."""
+
+    id: str
+    is_compaction: bool = False
+    """Whether it was asked only to summarise the conversation."""
+    reply_to: Address | None = None
+    """The run that waits for its reply, if one does."""
+    allowance: int | None = None
+    """Its share of its tree's token budget."""
+    merge: list[Any] | None = None
+    """If it was asked only to merge a fork's files: the fork's id, and the seq to take them at."""
+    has_scratch: bool = False
+    """Whether it has changed files that live only in one worker's memory."""
+    model_calls: int = 0
+    usage: Usage = field(default_factory=Usage)
+    calls: dict[str, CallState] = field(default_factory=dict)
+    """The tool calls of the latest response, by their ids in the journal."""
+    answer: str | None = None
+    """The text of the latest response, if that called no tool."""
+    stop: str = "end"
+    """The stop reason of the latest response."""
+    failure: Failure | None = None
+    """Why the latest model call gave no response."""
+    is_cancelled: bool = False
+    steered: list[str] = field(default_factory=list)
+    """The ids of the messages that have joined it."""
+    corrections: int = 0
+    """How often the model was told that its answer does not fit the output type."""
+    compaction: CompactionStarted | None = None
+    """The compaction that is in progress."""
+    compactions: int = 0
+    """How many compactions were begun since the latest response."""
+    compaction_failure: Failure | None = None
+
+    @property
+    def open_calls(self) -> dict[str, CallState]:
+        return {id: state for id, state in self.calls.items() if state.result is None}
+
+
+@dataclass(slots=True)
+class SessionState:
+    """A session as of one seq: its conversation, its queue, its running turn and its files."""
+
+    messages: list[Message] = field(default_factory=list)
+    queue: TurnQueue = field(default_factory=TurnQueue)
+    turn: TurnState | None = None
+    outbox: dict[str, StartSubtask | CancelChild | SendReply] = field(default_factory=dict)
+    keeps_all: bool = False
+    """For a reader who wants the whole conversation: nothing is compacted or taken back."""
+    depth: int = 0
+    """How many owners are above the session."""
+    model_calls: int = 0
+    summaries: int = 0
+    usage: Usage = field(default_factory=Usage)
+    subtask_usage: Usage = field(default_factory=Usage)
+    characters: int = 0
+    """The length of the messages."""
+    weight: int = 0
+    """About the bytes that the messages take in a snapshot."""
+    uncounted_tokens: int = 0
+    """How far the provider's count of the latest request was above the estimate from characters."""
+    recent: dict[str, int] = field(default_factory=dict)
+    """When each of the last few turns ended, by the name of its stream."""
+    files: Manifest = field(default_factory=Manifest)
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)
+    adapter_state: Any = None
+    """What the agent's adapter has folded, if it keeps anything. The session never reads it."""
+
+    @property
+    def next_model_call(self) -> str:
+        return f"model:{self.model_calls + 1}"
+
+    @property
+    def tokens(self) -> int:
+        """An estimate of the tokens in the next request."""
+        return self.characters // 4 + self.uncounted_tokens
+
+    def requests(self) -> list[ApprovalRequested]:
+        """Return the requests that wait for a person."""
+        if self.turn is None or self.turn.is_cancelled:
+            return []
+        return [call.request for call in self.turn.calls.values() if call.is_asking and call.request]
+
+    def transcript(self) -> list[Message]:
+        """Return the messages, with a stand-in result for each tool call that is still open."""
+        if self.turn is None or not self.turn.open_calls:
+            return list(self.messages)
+        results = tuple(
+            each.result or ToolResult(each.call.id, "It has no result yet.", True)
+            for each in self.turn.calls.values()
+        )
+        return [*self.messages, Message("tool", results)]
+
+    def add(self, message: Message) -> None:
+        self.messages.append(message)
+        self.characters += characters(message)
+        self.weight += weight(message)
+
+    def rewrite(self, messages: list[Message]) -> None:
+        """Replace the conversation, as a compaction does."""
+        if self.keeps_all:
+            return
+        self.messages = []
+        self.characters = self.weight = self.uncounted_tokens = 0
+        for message in messages:
+            self.add(message)

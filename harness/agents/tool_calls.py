@@ -1,0 +1,311 @@
+"""Deciding each open tool call of a response: run it, ask a person, or hand it to sub-tasks."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from harness.agents.approvals import ApprovalRequest, as_json
+from harness.agents.fold import SESSION
+from harness.agents.held_session import HeldSession
+from harness.agents.state import CallState, TurnState
+from harness.agents.tools import Arguments, BaseTool, ask_user, subtask
+from harness.engine.calls import Call, Policy, invoke
+from harness.errors import describe, summarise
+from harness.log.codec import digest, pack, unpack
+from harness.log.events import Abandoned, ApprovalRequested, Delegated, Failure, Uncertain
+from harness.models import ToolCall
+from harness.runs.labels import OWNER, child_id
+from harness.runs.lifecycle import Status
+from harness.workspace.manifest import Manifest
+from harness.workspace.merging import Merger
+from harness.workspace.protocol import WorkspaceError
+from world import Invalid, NotFound, Run
+
+_HOOK_POLICY = Policy("safe", retries=8, timeout=60.0)
+_MERGE_POLICY = Policy("safe")
+_CUT_OFF_CALL = (
+    "Invalid arguments: the reply was cut off at its limit of output tokens, so none of its calls "
+    "ran. Make them again, with fewer calls or shorter arguments."
+)
+
+
+class ToolCalls:
+    """Moves the tool calls of a held session's latest response towards their results.
+
+    `find_tool` lets an adapter supply the tool for a call. Where it returns None, or is not given,
+    the call goes to the agent's own tool of that name.
+    """
+
+    def __init__(
+        self,
+        session: HeldSession,
+        find_tool: Callable[[ToolCall], BaseTool | None] = lambda call: None,
+    ) -> None:
+        self._session = session
+        self._journal = session.journal
+        self._agent = session.agent
+        self._find_tool = find_tool
+
+    def advance(self, turn: TurnState) -> None:
+        """Take the next step with each call that can take one."""
+        delegations: dict[str, Mapping[str, Any]] = {}
+        are_files_in_use = is_held_up = False
+        for id, call in turn.open_calls.items():
+            # Calls that use the files go one by one, in order. Only sub-tasks start together.
+            uses_files = self._uses_files(call)
+            joins_others = bool(delegations) and _is_undelegated(call) and not is_held_up
+            if uses_files and are_files_in_use and not joins_others:
+                is_held_up = True
+                continue
+            self._advance_call(id, call, delegations)
+            are_files_in_use |= uses_files and call.result is None
+        self._delegate(turn, delegations)
+
+    def cancel(self, turn: TurnState) -> None:
+        """End each open call: it never starts, or it is interrupted and then verified."""
+        journal = self._journal
+        for id, call in turn.open_calls.items():
+            if not journal.has_started(id):
+                message = "The turn was cancelled, and it did not run."
+                if call.subtasks:
+                    message = "Its sub-tasks were cancelled."
+                journal.record(Failure(id, "Cancelled", message))
+            elif not journal.is_stopping(id):
+                try:
+                    if not journal.is_awaited(id):
+                        # An earlier worker started it. The journal needs the call, to verify it.
+                        tool = self._tool(call)
+                        journal.request(tool.call(id, self._arguments(id, call, tool).values))
+                    journal.withdraw(id)
+                except Exception:
+                    journal.record(Abandoned(id))
+
+    def _advance_call(
+        self, id: str, call: CallState, delegations: dict[str, Mapping[str, Any]]
+    ) -> None:
+        if self._journal.is_awaited(id) or call.is_asking:
+            return
+        try:
+            if call.subtasks is not None:
+                self._merge_subtasks(id, call)
+                return
+            tool = self._tool(call)
+            arguments = self._arguments(id, call, tool)
+            if tool is subtask:
+                self._check_tasks(arguments.values["tasks"], delegations)
+                delegations[id] = arguments.values
+            elif self._must_ask(id, call, tool, arguments):
+                self._ask(id, call, tool, arguments)
+            elif tool.may_start(id):
+                self._request(id, call, tool, arguments)
+        except Exception as error:
+            self._fail(id, error)
+
+    def _uses_files(self, call: CallState) -> bool:
+        if self._session.workspace is None:
+            return False
+        return call.call.name in self._agent.workspace_tools or call.call.name == subtask.name
+
+    def _tool(self, call: CallState) -> BaseTool:
+        found = self._find_tool(call.call)
+        if found is not None:
+            return found
+        tools = self._session.tools()
+        if call.call.name not in tools:
+            raise Invalid(
+                f"There is no tool named {call.call.name!r}. The tools are: "
+                f"{', '.join(tools) or 'none'}."
+            )
+        return tools[call.call.name]
+
+    def _arguments(self, id: str, call: CallState, tool: BaseTool) -> Arguments:
+        """Return the arguments. Those reviewed, or used by a first attempt, survive a deploy."""
+        if call.request is not None:
+            return tool.resolve(call.call.arguments, call.request.pinned)
+        return tool.resolve(call.call.arguments, self._journal.first_arguments(id))
+
+    def _request(self, id: str, call: CallState, tool: BaseTool, arguments: Arguments) -> None:
+        request = tool.call(id, arguments.values)
+        if tool.policy.replay == "safe" or tool.policy.verify is not None:
+            request.arguments = arguments.pinned
+        request.shown = partial(str, call.call.arguments)
+        if self._session.workspace is not None and self._uses_files(call):
+            request = self._session.workspace.wrap(request, self._session.state.files)
+        self._journal.request(request)
+
+    def _fail(self, id: str, error: Exception) -> None:
+        if self._journal.has_started(id):
+            reason = f"its worker stopped, and it cannot be run again ({summarise(error)})"
+            self._journal.record(Uncertain(id, reason))
+        elif isinstance(error, Invalid):
+            self._journal.record(Failure(id, "InvalidCall", describe(error)))
+        else:
+            self._journal.record(Failure(id, type(error).__name__, describe(error)))
+
+    # Approvals
+
+    def _must_ask(self, id: str, call: CallState, tool: BaseTool, arguments: Arguments) -> bool:
+        if tool is ask_user:
+            return True
+        if call.request is None:
+            return not self._journal.has_started(id) and tool.needs_approval(arguments.values)
+        reviewed, shown = call.request.arguments, arguments.shown
+        if digest(reviewed) == digest(shown) or as_json(reviewed) == as_json(shown):
+            return False
+        if self._journal.has_started(id):
+            raise Invalid(
+                "The tool has changed, and would run with arguments that were not approved."
+            )
+        return True
+
+    def _ask(self, id: str, call: CallState, tool: BaseTool, arguments: Arguments) -> None:
+        journal, run = self._journal, self._journal.held.run
+        again = tool.resolve(call.call.arguments, arguments.pinned)
+        if digest(again.shown) != digest(arguments.shown):
+            raise Invalid(
+                "An argument differs each time it is read and cannot be stored, so nobody can "
+                "approve it."
+            )
+        earlier = None
+        if call.request is not None:
+            earlier = call.request.id
+        name = f"{id}-{digest([journal.seed, id, tool.name, arguments.shown, earlier])[:12]}"
+        if OWNER in run.labels:
+            # A sub-task's request can be answered through any of its owners.
+            name += f"@{run.id}"
+        request = ApprovalRequested(
+            id, name, tool.name, arguments.shown, None, tool is ask_user, arguments.pinned, earlier
+        )
+        timeout = tool.approval_timeout or self._agent.approval_timeout
+        if timeout is not None:
+            request.expires_at = journal.log.now() + round(timeout * 1000)
+        journal.record(request, hint=True)
+
+    # Sub-tasks
+
+    def _check_tasks(self, tasks: list[str], others: Mapping[str, Mapping[str, Any]]) -> None:
+        agent = self._agent
+        if self._session.state.depth >= agent.max_subtask_depth:
+            raise Invalid(f"Sub-tasks go {agent.max_subtask_depth} deep at most. Do this yourself.")
+        if not tasks or not all(task.strip() for task in tasks):
+            raise Invalid("Give at least one task, and some text for each.")
+        if len(tasks) + _count_tasks(others) > agent.max_subtasks:
+            raise Invalid(f"One response can start {agent.max_subtasks} sub-tasks at most.")
+        pack(tasks)
+
+    def _delegate(self, turn: TurnState, delegations: Mapping[str, Mapping[str, Any]]) -> None:
+        journal = self._journal
+        allowance = self._agent.tokens_left(self._session.state, turn)
+        if allowance is not None:
+            # One share is kept back, to make use of the answers.
+            allowance = max(0, allowance) // (_count_tasks(delegations) + 1)
+        has_files = self._session.has_durable_files
+        for id, given in delegations.items():
+            numbered = enumerate(given["tasks"])
+            tasks = {child_id(journal.seed, f"{id}:{number}"): text for number, text in numbered}
+            record = Delegated(id, pack(tasks), None, allowance)
+            if given["fork"] or has_files:
+                record.fork_at = journal.log.next_seq
+            record.files_only = has_files and not given["fork"]
+            record.merge = has_files and given["merge"]
+            journal.record(record)
+
+    def _merge_subtasks(self, id: str, call: CallState) -> None:
+        """Once all of a call's sub-tasks have replied, request the merge of their files."""
+        subtasks = call.subtasks or {}
+        if not call.merges or not all(each.reply for each in subtasks.values()):
+            return
+        if self._session.workspace is None:
+            raise Invalid("The sub-tasks have ended, but the agent no longer has a workspace.")
+
+        async def merge() -> object:
+            merger = _merger(self._session)
+            reports = []
+            for child, task in subtasks.items():
+                report = task.report()
+                if task.reply is not None and task.reply.status == Status.COMPLETED:
+                    report |= await _merge_one(merger, child, unpack(task.reply.value)["seq"])
+                reports.append(report)
+            return {"text": json.dumps(reports, ensure_ascii=False), "files": await merger.delta()}
+
+        self._journal.request(Call(id, "tool", "subtask", _MERGE_POLICY, merge))
+
+
+def refuse_cut_off_calls(session: HeldSession, turn: TurnState) -> None:
+    """Fail every call of a reply that was cut off. Even one that parses may be partial."""
+    if turn.stop == "end":
+        return
+    for id, call in turn.open_calls.items():
+        # Release 0.1.0 went ahead with such calls, and one that it began needs its own outcome.
+        if not (session.journal.has_started(id) or call.request or call.subtasks):
+            session.journal.record(Failure(id, "InvalidCall", _CUT_OFF_CALL))
+
+
+def announce_requests(session: HeldSession) -> None:
+    """Run the `on_approval` hook for each request that waits, and stop it for every other."""
+    journal, turn, hook = session.journal, session.state.turn, session.agent.on_approval
+    wanted = set()
+    for request in session.state.requests():
+        if hook is None or turn is None or turn.calls[request.call].is_announced:
+            continue
+        id = f"hook:{request.call}"
+        wanted.add(id)
+        if not journal.is_awaited(id):
+            body = partial(_run_hook, hook, ApprovalRequest.of(journal.held.run, request))
+            call = Call(id, "hook", "on_approval", _HOOK_POLICY, body)
+            if request.replaces is not None:
+                call.idempotency_key = digest(request.id)
+            journal.request(call)
+    for id in journal.open_calls():
+        if not id.startswith("hook:") or id in wanted or journal.is_stopping(id):
+            continue
+        if journal.is_awaited(id):
+            journal.withdraw(id, interrupt=False)
+        else:
+            journal.record(Abandoned(id))
+
+
+def merge_call(session: HeldSession, fork_id: str, seq: int | None) -> Call:
+    """Return the call that is the whole of a turn which merges a fork's files."""
+
+    async def merge() -> object:
+        if not session.has_durable_files:
+            raise Invalid("The session's agent has no durable workspace to merge into.")
+        merger = _merger(session)
+        merged = await merger.add(fork_id, seq)
+        return {"text": json.dumps(asdict(merged)), "files": await merger.delta()}
+
+    return Call("merge", "merge", "merge", _MERGE_POLICY, merge)
+
+
+def _merger(session: HeldSession) -> Merger:
+    async def files_at(run: Run, seq: int) -> Manifest:
+        return (await SESSION.read(session.journal.held.storage, run, seq)).files
+
+    assert session.workspace is not None
+    return Merger(session.workspace, session.state.files, files_at)
+
+
+async def _merge_one(merger: Merger, child: str, seq: int) -> dict[str, object]:
+    """Merge one sub-task's files, and return what the model is told of that."""
+    try:
+        merged = await merger.add(child, seq)
+    except (Invalid, NotFound, WorkspaceError) as error:
+        return {"not_merged": describe(error)}
+    if merged.conflicts:
+        return {"merged": merged.changed, "conflicts": merged.conflicts}
+    return {"merged": merged.changed}
+
+
+def _is_undelegated(call: CallState) -> bool:
+    return call.call.name == subtask.name and call.subtasks is None
+
+
+def _count_tasks(delegations: Mapping[str, Mapping[str, Any]]) -> int:
+    return sum(len(each["tasks"]) for each in delegations.values())
+
+
+async def _run_hook(hook: Callable[[ApprovalRequest], object], request: ApprovalRequest) -> None:
+    await invoke(hook, request)

@@ -1,0 +1,227 @@
+"""A call: one step, tool call or model call, as the journal is asked for it and as its body sees it."""
+
+import asyncio
+import copy
+import inspect
+import math
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from types import FunctionType
+from typing import Any, Literal, TypeAlias
+
+from harness.durations import Duration, optional_seconds, positive_seconds
+from harness.log.classes import NO_CLASSES, Classes
+from harness.log.codec import Packed, digest, unpack
+from harness.runs.storage import Storage
+from world import Invalid
+
+Replay: TypeAlias = Literal["safe", "never"]
+Body: TypeAlias = Callable[[], Awaitable[object]]
+
+MAX_BACKOFF = 300.0
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """What may be done with a call when an attempt fails or is cut off by a crash.
+
+    The fields are the options of the same names of `@step`, with durations in seconds.
+    """
+
+    replay: Replay
+    retries: int = 0
+    backoff: float = 1.0
+    timeout: float | None = None
+    verify: Callable[..., Any] | None = None
+
+    @classmethod
+    def checked(
+        cls,
+        replay: Replay,
+        retries: int,
+        backoff: Duration,
+        timeout: Duration | None,
+        verify: Callable[..., Any] | None = None,
+    ) -> "Policy":
+        """Make a policy from options that a user gave, or raise `Invalid`."""
+        if verify is not None and not callable(verify):
+            raise Invalid(f"verify= takes a function of the call's arguments, not {verify!r}.")
+        if replay not in ("safe", "never"):
+            raise Invalid(f'replay= must be "safe" or "never", not {replay!r}.')
+        if type(retries) is not int or retries < 0:
+            raise Invalid(f"retries= must be a whole number from 0 up, not {retries!r}.")
+        if retries and replay == "never":
+            raise Invalid(
+                'A "never" call starts at most once, so it cannot have retries=. '
+                'Set replay="safe" if it is.'
+            )
+        limit = optional_seconds("timeout=", timeout)
+        return cls(replay, retries, positive_seconds("backoff=", backoff), limit, verify)
+
+    def delay(self, failures: int) -> float | None:
+        """Return the seconds to wait after this many failed attempts, or None to give up."""
+        if failures > self.retries:
+            return None
+        return min(self.backoff * 2.0 ** min(failures - 1, 60), max(MAX_BACKOFF, self.backoff))
+
+
+@dataclass(slots=True)
+class Call:
+    """A request to run a body under the journal, with its intent stored first."""
+
+    id: str
+    """Unique within the run, and the same whenever the same call is requested again."""
+    kind: str
+    """Such as `step`, `model`, `tool`, or `message` for an effect on another run."""
+    name: str
+    policy: Policy
+    body: Body
+    arguments: Packed = None
+    """What the first intent records."""
+    idempotency_key: str | None = None
+    """Replaces the key that is derived from the run's seed and the call's id."""
+    verify: Body | None = None
+    """Asks the outside world whether the call had its effect."""
+    shown: Callable[[], str] | None = None
+    """Returns the call's input as text, for telemetry that records content."""
+    returns: Classes = NO_CLASSES
+    """The classes that the result is stored and rebuilt by."""
+
+
+class CallError(Exception):
+    """Raised by a call's body to choose the name of its failure, and whether it is retried."""
+
+    def __init__(
+        self, error: str, message: str, *, retryable: bool = False, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.error = error
+        self.retryable = retryable
+        self.retry_after = retry_after
+
+
+@dataclass(slots=True)
+class CurrentCall:
+    """What the body of a step or a tool can know of where it runs. See `current_call`."""
+
+    run_id: str
+    """The id of the workflow's run or of the session."""
+    attempt: int
+    """1 for the first start. Both retries and restarts after a crash count."""
+    deps: Any = field(repr=False)
+    """What the runtime's `deps=` yielded."""
+    _storage: Storage = field(repr=False)
+    _context: Packed = field(repr=False)
+    _seed: str = field(repr=False)
+    _call: Call = field(repr=False)
+    _abandoned_threads: list[Future[object]] = field(default_factory=list, repr=False)
+    _commands_sent: dict[str, int] = field(default_factory=dict, repr=False)
+
+    @property
+    def context(self) -> Any:
+        """A copy of the run's `context=`, as plain data."""
+        return unpack(self._context)
+
+    @property
+    def idempotency_key(self) -> str:
+        """A key that every attempt at this call has, on any worker, and no other call has."""
+        return self._call.idempotency_key or digest([self._seed, self._call.id])
+
+
+CURRENT: ContextVar[CurrentCall] = ContextVar("durable_world.current_call")
+
+
+def current_call() -> CurrentCall:
+    """Return the call that this code is the body of. Use it inside a step or a tool."""
+    try:
+        return CURRENT.get()
+    except LookupError:
+        raise RuntimeError(
+            "current_call() works only inside a step or a tool that a Runtime is running."
+        ) from None
+
+
+async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Await an async function, or run a plain one in a thread.
+
+    A thread cannot be stopped, so on cancellation it is left to end by itself.
+    """
+    if _is_async(function):
+        return await function(*args, **kwargs)
+    import anyio.to_thread
+
+    returned: Future[object] = Future()
+    # An error is kept out of the future, where `CancelledError` would read as its own cancellation.
+    raised: list[BaseException] = []
+
+    def run() -> None:
+        value = None
+        if returned.set_running_or_notify_cancel():
+            try:
+                value = function(*args, **kwargs)
+            except BaseException as error:
+                raised.append(error)
+            returned.set_result(value)
+
+    # A body that queued for a thread could start long after its lease was checked.
+    unlimited = anyio.CapacityLimiter(math.inf)
+    try:
+        await anyio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=unlimited)
+    except asyncio.CancelledError:
+        if not returned.cancel():
+            _abandon_thread(returned)
+        raise
+    if raised:
+        raise raised.pop()
+    value = returned.result()
+    if inspect.isawaitable(value):
+        return await value
+    return value
+
+
+def _abandon_thread(returned: Future[object]) -> None:
+    def close_coroutine(_: object) -> None:
+        # A plain wrapper of an async function returns a coroutine, which warns unless it is closed.
+        value = returned.result()
+        if inspect.iscoroutine(value):
+            value.close()
+
+    returned.add_done_callback(close_coroutine)
+    current = CURRENT.get(None)
+    if current is not None:
+        current._abandoned_threads.append(returned)
+
+
+def _is_async(function: object) -> bool:
+    if type(function) is FunctionType and function.__code__.co_flags & inspect.CO_COROUTINE:
+        return True
+    return inspect.iscoroutinefunction(function)
+
+
+def bound_body(
+    function: Callable[..., Any], policy: Policy, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Callable[[], Awaitable[Any]]:
+    """Return a call's body. No attempt sees what an earlier one did to the arguments."""
+    if not policy.retries and policy.verify is None:
+        if _is_async(function):
+            return partial(function, *args, **kwargs)
+        return partial(invoke, function, *args, **kwargs)
+
+    def attempt() -> Awaitable[Any]:
+        own_args, own_kwargs = copy.deepcopy((args, kwargs))
+        return invoke(function, *own_args, **own_kwargs)
+
+    return attempt
+
+
+def custom_key(make: Callable[..., str], /, *args: Any, **kwargs: Any) -> str:
+    """Return what an `idempotency_key=` function gives for these arguments."""
+    key = make(*args, **kwargs)
+    if not isinstance(key, str) or not key:
+        raise Invalid(
+            f"The idempotency_key= function must return a string that is not empty, not {key!r}."
+        )
+    return key

@@ -1,0 +1,439 @@
+"""The journal: the one way in which steps, model calls and tool calls get to run.
+
+A driver requests calls, and is handed every record, stored or new, through one function. So a
+replay is no separate mode: it is the same records in the same order. A call passes these stages:
+
+    request   The call is pending.
+    begin     Its intent is queued in the log.
+    (commit)  The intent is stored.
+    launch    Its body is running.
+    collect   Its body has finished, and its outcome is queued in the log.
+
+An outcome is handed to the driver before it is stored. That lets it share a commit with the intent
+that follows from it.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from harness.engine.attempts import attempt, is_verifiable, verify
+from harness.engine.calls import Call, CurrentCall
+from harness.engine.held_run import Boundary, HeldRun, RunSpans
+from harness.engine.recovery import MAX_CRASHES, Attempts, settle
+from harness.engine.writer import LogWriter
+from harness.errors import describe
+from harness.log.codec import Packed
+from harness.log.events import (
+    Abandoned,
+    ContinuedAsNew,
+    Failure,
+    Finished,
+    ForkPoint,
+    Intent,
+    Outcome,
+    Record,
+    Retried,
+    Started,
+    Traced,
+    TurnEnded,
+    TurnStarted,
+    Uncertain,
+    Verified,
+)
+
+
+class Probe(ABC):
+    """A `crash_point=` hook that also sees each held run, and can replace each of its calls.
+
+    The crash drill is built on one.
+    """
+
+    @abstractmethod
+    def __call__(self, boundary: Boundary, name: str) -> None:
+        """Called at each boundary of each call."""
+
+    @abstractmethod
+    def holds(self, held: HeldRun) -> None:
+        """Called when the worker has claimed a run."""
+
+    @abstractmethod
+    def replace(self, call: Call, run_id: str, seed: str) -> Call:
+        """Return the call to make in place of one that was requested."""
+
+
+@dataclass(frozen=True, slots=True)
+class SavedJournal:
+    """What a journal knows from the log so far, for a later holder that reads only what is new."""
+
+    seed: str = ""
+    context: Packed = None
+    trace: list[str] | None = None
+    time: int = 0
+    attempts: dict[str, Attempts] = field(default_factory=dict)
+    pending: dict[str, Call] = field(default_factory=dict)
+    """The calls that wait for their next attempt."""
+
+
+class Journal:
+    """Records the intent and the outcome of each call of one held run, and runs the bodies."""
+
+    def __init__(self, held: HeldRun) -> None:
+        self.held = held
+        self.log = LogWriter(held)
+        self.on_record: Callable[[Record], None] = _ignore
+        """The driver's `apply`. It is handed every record."""
+        self.seed = ""
+        self.context: Packed = None
+        self.trace: list[str] | None = None
+        self._turn: str | None = None
+        self._awaited: dict[str, Call] = {}
+        """Calls that were requested and have no final outcome: pending, begun or running."""
+        self._pending: dict[str, Call] = {}
+        self._begun: list[Call] = []
+        self._running: dict[str, asyncio.Task[object]] = {}
+        self._finished: deque[tuple[Call, Outcome | None, str | None]] = deque()
+        """Bodies that have ended, each with its outcome and the verdict of `verify=`."""
+        self._withdrawn: dict[str, Call] = {}
+        self._attempts: dict[str, Attempts] = {}
+        """Every call with an intent and no final outcome, awaited or not."""
+        self._unwinding: set[str] = set()
+        """Cancelled steps that are still running. No other call may overtake their clean-up."""
+        self._unreported: list[str] = []
+        """The calls whose `after_result` crash point is still to come."""
+        self._is_aborted = False
+        self._spans: RunSpans | None = None
+        if held.settings.observer is not None:
+            self._spans = held.settings.observer.spans(held.run)
+        self._crash_point = held.settings.crash_point
+        self._probe: Probe | None = None
+        if self._crash_point is not None and isinstance(self._crash_point, Probe):
+            self._probe = self._crash_point
+            self._probe.holds(held)
+
+    # For drivers
+
+    def request(self, call: Call) -> None:
+        """Ask for a call. Its outcome arrives as a record, whether it runs now or ran before."""
+        if self._probe is not None:
+            call = self._probe.replace(call, self.held.run.id, self.seed)
+        self._awaited[call.id] = self._pending[call.id] = call
+
+    def withdraw(self, call_id: str, *, interrupt: bool = True) -> None:
+        """Stop waiting for a call. It does not start, or start again.
+
+        A body that is running is cancelled, or without `interrupt` is left to end.
+        """
+        call = self._awaited.pop(call_id, None)
+        if call is None:
+            return
+        self._pending.pop(call_id, None)
+        if call_id in self._attempts and (interrupt or call_id not in self._running):
+            self._withdrawn[call_id] = call
+
+    def record(self, record: Record, *, position: int | None = None, hint: bool = False) -> None:
+        """Queue a new record for the next commit, and apply it at once."""
+        self.log.add(record, position=position, hint=hint)
+        self.apply(record)
+
+    def is_awaited(self, call_id: str) -> bool:
+        return call_id in self._awaited
+
+    def awaited(self) -> list[Call]:
+        return list(self._awaited.values())
+
+    def open_calls(self) -> list[str]:
+        """Return the calls that are awaited or have started, and have no final outcome."""
+        return list(self._awaited | self._attempts)
+
+    def has_started(self, call_id: str) -> bool:
+        """Return whether the call has an intent and no final outcome."""
+        return call_id in self._attempts
+
+    def first_arguments(self, call_id: str) -> Packed:
+        """Return what the first intent of an open call recorded, or None."""
+        if call_id not in self._attempts:
+            return None
+        return self._attempts[call_id].arguments
+
+    def is_stopping(self, call_id: str) -> bool:
+        """Return whether the call was withdrawn and has yet to get its outcome."""
+        if call_id in self._awaited:
+            return False
+        return call_id in self._running or call_id in self._withdrawn
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether every call that has started has its outcome, so a snapshot would lose nothing."""
+        return not self._attempts
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a body is running, or about to."""
+        return bool(self._running or self._begun)
+
+    def next_start(self) -> int | None:
+        """Return the time from which the first pending call may start."""
+        if not self._pending or self._unwinding:
+            return None
+        return min(map(self._start_time, self._pending))
+
+    def current_call(self, call: Call, number: int) -> CurrentCall:
+        """Return what `current_call()` gives in this attempt at the call."""
+        held = self.held
+        deps = held.settings.deps
+        return CurrentCall(held.run.id, number, deps, held.storage, self.context, self.seed, call)
+
+    def save(self) -> SavedJournal:
+        """Return the journal's state after the release, when no body is running."""
+        return SavedJournal(
+            self.seed, self.context, self.trace, self.log.time, self._attempts, self._pending
+        )
+
+    def restore(self, saved: SavedJournal) -> None:
+        self.seed = saved.seed
+        self.context = saved.context
+        self.trace = saved.trace
+        self.log.time = saved.time
+        self._attempts = dict(saved.attempts)
+        self._pending = dict(saved.pending)
+        self._awaited = dict(saved.pending)
+
+    def apply(self, record: Record) -> None:
+        """Take in one record, stored or new alike, and hand it to the driver."""
+        if record.at > self.log.time:
+            self.log.time = record.at
+        self.on_record(record)
+        if isinstance(record, Intent):
+            earlier = self._attempts.get(record.call)
+            if earlier is None:
+                self._attempts[record.call] = Attempts(record, 0, record.arguments)
+            else:
+                self._attempts[record.call] = Attempts(record, earlier.failures, earlier.arguments)
+        elif isinstance(record, Failure) and record.retry_at is not None:
+            attempts = self._attempts[record.call]
+            attempts.failures += 1
+            attempts.failure = record
+        elif isinstance(record, Outcome):
+            self._attempts.pop(record.call, None)
+            self._awaited.pop(record.call, None)
+            self._pending.pop(record.call, None)
+            self._withdrawn.pop(record.call, None)
+        else:
+            self._apply_other(record)
+
+    def _apply_other(self, record: Record) -> None:
+        match record:
+            case Started():
+                self.seed = record.seed
+                self.context = record.context
+            case ContinuedAsNew():
+                self.seed = record.seed
+                self.context = record.context
+                self.trace = None
+                self._end_span()
+            case Verified(verdict="not_run"):
+                self._attempts[record.call].is_cleared = True
+            case Retried():
+                self._attempts.pop(record.call or "", None)
+            case Traced():
+                self.trace = record.ids
+            case TurnStarted():
+                self.trace = None
+                self._turn = record.turn
+            case Finished():
+                self._end_span(record)
+            # A queued turn can be withdrawn while another goes on.
+            case TurnEnded() if self._turn in (None, record.turn):
+                self._end_span(record)
+            case ForkPoint():
+                self.trace = None
+                self._attempts.clear()
+                self._withdrawn.clear()
+
+    # For the task that drives the run
+
+    def begin(self) -> None:
+        """Record the intent of each pending call that may start now."""
+        if self._unwinding:
+            return
+        for call in list(self._pending.values()):
+            earlier = self._attempts.get(call.id)
+            if earlier and earlier.retry_at > self.held.storage.now():
+                continue
+            self._reach("before_intent", call.name)
+            self._begin_span()
+            del self._pending[call.id]
+            self._begun.append(call)
+            intent = Intent(call.id, call.kind, call.name, call.policy.replay, 1, call.arguments)
+            if earlier:
+                intent.attempt = earlier.intent.attempt + 1
+                intent.arguments = None
+            self.record(intent)
+
+    def launch(self) -> None:
+        """Start the bodies of the calls that were begun. Their intents must be stored by now."""
+        begun, self._begun = self._begun, []
+        for call in begun:
+            self._reach("after_intent", call.name)
+            attempts = self._attempts[call.id]
+            if self._spans is None:
+                body = self._run(call, attempts)
+            else:
+                body = self._run_in_span(self._spans, call, attempts)
+            self._running[call.id] = self.held.loop.create_task(body)
+
+    def collect(self) -> None:
+        """Record the outcome of each body that has finished, in the order of their ending."""
+        while self._finished:
+            self.held.check()
+            call, outcome, verdict = self._finished.popleft()
+            del self._running[call.id]
+            self._unwinding.discard(call.id)
+            if verdict is not None:
+                self.record(Verified(call.id, verdict))
+            if outcome is None:
+                if call.id in self._awaited:
+                    self._pending[call.id] = call
+                    continue
+                message = "It was cancelled, and did not take effect."
+                outcome = Failure(call.id, "Cancelled", message)
+            if isinstance(outcome, Failure) and outcome.retry_at is not None:
+                if call.id in self._awaited:
+                    self._pending[call.id] = call
+                else:
+                    outcome.retry_at = None
+            if self._crash_point is not None:
+                self._reach("after_effect", call.name)
+                self._unreported.append(call.name)
+            self.record(outcome)
+
+    def settle(self) -> bool:
+        """Close one call that must not run, or run again, and return whether there was one.
+
+        Calls are closed one at a time, and ahead of any start, because the driver may answer one
+        outcome by withdrawing other calls.
+        """
+        while self._withdrawn:
+            call_id, call = self._withdrawn.popitem()
+            if call_id not in self._running:
+                self._close(call, Abandoned(call_id))
+                return True
+            if call.kind == "step":
+                self._unwinding.add(call_id)
+            # A task that is cancelled before its first step would never report back.
+            self.held.loop.call_soon(self._running[call_id].cancel)
+        for call in self._pending.values():
+            if call.id in self._attempts:
+                outcome = settle(self._attempts[call.id], call.policy)
+                if outcome is not None:
+                    self._close(call, outcome)
+                    return True
+        return False
+
+    async def report_results(self) -> None:
+        """Store outcomes by themselves, so that a crash point can stop before the next intent."""
+        if self._unreported:
+            await self.log.commit()
+            names, self._unreported = self._unreported, []
+            for name in names:
+                self._reach("after_result", name)
+
+    async def finish_running(self) -> None:
+        """Let the running bodies end, and queue their outcomes without telling the driver."""
+        self.on_record = _ignore
+        while self._running:
+            await self.held.wake_up.wait()
+            self.held.check()
+            self.collect()
+
+    def abort(self) -> list[asyncio.Task[object]]:
+        """Cancel the running bodies, and return their tasks. Their intents stay open."""
+        self._is_aborted = True
+        self.on_record = _ignore
+        for task in self._running.values():
+            task.cancel()
+        self._end_span()
+        return list(self._running.values())
+
+    def _start_time(self, call_id: str) -> int:
+        if call_id in self._attempts:
+            return self._attempts[call_id].retry_at
+        return 0
+
+    def _close(self, call: Call, outcome: Outcome) -> None:
+        attempts = self._attempts[call.id]
+        if self._spans is not None and attempts.failure is None:
+            self._begin_span()
+            with self._spans.attempt(call, attempts.intent, is_past=True) as report:
+                report(outcome)
+        if is_verifiable(call, outcome):
+            self._pending.pop(call.id, None)
+            self._running[call.id] = asyncio.create_task(self._run(call, attempts, outcome))
+        else:
+            self.record(outcome)
+
+    async def _run_in_span(self, spans: RunSpans, call: Call, attempts: Attempts) -> None:
+        with spans.attempt(call, attempts.intent) as report:
+            report(await self._run(call, attempts))
+
+    async def _run(
+        self, call: Call, attempts: Attempts, outcome: Outcome | None = None
+    ) -> Outcome | None:
+        """Run the body, unless it has an `outcome` already, and verify one that is in doubt."""
+        current = self.current_call(call, attempts.intent.attempt)
+        if outcome is None:
+            is_wanted = partial(self._is_wanted, call.id)
+            try:
+                outcome = await attempt(self.held, call, current, attempts.failures, is_wanted)
+            except (Exception, asyncio.CancelledError) as error:
+                outcome = self._interrupted(call, error)
+                if call.id in self._unwinding and not self._is_aborted:
+                    await _wait_for_threads(current, call.policy.timeout)
+        verdict = None
+        if is_verifiable(call, outcome) and not self._is_aborted:
+            # A thread that was left behind may still have its effect.
+            may_rerun = attempts.intent.attempt < MAX_CRASHES and not current._abandoned_threads
+            outcome, verdict = await verify(call, current, outcome, may_rerun)
+        self._finished.append((call, outcome, verdict))
+        self.held.wake_up.notify()
+        return outcome
+
+    def _is_wanted(self, call_id: str) -> bool:
+        return call_id in self._awaited and not self._is_aborted
+
+    def _interrupted(self, call: Call, error: BaseException) -> Outcome:
+        if call.id not in self._awaited:
+            return Abandoned(call.id)
+        if call.policy.replay == "never":
+            return Uncertain(call.id, f"it was interrupted by {type(error).__name__}")
+        return Failure(call.id, type(error).__name__, describe(error) or "It was interrupted.")
+
+    def _begin_span(self) -> None:
+        if self._spans is not None:
+            traced = self._spans.begin(self.trace)
+            if traced is not None:
+                self.record(traced)
+
+    def _end_span(self, record: TurnEnded | Finished | None = None) -> None:
+        if self._spans is not None:
+            self._spans.end(record)
+
+    def _reach(self, boundary: Boundary, name: str) -> None:
+        if self._crash_point is not None:
+            self._crash_point(boundary, name)
+
+
+async def _wait_for_threads(current: CurrentCall, timeout: float | None) -> None:
+    threads = [asyncio.wrap_future(thread) for thread in current._abandoned_threads]
+    if threads:
+        with suppress(asyncio.CancelledError):
+            await asyncio.wait(threads, timeout=timeout)
+
+
+def _ignore(record: Record) -> None:
+    """Take the place of a driver that is to be told no more."""

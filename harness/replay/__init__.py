@@ -1,1 +1,0 @@
-"""The effect journal, and the deterministic replay of workflows on top of it."""

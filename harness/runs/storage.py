@@ -1,0 +1,191 @@
+"""`Storage`: a World whose requests are repeated through an outage.
+
+Every request of the World contract is safe to repeat, so nothing above this module needs to.
+"""
+
+import asyncio
+import math
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeVar, cast
+
+from harness.durations import Duration, positive_seconds
+from harness.errors import NotReplayable, logger
+from world import (
+    Events,
+    NotFound,
+    Queue,
+    Run,
+    RunQuery,
+    Runs,
+    Streams,
+    Unavailable,
+    WakeUp,
+    World,
+    run_topic,
+)
+
+T = TypeVar("T")
+
+CLIENT_OUTAGE_SECONDS = 20.0
+"""How long a caller's request is repeated before `Unavailable` is raised."""
+
+_OUTAGE_LIMIT: ContextVar[float] = ContextVar("durable_world.outage_limit", default=math.inf)
+
+
+def random_id() -> str:
+    return os.urandom(16).hex()
+
+
+class ReplayedLoop(asyncio.AbstractEventLoop):
+    """The base of the event loop that workflow code runs on. Storage cannot be used from it."""
+
+
+def refuse_workflow_code() -> None:
+    if isinstance(asyncio._get_running_loop(), ReplayedLoop):
+        raise NotReplayable(
+            "Workflow code cannot use a Runtime or its handles. Move that work into a @step."
+        )
+
+
+@contextmanager
+def outage_limit(limit: Duration) -> Iterator[None]:
+    """Within this block, wait less long for storage that does not answer.
+
+    A runtime and its handles repeat a request for 20 seconds before they raise `Unavailable`. A web
+    server would rather tell its client sooner. Workers are not affected: they wait for good.
+    """
+    token = _OUTAGE_LIMIT.set(positive_seconds("The outage limit", limit))
+    try:
+        yield
+    finally:
+        _OUTAGE_LIMIT.reset(token)
+
+
+async def retry(request: Callable[[], Awaitable[T]], limit: float = math.inf) -> T:
+    """Repeat a request while storage is unavailable, for `limit` seconds from its first failure.
+
+    It keeps time by the event loop alone, which lets the simulator replace the clock.
+    """
+    deadline = None
+    pause = 0.02
+    while True:
+        try:
+            return await request()
+        except Unavailable as error:
+            now = asyncio.get_running_loop().time()
+            if deadline is None:
+                logger.info("Storage is unavailable; retrying. %s", error)
+                if limit < math.inf:
+                    limit = min(limit, _OUTAGE_LIMIT.get())
+                deadline = now + limit
+            if now >= deadline:
+                raise
+        await asyncio.sleep(pause)
+        pause = min(pause * 2, 1.0)
+
+
+class Storage:
+    """A World with retries, and the clock and the source of ids that go with it.
+
+    `runs`, `events`, `streams` and `queue` have the methods of the World's own facets. Each repeats
+    its request for `outage_seconds` while storage is unavailable. Use `world` for a single attempt.
+    """
+
+    def __init__(
+        self,
+        world: World,
+        clock: Callable[[], float] = time.time,
+        ids: Callable[[], str] = random_id,
+        poll: float = 0.5,
+        outage_seconds: float = CLIENT_OUTAGE_SECONDS,
+    ) -> None:
+        self.world = world
+        self.clock = clock
+        """Seconds since the epoch. Leases and polls use the event loop's clock instead."""
+        self.ids = ids
+        self.poll = poll
+        """The longest that a change goes unnoticed when its hint is lost, in seconds."""
+        self.runs = cast(Runs, _RetryingFacet(world, "runs", outage_seconds))
+        self.events = cast(Events, _RetryingFacet(world, "events", outage_seconds))
+        self.streams = cast(Streams, _RetryingFacet(world, "streams", outage_seconds))
+        self.queue = cast(Queue, _RetryingFacet(world, "queue", outage_seconds))
+
+    @cached_property
+    def for_worker(self) -> "Storage":
+        """The same storage for a worker, which outlasts any outage."""
+        return Storage(self.world, self.clock, self.ids, self.poll, math.inf)
+
+    def now(self) -> int:
+        """Return the time in milliseconds since the epoch."""
+        return int(self.clock() * 1000)
+
+    async def find(self, id: str) -> Run | None:
+        """Return the run that has this id now, if there is one."""
+        try:
+            return await self.runs.get(id)
+        except NotFound:
+            return None
+
+    async def all_runs(self, query: RunQuery) -> AsyncIterator[Run]:
+        """Yield every run that matches, page after page."""
+        while True:
+            page = await self.runs.list(query)
+            for run in page.runs:
+                yield run
+            if page.cursor is None:
+                return
+            query = replace(query, cursor=page.cursor)
+
+    @contextmanager
+    def watch(self, run: Run) -> Iterator["Changes"]:
+        """Listen for changes to a run's log and streams.
+
+        Inside the block, read the run, and `await changes.wait()` before each further read.
+        """
+        changes = Changes(self.poll)
+        with self.world.hints.listen(run_topic(run.uid), changes.notify):
+            yield changes
+
+
+class Changes:
+    """Tells a reader when a run may have changed: at each hint, and at least once in each poll."""
+
+    def __init__(self, poll: float) -> None:
+        self._poll = poll
+        self._wake_up = WakeUp()
+        self._loop = asyncio.get_running_loop()
+        self._next_poll = self._loop.time() + poll
+
+    def notify(self) -> None:
+        self._wake_up.notify()
+
+    async def wait(self) -> None:
+        """Return at the next hint, or when a poll interval has passed since the last return."""
+        await self._wake_up.wait(max(0, self._next_poll - self._loop.time()))
+        self._next_poll = self._loop.time() + self._poll
+
+
+class _RetryingFacet:
+    """Stands in for one facet of a World, and passes each of its methods through `retry`."""
+
+    def __init__(self, world: World, facet: str, limit: float) -> None:
+        self._world = world
+        self._facet = facet
+        self._limit = limit
+
+    def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]]:
+        world, facet, limit = self._world, self._facet, self._limit
+
+        def request(*args: Any, **kwargs: Any) -> Awaitable[Any]:
+            refuse_workflow_code()
+            method = getattr(getattr(world, facet), name)
+            return retry(lambda: method(*args, **kwargs), limit)
+
+        setattr(self, name, request)
+        return request
