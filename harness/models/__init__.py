@@ -1,6 +1,6 @@
-"""The `Model` protocol and the schema of a conversation.
+"""The `Model` protocol, and the classes that describe a conversation with a model.
 
-The providers are modules here, imported on first use.
+Each built-in provider is a module of this package, and is imported when it is first used.
 """
 
 from harness.models.messages import Image, Message, Opaque, Part, Text, ToolCall, ToolResult, Usage

@@ -1,23 +1,23 @@
-"""`anthropic/NAME`: the Messages API."""
+"""The models named `anthropic/NAME`, which use Anthropic's Messages API."""
 
 import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import anthropic
 
-from harness.models.anthropic_cache import with_markers
 from harness.models.messages import Image, Opaque, Part, Text, ToolCall, ToolResult, Usage
 from harness.models.protocol import ModelResponse, Stop, ToolSpec
-from harness.models.provider import Provider, Reader, check_environment
-from harness.models.transcript import Entry, Json, Piece, with_fields
+from harness.models.provider import Provider, Reader, check_environment, describe_tool
+from harness.models.transcript import Entry, Json, Piece, with_fields, without_keys, without_none
 from world import Invalid
 
 DEFAULT_MAX_TOKENS = 32_000
 """The API requires a limit, and thinking counts towards it."""
 _ROOM_AFTER_THINKING = 8_000
+_MAX_CACHE_MARKERS = 4
 
 _STOPS: dict[str, Stop] = {
     "end_turn": "end",
@@ -30,6 +30,8 @@ _STOPS: dict[str, Stop] = {
 
 
 class _Reader(Reader):
+    """Assembles the content blocks of a Messages stream from their deltas."""
+
     stops = _STOPS
 
     def __init__(self, model: str) -> None:
@@ -46,7 +48,8 @@ class _Reader(Reader):
             case "content_block_start":
                 block = self._blocks[event["index"]] = event["content_block"]
                 self._fragments[event["index"]] = {}
-                return block.get("text", "") if block["type"] == "text" else ""
+                if block["type"] == "text":
+                    return cast(str, block.get("text", ""))
             case "content_block_delta":
                 return self._extend(event["index"], event["delta"])
             case "message_delta":
@@ -67,54 +70,53 @@ class _Reader(Reader):
         return self._stopped(parts, usage, self._stop)
 
     def _count(self, holder: Json) -> None:
-        """Counts are running totals."""
-        self._usage.update(
-            {
-                name: count
-                for name, count in (holder.get("usage") or {}).items()
-                if count is not None
-            }
-        )
+        """Take in an event's token counts, which are running totals."""
+        self._usage.update(without_none(holder.get("usage") or {}))
 
     def _extend(self, index: int, delta: Json) -> str:
-        """A delta's fields are named as the block's, so kinds that are not known yet add up too."""
+        """Add a delta to its block, and return the text that it adds to the reply.
+
+        A delta's fields have the same names as the block's, so unknown kinds add up too.
+        """
         block = self._blocks[index]
         for name, value in delta.items():
             if name == "citation":
                 block["citations"] = [*(block.get("citations") or ()), value]
+            elif value is None:
+                block.setdefault(name, None)
             elif name == "signature" or not isinstance(value, str):
-                block[name] = block.get(name) if value is None else value
+                block[name] = value
             elif name != "type":
                 self._fragments[index].setdefault(name, []).append(value)
-        return delta.get("text", "") if block["type"] == "text" else ""
+        if block["type"] == "text":
+            return cast(str, delta.get("text", ""))
+        return ""
 
     def _parts(self, index: int) -> list[Part]:
         joined = {name: "".join(fragments) for name, fragments in self._fragments[index].items()}
         arguments = joined.pop("partial_json", "")
         block = self._blocks[index]
         block = block | {name: (block.get(name) or "") + text for name, text in joined.items()}
-        fields = {
-            name: value
-            for name, value in block.items()
-            if name not in ("type", "text", "id", "name", "input")
-        }
+        fields = without_keys(block, "type", "text", "id", "name", "input")
         if block["type"] == "text":
             return with_fields(self.model, Text(block.get("text", "")), fields)
         if block["type"] == "tool_use":
             if not arguments and block.get("input"):
                 arguments = json.dumps(block["input"])
-            return with_fields(
-                self.model,
-                ToolCall(block.get("id") or "", block.get("name") or "", arguments),
-                fields,
-            )
+            call = ToolCall(block.get("id") or "", block.get("name") or "", arguments)
+            return with_fields(self.model, call, fields)
         with suppress(ValueError):
             block["input"] = json.loads(arguments)
         return [Opaque(self.model, block)]
 
 
 class AnthropicModel(Provider):
-    """Reads `ANTHROPIC_API_KEY` and `ANTHROPIC_BASE_URL`, unless it is handed a `client`."""
+    """A model behind Anthropic's Messages API. The string `anthropic/NAME` makes one.
+
+    `name` is Anthropic's name for the model. Without a `client`, one is made from
+    `ANTHROPIC_API_KEY` and `ANTHROPIC_BASE_URL`, and a missing key raises `Invalid`. A client that
+    you pass in is yours to close.
+    """
 
     _prefix = "anthropic"
     _path = "/v1/messages"
@@ -128,42 +130,34 @@ class AnthropicModel(Provider):
         super().__init__(name, client)
 
     def _connect(self) -> anthropic.AsyncAnthropic:
+        advice = f"The model {self.name!r} needs a key. Set ANTHROPIC_API_KEY."
         try:
             client = anthropic.AsyncAnthropic()
         except anthropic.AnthropicError as error:
-            raise Invalid(
-                f"The model {self.name!r} needs a key. Set ANTHROPIC_API_KEY. {error}"
-            ) from None
-        if not (client.api_key or client.auth_token or client.credentials):
-            raise Invalid(f"The model {self.name!r} needs a key. Set ANTHROPIC_API_KEY.")
-        variable = "ANTHROPIC_API_KEY" if client.api_key else "ANTHROPIC_AUTH_TOKEN"
-        check_environment(
-            variable, client.api_key or client.auth_token, "ANTHROPIC_BASE_URL", client.base_url
-        )
+            raise Invalid(f"{advice} {error}") from None
+        if client.api_key:
+            variable, key = "ANTHROPIC_API_KEY", client.api_key
+        elif client.auth_token or client.credentials:
+            variable, key = "ANTHROPIC_AUTH_TOKEN", client.auth_token or ""
+        else:
+            raise Invalid(advice)
+        check_environment(variable, key, "ANTHROPIC_BASE_URL", client.base_url)
         return client
 
     def _body(self, instructions: str, entries: list[Entry], settings: Json) -> Json:
-        thinking = settings.get("thinking")
-        budget = thinking.get("budget_tokens") if isinstance(thinking, Mapping) else None
-        body = {
-            "max_tokens": max(
-                DEFAULT_MAX_TOKENS, budget + _ROOM_AFTER_THINKING if isinstance(budget, int) else 0
-            ),
-            "system": instructions or None,
-            **settings,
-            "messages": [
-                {"role": entry.role, "content": list(map(_block, entry.pieces))}
-                for entry in entries
-            ],
-        }
-        # On blocks, since not every server of this API takes the request's own field, which marks
-        # the end alone.
+        body = {"max_tokens": _max_tokens(settings), "system": instructions or None, **settings}
+        body["messages"] = [
+            {"role": entry.role, "content": list(map(_block, entry.pieces))} for entry in entries
+        ]
+        # The marker goes on blocks. The request's own field would mark only the end, and not every
+        # server of this API takes it.
         marker = body.pop("cache_control", {"type": "ephemeral"})
-        return with_markers(body, marker) if marker else body
+        if marker:
+            _add_cache_markers(body, marker)
+        return body
 
     def _tool(self, spec: ToolSpec) -> Json:
-        described = {"description": spec.description} if spec.description else {}
-        return {"name": spec.name, **described, "input_schema": spec.parameters}
+        return describe_tool(spec, "input_schema")
 
     def _is_reasoning(self, block: Mapping[str, Any]) -> bool:
         return block.get("type") in ("thinking", "redacted_thinking")
@@ -172,33 +166,69 @@ class AnthropicModel(Provider):
         return not result.is_error
 
 
+def _max_tokens(settings: Json) -> int:
+    """Return the default limit on output, which leaves room for a reply after the thinking."""
+    match settings.get("thinking"):
+        case {"budget_tokens": int(budget)}:
+            return max(DEFAULT_MAX_TOKENS, budget + _ROOM_AFTER_THINKING)
+    return DEFAULT_MAX_TOKENS
+
+
 def _block(piece: Piece) -> Mapping[str, Any]:
+    """Return the piece as a content block of a request."""
     fields = piece.fields or {}
     match piece.part:
         case Text(text):
             return {"type": "text", "text": text, **fields}
         case ToolCall(id, name, arguments):
-            return {
-                "type": "tool_use",
-                "id": id,
-                "name": name,
-                "input": json.loads(arguments),
-                **fields,
-            }
+            parsed = json.loads(arguments)
+            return {"type": "tool_use", "id": id, "name": name, "input": parsed, **fields}
         case Image() as image:
             source = {"type": "base64", "media_type": image.media_type, "data": image.base64}
             return {"type": "image", "source": source}
         case ToolResult(call_id, text, is_error, images):
-            content = (
-                [_block(Piece(Text(text))), *(_block(Piece(each)) for each in images)]
-                if images
-                else text
-            )
-            return {
-                "type": "tool_result",
-                "tool_use_id": call_id,
-                "content": content,
-                "is_error": is_error,
-            }
+            block: Json = {"type": "tool_result", "tool_use_id": call_id, "content": text}
+            if images:
+                parts: list[Part] = [Text(text), *images]
+                block["content"] = [_block(Piece(part)) for part in parts]
+            return block | {"is_error": is_error}
         case Opaque(_, data):
             return data
+
+
+def _add_cache_markers(body: Json, marker: Mapping[str, Any]) -> None:
+    """Mark the places in a request up to which the provider is to cache the prompt."""
+    head = [*(body.get("tools") or ()), *_as_blocks(body.get("system"))]
+    given = sum(bool(block.get("cache_control")) for block in head)
+    room = max(_MAX_CACHE_MARKERS - given, 0)
+    # Each request writes to the cache at its end. The API looks only 20 blocks back from a marker,
+    # which many parallel calls exceed, so the end of the previous request is marked too. Both ends
+    # are user messages, whose blocks all take a marker, unlike thinking.
+    newest_first = [message for message in reversed(body["messages"]) if message["role"] == "user"]
+    for message in newest_first[: min(2, room)]:
+        message["content"] = _marked(message["content"], marker)
+    if given:
+        return
+    # The tools and instructions are shared with the agent's other sessions, and outlast a
+    # compaction. The instructions come second in the prompt, so a marker on them covers both.
+    for name in ("system", "tools"):
+        if body.get(name):
+            body[name] = _marked(_as_blocks(body[name]), marker)
+            return
+
+
+def _as_blocks(value: Any) -> list[Json]:
+    if isinstance(value, str):
+        return [{"type": "text", "text": value}]
+    return list(value or ())
+
+
+def _marked(blocks: list[Json], marker: Mapping[str, Any]) -> list[Json]:
+    """Return the blocks with a marker on the last. They are copied, as they may be settings."""
+    marked = list(blocks)
+    for index in reversed(range(len(blocks))):
+        # A deferred tool is no part of the prompt, and refuses a marker.
+        if not blocks[index].get("defer_loading"):
+            marked[index] = {**blocks[index], "cache_control": marker}
+            break
+    return marked

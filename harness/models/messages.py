@@ -1,4 +1,4 @@
-"""A conversation in our own schema, whichever provider it is sent to."""
+"""The classes that describe a conversation, whichever provider it is sent to."""
 
 import re
 from base64 import b64encode
@@ -8,117 +8,147 @@ from typing import Any, Literal, TypeAlias
 
 from world import Invalid
 
-_IMAGE_STARTS = {
-    "png": rb"\x89PNG",
-    "jpeg": rb"\xff\xd8\xff",
-    "gif": rb"GIF8",
-    "webp": rb"RIFF....WEBP",
+_IMAGE_SIGNATURES = {
+    "image/png": rb"\x89PNG",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8",
+    "image/webp": rb"RIFF....WEBP",
 }
 
 
 @dataclass(frozen=True, slots=True)
 class Text:
+    """A part of a message that holds text."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Image:
-    """A PNG, JPEG, GIF or WebP file's bytes. The media type is found from them."""
+    """A part of a message that holds a PNG, JPEG, GIF or WebP image.
+
+    Raises `Invalid` if no media type is given and the bytes are in none of these formats.
+    """
 
     data: bytes = field(repr=False)
+    """The bytes of the image file."""
     media_type: str = ""
+    """The format, such as `image/png`. By default it is detected from the bytes."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.data, bytes):
             raise Invalid(f"An Image takes a file's bytes, not a {type(self.data).__name__}.")
         if not isinstance(self.media_type, str):
-            raise Invalid(
-                f"An Image's media type is a string, not a {type(self.media_type).__name__}."
-            )
+            given = type(self.media_type).__name__
+            raise Invalid(f"An Image's media type is a string, not a {given}.")
         if not self.media_type:
-            kind = next(
-                (kind for kind, start in _IMAGE_STARTS.items() if re.match(start, self.data, re.S)),
-                None,
-            )
-            if kind is None:
-                raise Invalid(
-                    "These bytes are not a PNG, JPEG, GIF or WebP image, which is what models take."
-                )
-            object.__setattr__(self, "media_type", f"image/{kind}")
+            object.__setattr__(self, "media_type", _detect_media_type(self.data))
 
     @property
     def base64(self) -> str:
+        """The bytes of the image, encoded as Base64."""
         return b64encode(self.data).decode()
+
+
+def _detect_media_type(data: bytes) -> str:
+    for media_type, signature in _IMAGE_SIGNATURES.items():
+        if re.match(signature, data, re.S):
+            return media_type
+    raise Invalid("These bytes are not a PNG, JPEG, GIF or WebP image, which is what models take.")
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """A part of an assistant message in which the model asks for a tool to be run."""
+
     id: str
-    """The provider's id for it."""
+    """The id that the provider gave the call."""
     name: str
+    """The name of the tool."""
     arguments: str
-    """As the model wrote them: meant to be a JSON object, but not always one."""
+    """The arguments as the model wrote them. They should be a JSON object, but may not be."""
 
 
 @dataclass(frozen=True, slots=True)
 class ToolResult:
+    """A part of a tool message that tells the model the outcome of one of its calls."""
+
     call_id: str
+    """The `id` of the `ToolCall` that this result answers."""
     content: str
+    """The tool's output, or the text of its error."""
     is_error: bool = False
+    """Whether `content` describes an error."""
     images: tuple[Image, ...] = ()
+    """The images that the tool returned."""
 
 
 @dataclass(frozen=True, slots=True)
 class Opaque:
-    """A block that only its provider understands, such as signed thinking.
+    """A part of a message that only its provider understands, such as signed thinking.
 
-    It is stored and resent intact.
+    It is stored unchanged, and is sent back only to the model that made it.
     """
 
     model: str
-    """The name of the model that made it. No other model is sent it."""
+    """The full name of the model that made the part."""
     data: Mapping[str, Any]
+    """The provider's own JSON."""
 
 
 Part: TypeAlias = Text | Image | ToolCall | ToolResult | Opaque
+"""Anything that a `Message` can hold."""
 
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """A `tool` message follows each assistant message that calls tools, with one result a call, in
-    the same order.
+    """One message of a conversation, from the user, the model or the model's tools.
+
+    Each assistant message that calls tools is followed by one `tool` message, which has a result
+    for each call, in the same order.
     """
 
     role: Literal["user", "assistant", "tool"]
+    """Who the message is from."""
     parts: tuple[Part, ...]
+    """The content of the message, in order."""
     interrupted: bool = False
-    """The turn was cancelled at this message. An assistant's is then partial."""
+    """Whether the turn was cancelled here. An interrupted assistant message is partial."""
     summarises: int | None = None
-    """Set on the summary that a compaction made: how many assistant messages it stands for."""
+    """For a compaction's summary, the number of assistant messages that it replaces."""
 
     @property
     def text(self) -> str:
+        """All the text parts of the message, joined."""
         return "".join(part.text for part in self.parts if isinstance(part, Text))
 
     @property
     def tool_calls(self) -> list[ToolCall]:
+        """The tool calls in the message, in order."""
         return [part for part in self.parts if isinstance(part, ToolCall)]
 
     @property
     def tool_results(self) -> list[ToolResult]:
+        """The tool results in the message, in order."""
         return [part for part in self.parts if isinstance(part, ToolResult)]
 
 
 @dataclass(frozen=True, slots=True)
 class Usage:
+    """The tokens that one or more model calls used. Two usages can be added with `+`."""
+
     input_tokens: int = 0
-    """All of the input, cached or not."""
+    """All the tokens of the input, whether they were cached or not."""
     output_tokens: int = 0
+    """The tokens that the model wrote."""
     cache_read_tokens: int = 0
+    """The part of `input_tokens` that was read from the provider's prompt cache."""
     cache_write_tokens: int = 0
+    """The part of `input_tokens` that was written to the provider's prompt cache."""
 
     @property
     def total_tokens(self) -> int:
+        """The sum of the input tokens and the output tokens."""
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
@@ -131,4 +161,5 @@ class Usage:
 
 
 def stored_usage(usage: Usage) -> dict[str, int]:
+    """Return the usage as the log stores it, without the counts that are zero."""
     return {name: int(count) for name, count in asdict(usage).items() if count}

@@ -1,5 +1,7 @@
-"""`openai-chat/NAME`: Chat Completions, as OpenAI and the many compatible servers and gateways
-speak it.
+"""The models named `openai-chat/NAME`, which use the Chat Completions API.
+
+Many servers and gateways speak this API, each with its own deviations. The reader tolerates those
+that are known.
 """
 
 import json
@@ -9,10 +11,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from harness.models.messages import Image, Opaque, Part, Text, ToolCall, ToolResult
-from harness.models.openai_provider import OpenAIProvider, data_url, function, usage
+from harness.models.openai_provider import OpenAIProvider, data_url, read_usage
 from harness.models.protocol import ModelResponse, Stop, ToolSpec
-from harness.models.provider import Reader, StreamFailed
-from harness.models.transcript import Entry, Json, is_portable_id, with_fields
+from harness.models.provider import Reader, StreamFailed, describe_tool
+from harness.models.transcript import (
+    Entry,
+    Json,
+    is_portable_id,
+    with_fields,
+    without_keys,
+    without_none,
+)
 
 _ECHOED = (
     "reasoning_content",
@@ -23,12 +32,12 @@ _ECHOED = (
     "thinking_blocks",
     "extra_content",
 )
-"""What servers want back in an assistant message.
+"""The fields of a reply that servers want back in the assistant message.
 
-Not every unknown field: they also stream some that they refuse.
+Other unknown fields are dropped, because servers also stream some that they refuse in a request.
 """
 _FRAGMENTED = {"reasoning.text": "text", "reasoning.summary": "summary", "thinking": "thinking"}
-"""The kinds of list item that stream in fragments, and the field that grows."""
+"""The types of list item that are streamed in fragments, each with its field that grows."""
 _STOPS: dict[str, Stop] = {
     "stop": "end",
     "tool_calls": "end",
@@ -51,6 +60,8 @@ _FAILED = ("error", "abort", "insufficient_system_resource")
 
 @dataclass(slots=True)
 class _Call:
+    """A tool call that is being assembled from the fragments of a stream."""
+
     id: str = ""
     name: str = ""
     arguments: list[str] = field(default_factory=list)
@@ -58,6 +69,8 @@ class _Call:
 
 
 class _Reader(Reader):
+    """Assembles the first choice of a Chat Completions stream from its deltas."""
+
     stops = _STOPS
 
     def __init__(self, model: str) -> None:
@@ -82,31 +95,32 @@ class _Reader(Reader):
             self._extend_call(fragment)
         if delta.get("refusal"):
             self._reason = "refusal"
-        if reason := choice.get("finish_reason"):
-            if reason in _FAILED:
-                raise StreamFailed(
-                    choice.get("error") or f"The server gave up on the reply: {reason}."
-                )
+        reason = choice.get("finish_reason")
+        if reason in _FAILED:
+            raise StreamFailed(choice.get("error") or f"The server gave up on the reply: {reason}.")
+        if reason:
             self._finish(reason)
-            self.is_context_full |= reason in _CONTEXT_FULL
         self._text.append(_text_of(delta.get("content")) + (delta.get("refusal") or ""))
         return self._text[-1]
 
     def response(self) -> ModelResponse:
-        parts: list[Part] = [Opaque(self.model, self._echoed)] if self._echoed else []
-        if text := "".join(self._text):
+        parts: list[Part] = []
+        if self._echoed:
+            parts.append(Opaque(self.model, self._echoed))
+        text = "".join(self._text)
+        if text:
             parts.append(Text(text))
         for call in self._calls:
-            # Some servers put a signature or a function's name in the id, and need it back
-            # unchanged.
+            # Some servers put a signature or a function's name in the id, and need it back.
             is_special = bool(call.id) and not is_portable_id(call.id)
             made = ToolCall(call.id, call.name, "".join(call.arguments))
             parts += with_fields(self.model, made, call.fields, always=is_special)
-        counts = usage(self._usage, "prompt_tokens", "completion_tokens")
+        counts = read_usage(self._usage, "prompt_tokens", "completion_tokens")
         return self._stopped(parts, counts, self._reason)
 
     def _finish(self, reason: str) -> None:
         self.is_complete = True
+        self.is_context_full |= reason in _CONTEXT_FULL
         if reason == "function_call" and self._calls:
             reason = "tool_calls"
         # A gateway may close each stream with a `stop` of its own, which must not hide the reason.
@@ -114,40 +128,46 @@ class _Reader(Reader):
             self._reason = reason
 
     def _extend_call(self, fragment: Json) -> None:
-        id, called = fragment.get("id") or "", fragment.get("function") or {}
-        name, arguments = called.get("name") or "", called.get("arguments") or ""
+        id = fragment.get("id") or ""
+        function = fragment.get("function") or {}
+        name = function.get("name") or ""
+        arguments = function.get("arguments") or ""
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments)
         call = self._open.get(fragment.get("index"))
         # Some servers give every call the same index, or none; others repeat the id and name in
         # every fragment.
         if call is None or (name and call.name and _is_another(call, id, name)):
             call = self._open[fragment.get("index")] = _Call()
             self._calls.append(call)
-        call.id, call.name = call.id or id, call.name or name
-        call.arguments.append(arguments if isinstance(arguments, str) else json.dumps(arguments))
-        for key, value in fragment.items():
-            if key not in ("index", "id", "type", "function") and value is not None:
-                call.fields[key] = value
+        call.id = call.id or id
+        call.name = call.name or name
+        call.arguments.append(arguments)
+        call.fields |= without_none(without_keys(fragment, "index", "id", "type", "function"))
 
 
 class OpenAIChatModel(OpenAIProvider):
-    """Reads `OPENAI_API_KEY` and `OPENAI_BASE_URL`, unless it is handed a `client`.
+    """A model behind any Chat Completions server. The string `openai-chat/NAME` makes one.
 
-    Other servers may need no key.
+    `name` is the server's name for the model. Without a `client`, one is made from
+    `OPENAI_API_KEY` and `OPENAI_BASE_URL`. The key is optional if the URL is not OpenAI's. A client
+    that you pass in is yours to close.
     """
 
     _prefix = "openai-chat"
     _path = "/chat/completions"
     _reader = _Reader
-    _serves_keyless = True
+    _allows_no_key = True
     _refused_blocks = re.compile(rf"\b({'|'.join(_ECHOED)})\b|signature|encrypted content", re.I)
 
     def _body(self, instructions: str, entries: list[Entry], settings: Json) -> Json:
-        system = [{"role": "system", "content": instructions}] if instructions else []
-        messages = [*system, *(message for entry in entries for message in _messages(entry))]
+        messages = [message for entry in entries for message in _messages(entry)]
+        if instructions:
+            messages.insert(0, {"role": "system", "content": instructions})
         return {"stream_options": {"include_usage": True}, **settings, "messages": messages}
 
     def _tool(self, spec: ToolSpec) -> Json:
-        return {"type": "function", "function": function(spec)}
+        return {"type": "function", "function": describe_tool(spec, "parameters")}
 
     def _is_reasoning(self, block: Mapping[str, Any]) -> bool:
         return True
@@ -157,6 +177,7 @@ class OpenAIChatModel(OpenAIProvider):
 
 
 def _messages(entry: Entry) -> Iterator[Json]:
+    """Yield a message for each tool result in the entry, and then one for the rest of it."""
     message: Json = {"role": entry.role}
     parts: list[Json] = []
     for piece in entry.pieces:
@@ -166,12 +187,9 @@ def _messages(entry: Entry) -> Iterator[Json]:
             case Image() as image:
                 parts.append({"type": "image_url", "image_url": {"url": data_url(image)}})
             case ToolCall(id, name, arguments):
-                call = {
-                    "id": id,
-                    "type": "function",
-                    "function": {"name": name, "arguments": arguments},
-                }
-                message.setdefault("tool_calls", []).append({**call, **(piece.fields or {})})
+                function = {"name": name, "arguments": arguments}
+                call = {"id": id, "type": "function", "function": function, **(piece.fields or {})}
+                message.setdefault("tool_calls", []).append(call)
             case ToolResult(call_id, content):
                 yield {"role": "tool", "tool_call_id": call_id, "content": content}
             case Opaque(_, data):
@@ -190,10 +208,12 @@ def _text_of(content: str | list[Json] | None) -> str:
 
 
 def _is_another(call: _Call, id: str, name: str) -> bool:
+    """Return whether a fragment with this id and name starts a new call after `call`."""
     if name != call.name or (id and call.id and id != call.id):
         return True
     if id:
         return False
+    # With no id to go by, a repeated name starts a new call once the arguments are whole.
     try:
         json.loads("".join(call.arguments))
     except ValueError:
@@ -202,15 +222,19 @@ def _is_another(call: _Call, id: str, name: str) -> bool:
 
 
 def _extended(whole: Any, more: Any) -> Any:
+    """Return the value of an echoed field once another fragment is added to it."""
     if isinstance(whole, str) and isinstance(more, str):
         return whole + more
     if isinstance(whole, dict) and isinstance(more, dict):
         return whole | more
     if not isinstance(more, list):
         return more
-    items = whole if isinstance(whole, list) else []
+    items = []
+    if isinstance(whole, list):
+        items = whole
     for item in more:
-        if items and _continues(last := items[-1], item):
+        if items and _continues(items[-1], item):
+            last = items[-1]
             grows = _FRAGMENTED[item["type"]]
             given = {name: value for name, value in item.items() if value}
             items[-1] = last | given | {grows: (last.get(grows) or "") + (item.get(grows) or "")}
@@ -220,12 +244,11 @@ def _extended(whole: Any, more: Any) -> Any:
 
 
 def _continues(last: Any, item: Any) -> bool:
-    """A signature ends an item.
+    """Return whether a streamed list item is a further fragment of the last one.
 
-    An index alone does not tell: gateways give different items the same one.
+    A signature ends an item. The index alone does not tell, as gateways give several items one.
     """
     if not (isinstance(last, dict) and isinstance(item, dict)) or last.get("signature"):
         return False
-    return item.get("type") in _FRAGMENTED and all(
-        item.get(name) == last.get(name) for name in ("type", "index")
-    )
+    is_same = all(item.get(name) == last.get(name) for name in ("type", "index"))
+    return item.get("type") in _FRAGMENTED and is_same

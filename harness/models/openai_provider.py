@@ -1,4 +1,4 @@
-"""What the two OpenAI APIs share: the client, and the shapes of a function and of token counts."""
+"""What OpenAI's two APIs share: the client, and the formats of images and of token counts."""
 
 import os
 import re
@@ -9,70 +9,75 @@ from urllib.parse import urlsplit
 import openai
 
 from harness.models.messages import Image, Usage
-from harness.models.protocol import ToolSpec
 from harness.models.provider import Provider, check_environment
 from harness.models.transcript import Json
 from world import Invalid
 
 _NO_KEY = "no-key-is-set"
-"""The SDK makes no client without a key."""
+"""This stands in for a key, because the SDK makes no client without one."""
 
 
 class OpenAIProvider(Provider):
+    """The base of the two models that use OpenAI's SDK."""
+
     _stream_class = openai.AsyncStream[object]
     _api_error = openai.APIError
     _connection_error = openai.APIConnectionError
     _options: ClassVar[Mapping[str, Any]] = {"security": {"bearer_auth": True}}
-    """Never the admin key."""
-    _serves_keyless: ClassVar[bool] = False
+    """The SDK must send the API key, and never the admin key."""
+    _allows_no_key: ClassVar[bool] = False
+    """Whether the key is optional for a server other than OpenAI's."""
 
     def __init__(self, name: str, *, client: openai.AsyncOpenAI | None = None) -> None:
         super().__init__(name, client)
 
     def _connect(self) -> openai.AsyncOpenAI:
-        key, url = os.environ.get("OPENAI_API_KEY"), os.environ.get("OPENAI_BASE_URL")
-        if not key and not (
-            self._serves_keyless and url and urlsplit(url).hostname != "api.openai.com"
-        ):
-            otherwise = (
-                ", or OPENAI_BASE_URL for a server that needs none" if self._serves_keyless else ""
-            )
-            raise Invalid(f"The model {self.name!r} needs a key. Set OPENAI_API_KEY{otherwise}.")
+        key = os.environ.get("OPENAI_API_KEY")
+        if not key:
+            self._check_key_is_optional()
         client = openai.AsyncOpenAI(api_key=key or _NO_KEY)
         check_environment("OPENAI_API_KEY", key, "OPENAI_BASE_URL", client.base_url)
         return client
 
+    def _check_key_is_optional(self) -> None:
+        advice = f"The model {self.name!r} needs a key. Set OPENAI_API_KEY"
+        if not self._allows_no_key:
+            raise Invalid(f"{advice}.")
+        url = os.environ.get("OPENAI_BASE_URL")
+        if not url or urlsplit(url).hostname == "api.openai.com":
+            raise Invalid(f"{advice}, or OPENAI_BASE_URL for a server that needs none.")
+
     def _summary_settings(self, settings: Json) -> Json:
         settings = super()._summary_settings(settings)
-        if settings.get(
-            "prompt_cache_options", takes_cache_options(self._client.base_url.host, self._model)
-        ):
-            # With no breakpoint in the request, this mode writes nothing.
+        is_supported = takes_cache_options(self._client.base_url.host, self._model)
+        if settings.get("prompt_cache_options", is_supported):
+            # The request has no breakpoint, so this mode writes nothing to the cache.
             settings["prompt_cache_options"] = {"mode": "explicit"}
         return settings
 
 
 def takes_cache_options(host: str, model: str) -> bool:
-    """OpenAI's models do from GPT-5.6 on. Older ones and other servers may refuse the field."""
+    """Return whether the model is known to accept `prompt_cache_options`.
+
+    OpenAI's models do from GPT-5.6 on. Older ones and other servers may refuse the field.
+    """
     version = re.match(r"gpt-(\d+)(?:\.(\d+))?", model)
-    return (
-        host == "api.openai.com"
-        and version is not None
-        and (int(version[1]), int(version[2] or 0)) >= (5, 6)
-    )
+    if host != "api.openai.com" or version is None:
+        return False
+    return (int(version[1]), int(version[2] or 0)) >= (5, 6)
 
 
 def data_url(image: Image) -> str:
     return f"data:{image.media_type};base64,{image.base64}"
 
 
-def function(spec: ToolSpec) -> Json:
-    described = {"description": spec.description} if spec.description else {}
-    return {"name": spec.name, **described, "parameters": spec.parameters}
-
-
-def usage(counts: Json | None, input_name: str, output_name: str) -> Usage:
+def read_usage(counts: Json | None, input_name: str, output_name: str) -> Usage:
+    """Return the `Usage` in a response's token counts, whose names differ between the APIs."""
     counts = counts or {}
     details = counts.get(f"{input_name}_details") or {}
-    cache = details.get("cached_tokens") or 0, details.get("cache_write_tokens") or 0
-    return Usage(counts.get(input_name) or 0, counts.get(output_name) or 0, *cache)
+    return Usage(
+        input_tokens=counts.get(input_name) or 0,
+        output_tokens=counts.get(output_name) or 0,
+        cache_read_tokens=details.get("cached_tokens") or 0,
+        cache_write_tokens=details.get("cache_write_tokens") or 0,
+    )

@@ -1,6 +1,6 @@
-"""`openai/NAME`: the Responses API, with nothing stored at the provider.
+"""The models named `openai/NAME`, which use OpenAI's Responses API.
 
-The log is the only state.
+By default nothing is stored at the provider, so the run's log is the only state.
 """
 
 import re
@@ -8,13 +8,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from harness.models.messages import Image, Opaque, Part, Text, ToolCall, ToolResult
-from harness.models.openai_provider import OpenAIProvider, data_url, function, usage
+from harness.models.openai_provider import OpenAIProvider, data_url, read_usage
 from harness.models.protocol import ModelResponse, Stop, ToolSpec
-from harness.models.provider import Reader, StreamFailed
-from harness.models.transcript import Entry, Json, with_fields
+from harness.models.provider import Reader, StreamFailed, describe_tool
+from harness.models.transcript import Entry, Json, with_fields, without_keys
 
 _ENCRYPTED = "reasoning.encrypted_content"
-_IN_OUR_SCHEMA = ("type", "role", "content", "call_id", "name", "arguments")
 _WRITTEN_ITEMS = ("message", "function_call", "custom_tool_call")
 _STOPS: dict[str, Stop] = {
     "completed": "end",
@@ -24,6 +23,8 @@ _STOPS: dict[str, Stop] = {
 
 
 class _Reader(Reader):
+    """Collects the output items of a Responses stream."""
+
     stops = _STOPS
 
     def __init__(self, model: str) -> None:
@@ -39,11 +40,13 @@ class _Reader(Reader):
             case "response.output_item.done":
                 self._items[event["output_index"]] = event["item"]
             case "response.completed":
-                self._final, self.is_complete = event["response"], True
+                self._final = event["response"]
                 self._status = self._final.get("status") or "completed"
+                self.is_complete = True
             case "response.incomplete":
-                self._final, self.is_complete = event["response"], True
+                self._final = event["response"]
                 self._status = "incomplete"
+                self.is_complete = True
             case "response.failed":
                 raise StreamFailed(event["response"].get("error"))
             case "error":
@@ -51,18 +54,17 @@ class _Reader(Reader):
         return ""
 
     def response(self) -> ModelResponse:
-        # An item that was cut off may be in the final list only, and some gateways leave that list
-        # empty.
+        # An item that was cut off may be only in the final list, but some gateways leave it empty.
         items = self._final.get("output") or [self._items[index] for index in sorted(self._items)]
-        done = {
+        streamed_reasoning = {
             item["id"]: item
             for item in self._items.values()
             if item.get("id") and item["type"] == "reasoning"
         }
-        parts = tuple(
-            part for item in items for part in self._parts(done.get(item.get("id"), item))
-        )
-        counts = usage(self._final.get("usage"), "input_tokens", "output_tokens")
+        parts = []
+        for item in items:
+            parts += self._parts(streamed_reasoning.get(item.get("id"), item))
+        counts = read_usage(self._final.get("usage"), "input_tokens", "output_tokens")
         return self._stopped(parts, counts, self._reason(items))
 
     def _reason(self, items: list[Json]) -> object:
@@ -78,7 +80,7 @@ class _Reader(Reader):
         return "completed"
 
     def _parts(self, item: Json) -> list[Part]:
-        fields = {name: value for name, value in item.items() if name not in _IN_OUR_SCHEMA}
+        fields = without_keys(item, "type", "role", "content", "call_id", "name", "arguments")
         if item["type"] == "message":
             text = "".join(each.get("text") or each.get("refusal") or "" for each in _content(item))
             return with_fields(self.model, Text(text), fields)
@@ -91,7 +93,12 @@ class _Reader(Reader):
 
 
 class OpenAIModel(OpenAIProvider):
-    """Reads `OPENAI_API_KEY` and `OPENAI_BASE_URL`, unless it is handed a `client`."""
+    """A model behind OpenAI's Responses API. The string `openai/NAME` makes one.
+
+    `name` is OpenAI's name for the model. Without a `client`, one is made from `OPENAI_API_KEY` and
+    `OPENAI_BASE_URL`, and a missing key raises `Invalid`. A client that you pass in is yours to
+    close.
+    """
 
     _prefix = "openai"
     _path = "/responses"
@@ -104,15 +111,12 @@ class OpenAIModel(OpenAIProvider):
         body = {"instructions": instructions or None, "store": False, "include": [], **settings}
         if body["include"] is not None and _ENCRYPTED not in body["include"]:
             body["include"] = [*body["include"], _ENCRYPTED]
-        return body | {
-            "input": [
-                item for entry in entries for item in _items(entry, body["store"] is not False)
-            ]
-        }
+        is_stored = body["store"] is not False
+        return body | {"input": [item for entry in entries for item in _items(entry, is_stored)]}
 
     def _tool(self, spec: ToolSpec) -> Json:
         # Strict is the default, and would make every optional parameter required.
-        return {"type": "function", **function(spec), "strict": False}
+        return {"type": "function", **describe_tool(spec, "parameters"), "strict": False}
 
     def _is_reasoning(self, block: Mapping[str, Any]) -> bool:
         return block.get("type") == "reasoning"
@@ -122,36 +126,36 @@ class OpenAIModel(OpenAIProvider):
 
 
 def _content(item: Json) -> list[Json]:
-    return (item.get("content") or []) if item["type"] == "message" else []
+    if item["type"] != "message":
+        return []
+    return item.get("content") or []
 
 
 def _items(entry: Entry, is_stored: bool) -> Iterator[Mapping[str, Any]]:
+    """Yield the input items for an entry. `is_stored` is the request's `store` setting."""
     has_ids = True
     has_images = any(isinstance(piece.part, Image) for piece in entry.pieces)
-    shown: list[Json] = []
+    with_images: list[Json] = []
     for piece in entry.pieces:
-        fields = {
-            name: value for name, value in (piece.fields or {}).items() if has_ids or name != "id"
-        }
+        fields = piece.fields or {}
+        if not has_ids:
+            fields = without_keys(fields, "id")
         match piece.part:
             case Text() | Image() if has_images:
-                shown.append(_input(piece.part))
+                with_images.append(_input(piece.part))
             case Text(text) if "id" in fields:
                 content = [{"type": "output_text", "text": text, "annotations": []}]
                 yield {"type": "message", "role": entry.role, "content": content, **fields}
             case Text(text):
-                phase = {"phase": fields["phase"]} if "phase" in fields else {}
+                phase = {name: value for name, value in fields.items() if name == "phase"}
                 yield {"type": "message", "role": entry.role, "content": text, **phase}
             case ToolCall(id, name, arguments):
-                yield {
-                    "type": "function_call",
-                    "call_id": id,
-                    "name": name,
-                    "arguments": arguments,
-                    **fields,
-                }
+                call = {"call_id": id, "name": name, "arguments": arguments}
+                yield {"type": "function_call", **call, **fields}
             case ToolResult(call_id, text, _, images):
-                output = [_input(Text(text)), *map(_input, images)] if images else text
+                output: str | list[Json] = text
+                if images:
+                    output = [_input(Text(text)), *map(_input, images)]
                 yield {"type": "function_call_output", "call_id": call_id, "output": output}
             case Opaque(_, data) if is_stored or not _is_bare_reasoning(data):
                 yield data
@@ -159,8 +163,8 @@ def _items(entry: Entry, is_stored: bool) -> Iterator[Mapping[str, Any]]:
                 # The API would look this reasoning up and not find it, and it refuses the ids of
                 # what that led to.
                 has_ids = False
-    if shown:
-        yield {"type": "message", "role": entry.role, "content": shown}
+    if with_images:
+        yield {"type": "message", "role": entry.role, "content": with_images}
 
 
 def _input(part: Text | Image) -> Json:
@@ -170,6 +174,6 @@ def _input(part: Text | Image) -> Json:
 
 
 def _is_bare_reasoning(item: Mapping[str, Any]) -> bool:
-    return item.get("type") == "reasoning" and not (
-        item.get("encrypted_content") or item.get("content")
-    )
+    """Return whether the item only refers to reasoning that the provider would have to store."""
+    has_content = item.get("encrypted_content") or item.get("content")
+    return item.get("type") == "reasoning" and not has_content

@@ -1,4 +1,7 @@
-"""Models by name. Each provider's SDK is imported when the first of its models is asked for."""
+"""Turns a name such as `anthropic/NAME` into a model.
+
+A provider's SDK is optional and slow to import, so it is imported when it is first needed.
+"""
 
 import asyncio
 import importlib
@@ -12,14 +15,17 @@ _PROVIDERS = {
     "openai": ("harness.models.openai_responses", "OpenAIModel", "openai"),
     "openai-chat": ("harness.models.openai_chat", "OpenAIChatModel", "openai"),
 }
-"""The module, the class and the extra."""
+"""For each prefix of a model's name: the module, the class, and the extra that has the SDK."""
 
 
-class _Owned(Model, Protocol):
+class _ClosableModel(Model, Protocol):
+    """A model that has a client of its own to close."""
+
     async def close(self) -> None: ...
 
 
 def check_model(model: object) -> None:
+    """Raise `Invalid` unless the value is a `Model`, or a name with a known provider."""
     if isinstance(model, str):
         provider, _, name = model.partition("/")
         if provider not in _PROVIDERS or not name:
@@ -33,22 +39,25 @@ def check_model(model: object) -> None:
 
 
 class ModelPool:
-    """One client for each model that a runtime names by string, closed with the runtime."""
+    """Holds one client for each model that a runtime's agents name by a string."""
 
     def __init__(self) -> None:
-        self._models: dict[str, _Owned] = {}
+        self._models: dict[str, _ClosableModel] = {}
         self._loading = asyncio.Lock()
 
     def get(self, model: str | Model) -> Model:
-        """Raises `Invalid` for a wrong name, a missing extra or a missing key."""
+        """Return the model with this name, or the argument itself if it is a model already.
+
+        Raises `Invalid` for a wrong name, a missing extra or a missing key.
+        """
         check_model(model)
         if not isinstance(model, str):
             return model
         if model not in self._models:
             provider, _, name = model.partition("/")
-            module, kind, extra = _PROVIDERS[provider]
+            module, class_name, extra = _PROVIDERS[provider]
             try:
-                make = getattr(importlib.import_module(module), kind)
+                make = getattr(importlib.import_module(module), class_name)
             except ModuleNotFoundError as error:
                 raise Invalid(
                     f"The model {model!r} needs the package {error.name}. "
@@ -58,8 +67,9 @@ class ModelPool:
         return self._models[model]
 
     async def load(self, model: str | Model) -> Model:
-        """`get`, with a first use in a thread: importing an SDK takes seconds, and leases must be
-        renewed meanwhile.
+        """Return the same as `get`, without blocking the event loop.
+
+        Importing an SDK takes seconds, during which the worker must go on renewing its leases.
         """
         if isinstance(model, str) and model not in self._models:
             async with self._loading:
@@ -68,4 +78,5 @@ class ModelPool:
 
     async def close(self) -> None:
         while self._models:
-            await self._models.popitem()[1].close()
+            _, model = self._models.popitem()
+            await model.close()

@@ -1,4 +1,4 @@
-"""What the agent loop asks of a model."""
+"""The interface between the agent loop and a model: a request, a response and an error."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,38 +7,50 @@ from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 from harness.models.messages import Message, Part, Usage
 
 Stop: TypeAlias = Literal["end", "length", "refusal", "incomplete"]
+"""Why a model stopped writing. `ModelResponse.stop` explains each value."""
 
 
 @dataclass(frozen=True, slots=True)
 class ToolSpec:
+    """A tool as it is described to a model."""
+
     name: str
+    """The name by which the model calls the tool."""
     description: str
+    """The text that tells the model what the tool does."""
     parameters: Mapping[str, Any]
-    """A JSON Schema of an object."""
+    """The JSON Schema of the object that holds the tool's arguments."""
 
 
 @dataclass(frozen=True, slots=True)
 class ModelRequest:
+    """Everything that a model is given for one call."""
+
     instructions: str
+    """The system prompt, which may be empty."""
     messages: Sequence[Message]
-    """Starts with a user message.
+    """The conversation so far, which starts with a user message.
 
     User messages can be adjacent, and an assistant message can be empty.
     """
     tools: Sequence[ToolSpec] = ()
+    """The tools that the model may call."""
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """The agent's `model_settings`: fields for the provider's request, in the provider's own words.
-    """
+    """The agent's `model_settings`, which are fields of the provider's own request format."""
     purpose: Literal["reply", "summary"] = "reply"
-    """A `summary` request is a compaction's. It has one user message and no tools."""
+    """What the request is for. A compaction asks for a `summary`, with one message and no tools."""
 
 
 @dataclass(frozen=True, slots=True)
 class ModelResponse:
+    """What a model returns from one call."""
+
     parts: tuple[Part, ...]
+    """The `Text`, `ToolCall` and `Opaque` parts of the reply, in order."""
     usage: Usage = field(default_factory=Usage)
+    """The tokens that the call used."""
     stop: Stop = "end"
-    """Only `end` means that the reply is complete, be it an answer or calls of tools.
+    """Why the model stopped. Only `end` means that the answer or the tool calls are complete.
 
     `length` means that the model ran out of tokens, and `refusal` that it declined. With any other
     value the engine discards the reply and fails the turn.
@@ -48,7 +60,11 @@ class ModelResponse:
 
 
 class ModelError(Exception):
-    """A model call failed. The message is the provider's own, and never holds a key."""
+    """A model call failed. The attributes tell the engine what to do next.
+
+    The message is the provider's own, and never holds a key. If no attribute is set, the turn
+    fails and the transcript stays as it is.
+    """
 
     def __init__(
         self,
@@ -61,28 +77,26 @@ class ModelError(Exception):
     ) -> None:
         super().__init__(message)
         self.retryable = retryable
-        """The same request may succeed later: a rate limit, a server's error, a cut stream."""
+        """Whether the same request may succeed later, as after a rate limit or a broken stream."""
         self.retry_after = retry_after
-        """Seconds that the provider asked us to wait."""
+        """The number of seconds that the provider asked its client to wait."""
         self.rejected = rejected or too_long
-        """The provider refused what the request holds, so sending that again can only fail again.
-        """
+        """Whether the provider refused the request's content, so that a retry would fail too."""
         self.too_long = too_long
-        """It refused because the request overflows the model's context.
-
-        The engine compacts and tries again.
-        """
+        """Whether the request overflows the model's context. The engine compacts and retries."""
 
 
 @runtime_checkable
 class Model(Protocol):
+    """A language model that an agent can use. Any object with these two members is one."""
+
     @property
     def name(self) -> str:
-        """For the log, such as `anthropic/NAME`."""
+        """The name under which the log records the model, such as `anthropic/NAME`."""
 
     async def respond(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelResponse:
-        """Make one attempt, passing each piece of the reply's text to `on_text` as it comes.
+        """Make one attempt, and pass each piece of the reply's text to `on_text` as it arrives.
 
-        Do not retry: raise `ModelError`, and the engine backs off durably. Any other exception
-        fails the turn.
+        Do not retry here. Raise `ModelError`, and the engine retries with a back-off that survives
+        a crash. Any other exception fails the turn.
         """

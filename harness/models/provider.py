@@ -1,4 +1,8 @@
-"""What the three providers share: one streamed request through an SDK, and what becomes of it."""
+"""The base of the built-in models: it builds a request, streams it and reads the reply.
+
+Requests and events are plain JSON. The SDKs only carry them, so settings and blocks that an SDK
+does not know pass through unchanged.
+"""
 
 import copy
 import re
@@ -12,7 +16,6 @@ import httpx2
 from harness.models.failures import failure, redact
 from harness.models.messages import Message, Opaque, Part, ToolCall, ToolResult, Usage
 from harness.models.protocol import ModelError, ModelRequest, ModelResponse, Stop, ToolSpec
-from harness.models.summaries import for_summary
 from harness.models.transcript import (
     Entry,
     Json,
@@ -21,36 +24,55 @@ from harness.models.transcript import (
     prepare,
     valid_unicode,
     without_calls,
+    without_keys,
+    without_none,
 )
 from world import Invalid
 
+_REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning")
+
+_NOT_FOR_SUMMARIES = (
+    # These settings would replace the request's instructions, or add a conversation to it.
+    *("system", "instructions", "prompt", "conversation", "previous_response_id"),
+    # These offer tools.
+    *("tools", "functions", "function_call", "mcp_servers", "container"),
+    *("web_search_options", "max_tool_calls"),
+    # These force a format on the reply, or end it early.
+    *("response_format", "output_format", "modalities", "audio", "prediction"),
+    *("stop", "stop_sequences"),
+    # These force a format on compatible servers.
+    *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    *("grammar", "json_schema"),
+)
+
 
 class StreamFailed(Exception):
-    """An event of the stream reports an error."""
+    """An event of a reply's stream reported an error, whose JSON is `body`."""
 
     def __init__(self, body: object) -> None:
         self.body = body
 
 
 class Reader(ABC):
-    """Builds a response from the events of one stream."""
+    """Builds a `ModelResponse` from the events of one stream. Each API has a subclass."""
 
     stops: ClassVar[Mapping[str, Stop]]
-    """The API's stop reasons that are known. Any other, or none, makes the reply `incomplete`."""
+    """The API's known stop reasons. Any other reason, or none, makes the reply `incomplete`."""
 
     def __init__(self, model: str) -> None:
         self.model = model
         self.is_complete = False
-        """The terminal event has come."""
+        """Whether the event that ends the reply has arrived."""
         self.is_context_full = False
-        """The reply stopped for lack of room in the context, not at its own limit of tokens."""
+        """Whether the reply stopped because the context was full, and not at its token limit."""
 
     @abstractmethod
     def add(self, event: Json) -> str:
-        """Take in an event, and return the reply's text in it. Raises `StreamFailed`."""
+        """Take in an event, and return the text that it adds. Raises `StreamFailed`."""
 
     @abstractmethod
-    def response(self) -> ModelResponse: ...
+    def response(self) -> ModelResponse:
+        """Return the response, once the stream is complete."""
 
     def _stopped(self, parts: Iterable[Part], usage: Usage, reason: object) -> ModelResponse:
         """Return the response for a reply that stopped for this reason, in the API's words."""
@@ -60,8 +82,9 @@ class Reader(ABC):
 
 
 class Provider(ABC):
-    """Requests and events are plain JSON, so settings and blocks that the SDK does not know pass
-    through intact.
+    """A `Model` that calls a provider's HTTP API through the provider's SDK.
+
+    A subclass sets the class variables, and translates requests into its API's format.
     """
 
     _prefix: ClassVar[str]
@@ -72,7 +95,7 @@ class Provider(ABC):
     _connection_error: ClassVar[type[Exception]]
     _options: ClassVar[Mapping[str, Any]] = {}
     _refused_blocks: ClassVar[re.Pattern[str]]
-    """Matches the message of an error that leaving out the opaque parts would cure."""
+    """This matches the message of an error that leaving out the opaque parts would cure."""
 
     def __init__(self, name: str, client: Any) -> None:
         if not isinstance(name, str) or not name:
@@ -81,90 +104,126 @@ class Provider(ABC):
             )
         self._model = name
         self._owns_client = client is None
-        self._client: Any = self._connect() if client is None else client
-
-    @property
-    def name(self) -> str:
-        return f"{self._prefix}/{self._model}"
-
-    async def close(self) -> None:
-        """A client that was handed in stays open."""
-        if self._owns_client:
-            await self._client.close()
-
-    async def respond(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelResponse:
-        try:
-            return await self._attempt(request, on_text)
-        except ModelError as error:
-            parts = (part for message in request.messages for part in message.parts)
-            has_blocks = any(isinstance(part, Opaque) and part.model == self.name for part in parts)
-            if (
-                error.retryable
-                or error.too_long
-                or not has_blocks
-                or not self._refused_blocks.search(str(error))
-            ):
-                raise
-        # A signature can be bound to the instructions, the tools or the account. After a change to
-        # one of them, these blocks would fail every later turn.
-        marker = fresh_start(self.name)
-        messages = [*request.messages, Message("assistant", (marker,))]
-        response = await self._attempt(replace(request, messages=messages), on_text)
-        return replace(response, parts=(marker, *response.parts))
+        if client is None:
+            client = self._connect()
+        self._client: Any = client
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._model!r})"
 
-    @abstractmethod
-    def _connect(self) -> Any:
-        """A client from the environment. Raises `Invalid`."""
+    @property
+    def name(self) -> str:
+        """The model's full name, such as `anthropic/NAME`."""
+        return f"{self._prefix}/{self._model}"
 
-    @abstractmethod
-    def _body(self, instructions: str, entries: list[Entry], settings: Json) -> Json:
-        """The request, but for `model` and `stream`. The settings hold all the tools."""
+    async def close(self) -> None:
+        """Close the SDK's client, unless the application passed it in."""
+        if self._owns_client:
+            await self._client.close()
 
-    @abstractmethod
-    def _tool(self, spec: ToolSpec) -> Json: ...
+    async def respond(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelResponse:
+        """Stream one reply, passing its text to `on_text`. Raises `ModelError` if that fails.
 
-    @abstractmethod
-    def _is_reasoning(self, block: Mapping[str, Any]) -> bool: ...
-
-    @abstractmethod
-    def _holds_images(self, result: ToolResult) -> bool:
-        """Whether the API takes images inside this result.
-
-        If not, they follow the results, as the user's.
+        If the provider refuses the model's earlier opaque parts, the request is sent once more
+        without them. Every other retry is left to the engine.
         """
-
-    def _summary_settings(self, settings: Json) -> Json:
-        return for_summary(settings)
-
-    async def _attempt(
-        self, request: ModelRequest, on_text: Callable[[str], None]
-    ) -> ModelResponse:
-        return await self._send(*self._request(request), on_text, None)
+        try:
+            return await self._send(*self._request(request), on_text)
+        except ModelError as error:
+            if error.too_long or not self._blames_blocks(error) or not self._has_blocks(request):
+                raise
+        # A signature can be bound to the instructions, the tools or the account. After a change to
+        # one of them, these blocks would fail every later turn.
+        marker = fresh_start(self.name)
+        request = replace(request, messages=[*request.messages, Message("assistant", (marker,))])
+        response = await self._send(*self._request(request), on_text)
+        return replace(response, parts=(marker, *response.parts))
 
     async def relay(
         self, body: Json, headers: Json, on_text: Callable[[str], None], events: list[Json]
     ) -> ModelResponse:
-        """Send another program's request, for this model and with this key.
+        """Send a request that another program built, but to this model and with this key.
 
-        `events` gets the stream as it came.
+        The events of the reply's stream are appended to `events`, as the provider sent them.
         """
-        options = {**self._options, "max_retries": 0, "headers": headers}
+        options = self._request_options(headers)
         body = valid_unicode({**body, "model": self._model})
         try:
             return await self._send(body, options, on_text, events)
         except ModelError as error:
-            if error.retryable or not self._refused_blocks.search(str(error)):
+            if not self._blames_blocks(error):
                 raise
-        # A program that was started again can word the messages that a signature is bound to
-        # differently.
+        # A program that was restarted can reword the messages that a signature is bound to.
         events.clear()
-        return await self._send(_without_reasoning(body), options, on_text, events)
+        for name in ("messages", "input"):
+            body = _without_reasoning(body, name)
+        return await self._send(body, options, on_text, events)
+
+    @abstractmethod
+    def _connect(self) -> Any:
+        """Return a client that is set up from the environment. Raises `Invalid`."""
+
+    @abstractmethod
+    def _body(self, instructions: str, entries: list[Entry], settings: Json) -> Json:
+        """Return the request's body, except `model` and `stream`. `settings` holds the tools."""
+
+    @abstractmethod
+    def _tool(self, spec: ToolSpec) -> Json:
+        """Return the definition of a tool in the API's format."""
+
+    @abstractmethod
+    def _is_reasoning(self, block: Mapping[str, Any]) -> bool:
+        """Return whether an opaque block is reasoning, which some text or call must follow."""
+
+    @abstractmethod
+    def _holds_images(self, result: ToolResult) -> bool:
+        """Return whether the API takes images inside this result, and not only after it."""
+
+    def _summary_settings(self, settings: Json) -> Json:
+        """Return the agent's settings as they apply to a compaction, which needs plain text."""
+        kept = without_keys(settings, *_NOT_FOR_SUMMARIES)
+        for name in ("output_config", "text"):
+            if isinstance(kept.get(name), Mapping):
+                kept[name] = without_keys(kept[name], "format") or None
+        # No later request starts as this one does, so nothing would read what it cached.
+        return kept | {"cache_control": None}
+
+    def _request(self, request: ModelRequest) -> tuple[Json, Json]:
+        """Return the body of the HTTP request, and the SDK's options for sending it."""
+        settings = dict(request.settings)
+        options = self._request_options(settings.pop("extra_headers", None) or {})
+        options["params"] = settings.pop("extra_query", None) or {}
+        settings.update(settings.pop("extra_body", None) or {})
+        if request.purpose == "summary":
+            settings = self._summary_settings(settings)
+        tools = [*map(self._tool, request.tools), *(settings.get("tools") or ())]
+        settings["tools"] = tools
+        if not tools:
+            settings.update(tools=None, tool_choice=None, parallel_tool_calls=None)
+        entries = prepare(
+            request.messages,
+            self.name,
+            has_tools=bool(tools),
+            is_reasoning=self._is_reasoning,
+            holds_images=self._holds_images,
+        )
+        instructions = ""
+        if request.instructions.strip():
+            instructions = clean(request.instructions)
+        body = {**self._body(instructions, entries, settings), "model": self._model, "stream": True}
+        return valid_unicode(without_none(body)), options
+
+    def _request_options(self, headers: Json) -> Json:
+        # The engine retries, durably. The SDK's retries are turned off in each request, so that
+        # they are off for a client that the application passed in too.
+        return {**self._options, "max_retries": 0, "headers": headers}
 
     async def _send(
-        self, body: Json, options: Json, on_text: Callable[[str], None], events: list[Json] | None
+        self,
+        body: Json,
+        options: Json,
+        on_text: Callable[[str], None],
+        events: list[Json] | None = None,
     ) -> ModelResponse:
         reader = self._reader(self.name)
         try:
@@ -177,13 +236,13 @@ class Provider(ABC):
                 stream_cls=self._stream_class,
             )
             async with stream:
-                while (text := await _read(stream, reader, events)) is not None:
+                while (text := await _read_event(stream, reader, events)) is not None:
                     if text:
                         on_text(text)
         except (self._api_error, StreamFailed, httpx2.RequestError, OSError) as error:
-            # A reply that came whole is paid for, whatever became of the connection after it.
-            if not (reader.is_complete and self._is_cut(error)):
-                raise self._failure(error, body) from None
+            # A complete reply is paid for, whatever happened to the connection afterwards.
+            if not (reader.is_complete and self._is_connection_error(error)):
+                raise self._redacted(self._failure(error, body)) from None
         if not reader.is_complete:
             raise ModelError("The stream ended before the reply was complete.", retryable=True)
         if reader.is_context_full:
@@ -192,84 +251,50 @@ class Provider(ABC):
             )
         return _with_safe_calls(reader.response())
 
-    def _request(self, request: ModelRequest) -> tuple[Json, Json]:
-        settings = dict(request.settings)
-        headers, query = settings.pop("extra_headers", None), settings.pop("extra_query", None)
-        settings.update(settings.pop("extra_body", None) or {})
-        if request.purpose == "summary":
-            settings = self._summary_settings(settings)
-        settings["tools"] = [
-            *map(self._tool, request.tools),
-            *(settings.get("tools") or ()),
-        ] or None
-        if not settings["tools"]:
-            settings.update(tool_choice=None, parallel_tool_calls=None)
-        entries = prepare(
-            request.messages,
-            self.name,
-            has_tools=bool(settings["tools"]),
-            is_reasoning=self._is_reasoning,
-            holds_images=self._holds_images,
-        )
-        instructions = clean(request.instructions) if request.instructions.strip() else ""
-        body = {**self._body(instructions, entries, settings), "model": self._model, "stream": True}
-        # For each request, so that it holds for a client that was handed in too: the engine
-        # retries, durably.
-        options = {
-            **self._options,
-            "max_retries": 0,
-            "headers": headers or {},
-            "params": query or {},
-        }
-        return valid_unicode(
-            {name: value for name, value in body.items() if value is not None}
-        ), options
+    def _has_blocks(self, request: ModelRequest) -> bool:
+        parts = (part for message in request.messages for part in message.parts)
+        return any(isinstance(part, Opaque) and part.model == self.name for part in parts)
 
-    def _is_cut(self, error: Exception) -> bool:
+    def _blames_blocks(self, error: ModelError) -> bool:
+        return not error.retryable and bool(self._refused_blocks.search(str(error)))
+
+    def _is_connection_error(self, error: Exception) -> bool:
         return isinstance(error, (self._connection_error, httpx2.RequestError, OSError))
 
     def _failure(self, error: Exception, body: Json) -> ModelError:
-        if self._is_cut(error):
+        if self._is_connection_error(error):
             cause = error.__cause__ or error
             reason = f"{type(cause).__name__}: {cause}".removesuffix(": ")
-            result = ModelError(
-                f"The connection to {self._client.base_url.host} failed. {reason}", retryable=True
-            )
-        else:
-            response = getattr(error, "response", None)
-            status, headers = (
-                (None, {}) if response is None else (response.status_code, response.headers)
-            )
-            result = failure(getattr(error, "body", None), status, headers, body)
+            host = self._client.base_url.host
+            return ModelError(f"The connection to {host} failed. {reason}", retryable=True)
+        error_body = getattr(error, "body", None)
+        response = getattr(error, "response", None)
+        if response is None:
+            return failure(error_body, None, {}, body)
+        return failure(error_body, response.status_code, response.headers, body)
+
+    def _redacted(self, error: ModelError) -> ModelError:
         for name in ("api_key", "auth_token"):
-            if isinstance(key := getattr(self._client, name, None), str):
-                result.args = (redact(str(result), key.strip()),)
-        return result
+            key = getattr(self._client, name, None)
+            if isinstance(key, str):
+                error.args = (redact(str(error), key.strip()),)
+        return error
 
 
-def _without_reasoning(body: Json) -> Json:
-    def kept(items: list[Json]) -> list[Json]:
-        plain = (
-            item
-            for item in items
-            if item.get("type") not in ("thinking", "redacted_thinking", "reasoning")
-        )
-        return [
-            item | {"content": kept(item["content"])}
-            if isinstance(item.get("content"), list)
-            else item
-            for item in plain
-        ]
-
-    return body | {
-        name: kept(body[name]) for name in ("messages", "input") if isinstance(body.get(name), list)
-    }
+def describe_tool(spec: ToolSpec, schema_field: str) -> Json:
+    """Return a tool's name, its description if it has one, and its schema under this field."""
+    if spec.description:
+        return {"name": spec.name, "description": spec.description, schema_field: spec.parameters}
+    return {"name": spec.name, schema_field: spec.parameters}
 
 
 def check_environment(
     key_variable: str, key: str | None, url_variable: str, url: httpx2.URL
 ) -> None:
-    """Either fault would pass for a connection error, and be retried for minutes."""
+    """Raise `Invalid` for a malformed key or base URL.
+
+    Either would otherwise look like a connection error, and be retried for minutes.
+    """
     if key and not (key.isascii() and key.isprintable() and key == key.strip()):
         raise Invalid(
             f"{key_variable} holds a line break, a stray space or a character that no key has. "
@@ -281,8 +306,16 @@ def check_environment(
         )
 
 
-async def _read(stream: Any, reader: Reader, events: list[Json] | None) -> str | None:
-    """The text in the next event, or None at the end."""
+def _without_reasoning(holder: Json, name: str) -> Json:
+    """Return `holder` without the reasoning blocks in its list `name`, at any depth."""
+    if not isinstance(holder.get(name), list):
+        return holder
+    kept = [item for item in holder[name] if item.get("type") not in _REASONING_TYPES]
+    return holder | {name: [_without_reasoning(item, "content") for item in kept]}
+
+
+async def _read_event(stream: Any, reader: Reader, events: list[Json] | None) -> str | None:
+    """Give the reader the next event and return its text, or return None if the stream ended."""
     try:
         event = await anext(stream)
         if events is not None:
@@ -302,9 +335,11 @@ def _with_safe_calls(response: ModelResponse) -> ModelResponse:
         return replace(response, parts=tuple(without_calls(response.parts)))
     parts = list(response.parts)
     for index, part in enumerate(parts):
-        if isinstance(part, ToolCall) and not part.arguments.strip():
-            # Cut off before its first argument, it would pass for a call that takes all the
-            # defaults.
-            is_cut = response.stop == "length" and index == len(parts) - 1
-            parts[index] = replace(part, arguments="{" if is_cut else "{}")
+        if not isinstance(part, ToolCall) or part.arguments.strip():
+            continue
+        if response.stop == "length" and index == len(parts) - 1:
+            # With "{}", a call that was cut off would look like one that takes all the defaults.
+            parts[index] = replace(part, arguments="{")
+        else:
+            parts[index] = replace(part, arguments="{}")
     return replace(response, parts=tuple(parts))

@@ -1,17 +1,17 @@
-"""Our transcript, reduced to one that every provider accepts.
+"""Reduces a stored transcript to one that every provider accepts.
 
-The stored transcript is never changed.
-
-The result depends on earlier messages only, so a session that grows keeps its prefix: prompt caches
-and thinking signatures both rely on that.
+The stored transcript is never changed. What a message becomes depends only on the messages before
+it, so each request of a growing session starts with the previous one. Prompt caches and thinking
+signatures both rely on that.
 """
 
 import hashlib
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from pydantic_core import from_json
@@ -25,39 +25,50 @@ _FIELDS = "fields_of_next_part"
 _FRESH_START = "earlier_blocks_refused"
 
 _INTERRUPTED = Text("[The last turn was interrupted by a cancellation before it was complete.]")
-"""On the user's side: a model imitates what it finds in its own messages."""
+"""This note goes on the user's side, because a model imitates what its own messages say."""
 
 _PORTABLE_ID = re.compile("[A-Za-z0-9_-]{1,40}")
-"""Anthropic limits the characters, and Chat Completions the length."""
+"""Anthropic limits the characters of a call's id, and Chat Completions limits its length."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True, slots=True)
 class Piece:
+    """A part of a message, together with the provider's extra fields for it."""
+
     part: Part
     fields: Mapping[str, Any] | None = None
-    """What else this model's own text or call came with, such as an item id or a signature."""
+    """What else the model sent with its own text or call, such as an item id or a signature."""
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """Roles alternate, and no entry is empty. Tool results come first in a user's entry."""
+    """One message of a request, which may combine several stored messages.
+
+    The roles of entries alternate, and no entry is empty. Tool results are on the user's side,
+    and come first in their entry.
+    """
 
     role: Literal["user", "assistant"]
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[Piece]
 
 
 def with_fields(
     model: str, part: Text | ToolCall, fields: Mapping[str, Any], *, always: bool = False
 ) -> list[Part]:
-    """The parts that store a text or a call together with the fields that our schema has no place
-    for.
+    """Return the parts that store a text or a call along with the provider's extra fields.
+
+    The fields go in an `Opaque` part just before it. With `always`, that part is there even if it
+    is empty, which marks a call's id as the model's own.
     """
-    given = {name: value for name, value in fields.items() if value is not None}
-    return [Opaque(model, {_FIELDS: given}), part] if given or always else [part]
+    given = without_none(fields)
+    if given or always:
+        return [Opaque(model, {_FIELDS: given}), part]
+    return [part]
 
 
 def without_calls(parts: Sequence[Part]) -> list[Part]:
+    """Return the parts without the tool calls and the extra fields of those calls."""
     kept: list[Part] = []
     for part in parts:
         if not isinstance(part, ToolCall):
@@ -67,21 +78,31 @@ def without_calls(parts: Sequence[Part]) -> list[Part]:
     return kept
 
 
+def without_none(fields: Mapping[str, Any]) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def without_keys(fields: Mapping[str, Any], *names: str) -> Json:
+    return {name: value for name, value in fields.items() if name not in names}
+
+
 def fresh_start(model: str) -> Opaque:
-    """Marks a response that was made without the model's earlier opaque parts, which are left out
-    from then on.
+    """Return the marker for a response that was made without the model's earlier opaque parts.
+
+    Every later request leaves out the opaque parts that come before the marker.
     """
     return Opaque(model, {_FRESH_START: True})
 
 
 def is_portable_id(id: str) -> bool:
+    """Return whether every provider accepts this id for a tool call."""
     return _PORTABLE_ID.fullmatch(id) is not None
 
 
 def valid_unicode(value: Any) -> Any:
-    """JSON data that UTF-8 can encode.
+    """Return a copy of JSON data that UTF-8 can encode.
 
-    Halves of a surrogate pair are joined, and a lone one becomes U+FFFD.
+    The halves of a surrogate pair are joined, and a lone surrogate becomes U+FFFD.
     """
     if isinstance(value, str):
         if value.isascii() or not _SURROGATE.search(value):
@@ -89,10 +110,13 @@ def valid_unicode(value: Any) -> Any:
         return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if isinstance(value, Mapping):
         return {valid_unicode(key): valid_unicode(item) for key, item in value.items()}
-    return [valid_unicode(item) for item in value] if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return [valid_unicode(item) for item in value]
+    return value
 
 
 def clean(text: str) -> str:
+    """Return the text with U+FFFD in place of each NUL and each lone surrogate."""
     return str(valid_unicode(text.replace("\0", "\ufffd")))
 
 
@@ -104,44 +128,33 @@ def prepare(
     is_reasoning: Callable[[Mapping[str, Any]], bool],
     holds_images: Callable[[ToolResult], bool],
 ) -> list[Entry]:
+    """Return the entries of a request to the model, by the rules that docs/models.md lists.
+
+    `is_reasoning` says whether an opaque block is reasoning, and `holds_images` whether the API
+    takes images inside a tool result.
+    """
     marker = fresh_start(model)
-    start = max(
-        (index for index, message in enumerate(messages) if marker in message.parts), default=0
-    )
+    marked = [index for index, message in enumerate(messages) if marker in message.parts]
+    start = max(marked, default=0)
+    tool_parts = _ToolParts(has_tools, holds_images)
     entries: list[Entry] = []
-    taken: set[str] = set()
-    unanswered: list[str] = []
     for index, message in enumerate(messages):
-        # Some providers refuse tool calls in a request that defines no tools. A call told in words
-        # no longer fits the reasoning that led to it.
-        is_intact = index >= start and (has_tools or not message.tool_calls)
-        pieces: list[Piece] = []
-        moved: list[Part] = []
-        for piece in _pieces(message, model if is_intact else None):
-            part = piece.part
-            if isinstance(part, ToolCall):
-                unanswered.append(_usable_id(part.id, piece.fields is not None, taken))
-                part = ToolCall(
-                    unanswered[-1], _usable_name(part.name), _json_object(part.arguments)
-                )
-            elif isinstance(part, ToolResult):
-                blank = "(see the images)" if part.images else "(no output)"
-                content = clean(part.content) if part.content.strip() else blank
-                part = replace(part, call_id=unanswered.pop(0), content=content)
-                if part.images and not (has_tools and holds_images(part)):
-                    moved += (Text(f"[Images from call {part.call_id}:]"), *part.images)
-                    part = replace(part, images=())
-            pieces.append(replace(piece, part=part if has_tools else _in_words(part)))
-        # Nothing may come between the results.
-        pieces += map(Piece, moved)
-        # Reasoning that led to nothing, as when the tokens ran out, is refused.
-        while pieces and isinstance(last := pieces[-1].part, Opaque) and is_reasoning(last.data):
+        # A call that is rewritten as text no longer fits the reasoning that led to it.
+        keeps_opaque = index >= start and (has_tools or not message.tool_calls)
+        pieces = tool_parts.rewrite(_pieces(message, model, keeps_opaque))
+        # Providers refuse reasoning that led to nothing, as when the tokens ran out.
+        while pieces and isinstance(pieces[-1].part, Opaque) and is_reasoning(pieces[-1].part.data):
             pieces.pop()
         if not pieces and message.role == "user":
             pieces.append(Piece(Text("(empty message)")))
-        if index and messages[index - 1].interrupted and message.role != "assistant":
-            pieces.insert(len(pieces) if message.role == "tool" else 0, Piece(_INTERRUPTED))
-        role: Literal["user", "assistant"] = "assistant" if message.role == "assistant" else "user"
+        if index and messages[index - 1].interrupted:
+            if message.role == "user":
+                pieces.insert(0, Piece(_INTERRUPTED))
+            elif message.role == "tool":
+                pieces.append(Piece(_INTERRUPTED))
+        role: Literal["user", "assistant"] = "user"
+        if message.role == "assistant":
+            role = "assistant"
         if entries and entries[-1].role == role:
             entries[-1].pieces.extend(pieces)
         elif pieces:
@@ -149,14 +162,16 @@ def prepare(
     return entries
 
 
-def _pieces(message: Message, model: str | None) -> Iterator[Piece]:
-    """The parts but for blank text and other models' opaque parts, each with its fields."""
+def _pieces(message: Message, model: str, keeps_opaque: bool) -> Iterator[Piece]:
+    """Yield each part with its fields, except blank text and other models' opaque parts."""
     fields = None
     for part in message.parts:
         if isinstance(part, Opaque):
-            if part.model == model and _FIELDS in part.data:
+            if not keeps_opaque or part.model != model:
+                continue
+            if _FIELDS in part.data:
                 fields = part.data[_FIELDS]
-            elif part.model == model and _FRESH_START not in part.data:
+            elif _FRESH_START not in part.data:
                 yield Piece(part)
             continue
         if not isinstance(part, Text):
@@ -166,39 +181,83 @@ def _pieces(message: Message, model: str | None) -> Iterator[Piece]:
         fields = None
 
 
-def _usable_id(id: str, is_own: bool, taken: set[str]) -> str:
-    if not id or id in taken or not (is_own or is_portable_id(id)):
-        # Nine letters and digits, which even the strictest compatible servers take.
-        made = (
-            hashlib.sha256(b"%d" % number).hexdigest()[:9] for number in itertools.count(len(taken))
-        )
-        id = next(each for each in made if each not in taken)
-    taken.add(id)
-    return id
+class _ToolParts:
+    """Rewrites the tool calls and results of one request, message by message, to be acceptable.
+
+    Each call gets a unique id that the provider takes, and its result gets the same id.
+    """
+
+    def __init__(self, has_tools: bool, holds_images: Callable[[ToolResult], bool]) -> None:
+        self._has_tools = has_tools
+        self._holds_images = holds_images
+        self._taken: set[str] = set()
+        self._unanswered: list[str] = []
+
+    def rewrite(self, pieces: Iterable[Piece]) -> list[Piece]:
+        rewritten = []
+        moved_images: list[Part] = []
+        for piece in pieces:
+            part = piece.part
+            if isinstance(part, ToolCall):
+                part = self._call(part, is_own=piece.fields is not None)
+            elif isinstance(part, ToolResult):
+                part = replace(part, call_id=self._unanswered.pop(0), content=_result_text(part))
+                if part.images and not (self._has_tools and self._holds_images(part)):
+                    moved_images += (Text(f"[Images from call {part.call_id}:]"), *part.images)
+                    part = replace(part, images=())
+            if not self._has_tools:
+                # Some providers refuse tool calls in a request that defines no tools.
+                part = _as_text(part)
+            rewritten.append(Piece(part, piece.fields))
+        # The images go last, because nothing may come between two results.
+        return [*rewritten, *map(Piece, moved_images)]
+
+    def _call(self, call: ToolCall, is_own: bool) -> ToolCall:
+        id = call.id
+        if not id or id in self._taken or not (is_own or is_portable_id(id)):
+            id = self._new_id()
+        self._taken.add(id)
+        self._unanswered.append(id)
+        # A model can invent a name that its own provider refuses to read back.
+        name = re.sub("[^A-Za-z0-9_-]", "_", call.name)[:64] or "unnamed"
+        return ToolCall(id, name, _json_object(call.arguments))
+
+    def _new_id(self) -> str:
+        """Return nine letters and digits, which even the strictest compatible servers take."""
+        numbers = itertools.count(len(self._taken))
+        ids = (hashlib.sha256(b"%d" % number).hexdigest()[:9] for number in numbers)
+        return next(id for id in ids if id not in self._taken)
 
 
-def _usable_name(name: str) -> str:
-    """A model can invent a name that its own provider refuses to read back."""
-    return re.sub("[^A-Za-z0-9_-]", "_", name)[:64] or "unnamed"
+def _result_text(result: ToolResult) -> str:
+    if result.content.strip():
+        return clean(result.content)
+    if result.images:
+        return "(see the images)"
+    return "(no output)"
 
 
 def _json_object(arguments: str) -> str:
-    text = clean(arguments) if arguments.strip() else "{}"
-    try:
+    """Return a call's arguments if they are a JSON object, or else an object that quotes them."""
+    if not arguments.strip():
+        return "{}"
+    text = clean(arguments)
+    with suppress(ValueError):
         # This parser, unlike the standard one, refuses lone surrogates and nesting deep enough to
         # overflow an encoder.
         parsed = from_json(text)
         json.dumps(parsed, allow_nan=False)
-    except ValueError:
-        parsed = None
-    return text if isinstance(parsed, dict) else json.dumps({"invalid_arguments": text})
+        if isinstance(parsed, dict):
+            return text
+    return json.dumps({"invalid_arguments": text})
 
 
-def _in_words(part: Part) -> Part:
-    if isinstance(part, ToolCall):
-        return Text(f"[Call {part.id} to the tool {part.name}: {part.arguments}]")
-    if isinstance(part, ToolResult):
-        return Text(
-            f"[{'Error' if part.is_error else 'Result'} of call {part.call_id}: {part.content}]"
-        )
+def _as_text(part: Part) -> Part:
+    match part:
+        case ToolCall(id, name, arguments):
+            return Text(f"[Call {id} to the tool {name}: {arguments}]")
+        case ToolResult(call_id, content, is_error) if is_error:
+            return Text(f"[Error of call {call_id}: {content}]")
+        case ToolResult(call_id, content):
+            return Text(f"[Result of call {call_id}: {content}]")
     return part
