@@ -1,4 +1,4 @@
-"""Reading type annotations: what a function or class declares, and which classes that names."""
+"""Reads the type annotations of functions and classes, and finds the classes that they name."""
 
 import dataclasses
 import functools
@@ -20,12 +20,12 @@ BASES = (
 
 
 def is_model(cls: type) -> bool:
-    """Whether the class is a pydantic model, told without the cost of importing pydantic."""
+    """Return whether the class is a pydantic model, without the cost of importing pydantic."""
     return hasattr(cls, "__pydantic_fields__") and hasattr(cls, "model_construct")
 
 
 def kind_of(cls: type) -> Kind | None:
-    """How instances of the class are stored, or None if they are not stored under its name."""
+    """Return how instances of the class are stored, or None if not under the class's name."""
     if issubclass(cls, Enum):
         return "enum"
     if dataclasses.is_dataclass(cls) or is_model(cls):
@@ -40,7 +40,7 @@ def kind_of(cls: type) -> Kind | None:
 
 
 def field_names(cls: Any) -> set[str]:
-    """The fields of a dataclass or a pydantic model."""
+    """Return the names of the fields of a dataclass or a pydantic model."""
     if is_model(cls):
         return set(cls.model_fields)
     return {field.name for field in dataclasses.fields(cls)}
@@ -53,7 +53,7 @@ def field_annotations(cls: Any) -> dict[str, Any]:
 
 
 def underlying(function: Any) -> Any:
-    """The function that is left once decorators and `functools.partial` are taken off."""
+    """Return the function that is left once decorators and `functools.partial` are taken off."""
     while True:
         if isinstance(function, functools.partial):
             function = function.func
@@ -66,7 +66,7 @@ def underlying(function: Any) -> Any:
 
 
 def namespace_of(owner: Any) -> dict[str, Any]:
-    """The globals of the module in which a function or a class was defined."""
+    """Return the globals of the module in which a function or a class was defined."""
     if hasattr(owner, "__globals__"):
         return typing.cast(dict[str, Any], owner.__globals__)
     module = sys.modules.get(getattr(owner, "__module__", ""))
@@ -74,7 +74,7 @@ def namespace_of(owner: Any) -> dict[str, Any]:
 
 
 def annotations_of(owner: Any) -> dict[str, Any]:
-    """The annotations of a function or a class. One that cannot be resolved is left out."""
+    """Return the annotations of a function or a class, except those that cannot be resolved."""
     if isinstance(owner, type):
         sources = list(reversed(owner.__mro__))
     else:
@@ -101,6 +101,7 @@ class Mentions(NamedTuple):
 
     classes: tuple[type, ...]
     has_any: bool
+    """Whether some part of the annotation allows any value, as `Any` or a bare `list` does."""
     has_type_variable: bool
 
 
@@ -125,7 +126,7 @@ def mentions(annotation: Any) -> Mentions:
             pending.append(type(hint))
         elif not isinstance(hint, type):
             has_type_variable |= isinstance(hint, typing.TypeVar)
-            # What an alias, a NewType or a TypeVar stands for.
+            # Follow an alias, a NewType or a TypeVar to what it stands for.
             pending += (getattr(hint, name, None) for name in _INDIRECTIONS)
             pending += getattr(hint, "__constraints__", ())
         elif _is_typed_dict(hint):
@@ -133,13 +134,13 @@ def mentions(annotation: Any) -> Mentions:
         elif kind_of(hint) is not None:
             classes.append(hint)
             if kind_of(hint) == "subclass":
-                # The items of a `class Orders(list[Order])`.
+                # A `class Orders(list[Order])` names the class of its items in its bases.
                 pending += getattr(hint, "__orig_bases__", ())
     return Mentions(tuple(classes), has_any, has_type_variable)
 
 
 def reachable(annotation: Any) -> list[type]:
-    """The classes that an annotation names, those that their fields name, and so on."""
+    """Return the classes that an annotation names, those that their fields name, and so on."""
     found: dict[type, None] = {}
     pending = list(reversed(mentions(annotation).classes))
     while pending:

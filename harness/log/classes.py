@@ -1,4 +1,4 @@
-"""Which class a stored object belongs to.
+"""Finds the class that a stored object belongs to.
 
 An object is stored with its class's name and a *reference*, in one of three forms:
 
@@ -72,16 +72,20 @@ class UnknownClass(Unencodable):
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """A value or a field of an object, with the classes that its annotation names."""
+    """A position in a stored value, described by the classes that its annotation names.
+
+    The position is either the whole value or one field of an object inside it.
+    """
 
     classes: tuple[type, ...] = ()
     takes_any: bool = True
+    """Whether the annotation also allows values of other classes."""
 
     def named(self, name: str, kind: Kind) -> list[type]:
         return [cls for cls in self.classes if cls.__name__ == name and kind_of(cls) == kind]
 
     def mark(self, cls: type) -> int:
-        """A checksum of the other classes' names, which stays the same if this one is renamed."""
+        """Return a checksum of the other classes' names, which survives a renaming of `cls`."""
         kind = kind_of(cls)
         others = [
             each.__name__ for each in self.classes if each is not cls and kind_of(each) == kind
@@ -90,13 +94,15 @@ class Place:
 
 
 ANYWHERE = Place()
+"""A position that has no annotation."""
 
 
 class Classes:
-    """The classes that one annotation of a definition can know.
+    """The classes that a value may hold, given the annotation under which it is stored.
 
     They are those that the annotation leads to, and those at the top level of a module that every
-    worker with the definition has loaded. `owner` is the function or class that has the annotation.
+    worker with the definition has loaded. The definition, `owner`, is the function or class that
+    has the annotation, such as a step or a workflow.
     """
 
     def __init__(self, annotation: Any, owner: Any = None) -> None:
@@ -112,11 +118,11 @@ class Classes:
 
     @classmethod
     def of(cls, annotations: Iterable[Any], owner: Any = None) -> "Classes":
-        """The classes that any of several annotations can know."""
+        """Return the classes that any of several annotations allows."""
         return cls(types.GenericAlias(tuple, tuple(annotations)), owner)
 
     def beside(self, annotation: Any) -> "Classes":
-        """The classes for another annotation of the same definition."""
+        """Return the classes for another annotation of the same definition."""
         for known in self._others:
             if known.annotation == annotation:
                 return known
@@ -130,7 +136,7 @@ class Classes:
         return reachable(self.annotation)
 
     def field(self, cls: type, name: str, parent: Place) -> Place:
-        """The place of a field, in an object that is at `parent`."""
+        """Return the place of a field, in an object that is at `parent`."""
         if cls not in self._fields:
             self._fields[cls] = {}
             for field, annotation in field_annotations(cls).items():
@@ -143,13 +149,13 @@ class Classes:
         return typing.cast(Place, own)
 
     def shape(self) -> str:
-        """A checksum that changes when a class is renamed, or gains or loses a field."""
+        """Return a checksum that changes when a class is renamed, or gains or loses a field."""
         objects = [cls for cls in self.reachable if kind_of(cls) == "object"]
         fields = sorted((cls.__name__, sorted(field_names(cls))) for cls in objects)
         return f"{zlib.crc32(repr(fields).encode()):08x}"
 
     def reference_to(self, cls: type, place: Place) -> Reference:
-        """How to store the class. Raises `UnknownClass` if a replay would not find it by that."""
+        """Return the reference to store. Raises `UnknownClass` if a replay could not resolve it."""
         mark = self._mark(cls, place)
         if mark is not None:
             return mark
@@ -159,9 +165,9 @@ class Classes:
         return reference
 
     def find(self, name: str, reference: Reference, place: Place) -> type | None:
-        """The one class that a stored name and reference stand for, or None."""
+        """Return the one class that a stored name and reference stand for, or None."""
         if isinstance(reference, int):
-            return self._find_annotated(name, reference, place)
+            return self._find_annotated(name, place)
         if isinstance(reference, str):
             return self._find_at(name, reference, place)
         address, origin, *arguments = reference
@@ -174,7 +180,7 @@ class Classes:
         return None
 
     def find_type(self, stored: Any, place: Place) -> Any:
-        """The type that `stored_type` made this of. Raises `LookupError`."""
+        """Return the type that `stored_type` turned into `stored`. Raises `LookupError`."""
         if isinstance(stored, str):
             return _BY_NAME[stored]
         head, *rest = stored
@@ -189,12 +195,13 @@ class Classes:
         return found
 
     def is_meant(self, cls: type) -> bool:
-        """Whether the class is the program's own choice, and not just what a library returned."""
+        """Return whether the program chose the class, and did not just get it from a library."""
         if cls.__module__ == self._namespace.get("__name__") or "<locals>" in cls.__qualname__:
             return True
         return any(value is cls for value in self._namespace.values())
 
     def _mark(self, cls: type, place: Place) -> int | None:
+        """Return the class's numeric reference, or None unless the place names it uniquely."""
         if (place, cls) not in self._marks:
             if len(self._marks) > 1000:
                 # A step may make a new class at each call.
@@ -204,7 +211,7 @@ class Classes:
                 self._marks[place, cls] = place.mark(cls)
         return self._marks[place, cls]
 
-    def _find_annotated(self, name: str, mark: int, place: Place) -> type | None:
+    def _find_annotated(self, name: str, place: Place) -> type | None:
         """Find a class that the annotation named when the value was stored."""
         namesakes = [cls for cls in place.classes if cls.__name__ == name]
         if namesakes:
@@ -213,7 +220,10 @@ class Classes:
         return self.known_as(name, place)
 
     def known_as(self, name: str, place: Place) -> type | None:
-        """The class that has this name beside the definition, such as a renamed one's alias."""
+        """Return the class that has this name in the definition's module or an annotated class's.
+
+        The name may be an alias that was kept when the class was renamed.
+        """
         for namespace in self._namespaces(place):
             kept = _class_at(namespace, name)
             if kept is not None:
@@ -221,12 +231,13 @@ class Classes:
         return None
 
     def renamed(self, mark: int, kind: Kind, place: Place) -> type | None:
-        """The class that has taken the place of one that is gone, while the others are unchanged."""
+        """Return the class that replaced a missing one, if the place's others are unchanged."""
         return _only(
             cls for cls in place.classes if kind_of(cls) == kind and self._mark(cls, place) == mark
         )
 
     def _find_at(self, name: str, address: str, place: Place) -> type | None:
+        """Find a class that was stored with its address."""
         module, _, path = address.partition(":")
         path = path or name
         # The definition's own module comes first: a notebook's cell may have made the class anew.
@@ -260,7 +271,7 @@ class Classes:
         )
 
     def _knows_module(self, module: str, cls: type, place: Place) -> bool:
-        """Whether every worker that has the definition has also loaded this module."""
+        """Return whether every worker that has the definition has also loaded this module."""
         known = {each.__module__ for each in self._annotated(place)}
         for value in list(self._namespace.values()):
             if isinstance(value, types.ModuleType):
@@ -288,7 +299,7 @@ class Classes:
         return namespace_of(self._owner)
 
     def _mentioned(self) -> list[type]:
-        """Classes with no address of their own that the definition's closure or globals hold."""
+        """Return the classes in the definition's closure or globals that have no address."""
         values = [*_closure(self._owner, set()), *self._namespace.values()]
         classes = [value for value in values if isinstance(value, type)]
         return [cls for cls in classes if _class_at(namespace_of(cls), cls.__qualname__) is not cls]
@@ -308,14 +319,14 @@ class Classes:
 
 
 NO_CLASSES = Classes(Any)
-"""For data that is read back as plain data: objects as dicts, and enums as their values."""
+"""With this, a value is read back as plain data: objects as dicts, and enums as their values."""
 
 UNCHECKED = Classes(Any)
-"""For a sender that lacks the definition. Each class is stored by address, for a worker to find."""
+"""A sender that lacks the definition uses this. It stores each class's address, unchecked."""
 
 
 def stored_type(annotation: Any) -> Any:
-    """A generic model's argument or a defaultdict's factory, as `Classes.find_type` reads it."""
+    """Return the stored form of a generic model's argument or of a defaultdict's factory."""
     if annotation is ...:
         return "..."
     origin = typing.get_origin(annotation)
@@ -367,7 +378,7 @@ def _is_at(cls: type, name: str, address: str) -> bool:
 
 
 def _class_at(namespace: dict[str, Any], path: str) -> type | None:
-    """The class at a dotted path. It reads dicts only, so that no module's `__getattr__` runs."""
+    """Return the class at a dotted path, reading only dicts so that no `__getattr__` runs."""
     first, *rest = path.split(".")
     found = namespace.get(first)
     for part in rest:
@@ -380,7 +391,7 @@ def _class_at(namespace: dict[str, Any], path: str) -> type | None:
 
 
 def _closure(function: Any, seen: set[int]) -> Iterator[object]:
-    """What a function closes over, and what the functions among those close over."""
+    """Yield what a function closes over, and what the functions among those close over."""
     if id(function) in seen:
         return
     seen.add(id(function))

@@ -1,4 +1,8 @@
-"""Storing values: `pack` makes a JSON tree, `unpack` rebuilds the value, `digest` identifies it."""
+"""The entry points for storing values.
+
+`pack` turns a value into a JSON tree, `unpack` rebuilds the value, and `digest` identifies a tree.
+`packing` describes the trees, and `classes` explains how a stored object finds its class again.
+"""
 
 import hashlib
 from typing import Any
@@ -15,13 +19,13 @@ __all__ = ["MAX_VALUE", "Packed", "digest", "pack", "pack_call", "unpack", "unpa
 
 MAX_VALUE = 64 * 2**20
 _SURELY_FITS = MAX_VALUE // 7
-"""Characters. JSON takes at most six bytes for one."""
+"""A string with fewer characters is within the limit, as JSON takes at most six bytes for one."""
 
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, OSError, EOFError)
 
 
 def pack(value: object, classes: Classes = NO_CLASSES) -> Packed:
-    """The tree from which `unpack`, with the same `classes`, rebuilds the value.
+    """Return the tree from which `unpack`, with the same `classes`, rebuilds the value.
 
     Raises `Unencodable` for an unsupported type, for a class that `classes` could not find again,
     and past a limit.
@@ -32,7 +36,10 @@ def pack(value: object, classes: Classes = NO_CLASSES) -> Packed:
 
 
 def pack_call(arguments: object) -> Packed:
-    """A call's arguments in plain form, with a note of the fields that have their defaults."""
+    """Return a call's arguments in plain form, noting which fields have their defaults.
+
+    The notes let a replay match the call after a class has gained or lost such a field.
+    """
     return _checked(Packer(NO_CLASSES, notes_defaults=True), arguments, NO_CLASSES)
 
 
@@ -48,13 +55,17 @@ def _checked(packer: Packer, value: object, classes: Classes) -> Packed:
 
 
 def unpack(tree: Packed, classes: Classes = NO_CLASSES) -> Any:
-    """A fresh copy of the value. Raises `Diverged` if its classes no longer fit it."""
+    """Return a fresh copy of the value that was packed.
+
+    Raises `Diverged` if its classes no longer fit it, and `Corrupt` if the tree is damaged.
+    """
     if type(tree) is not dict and type(tree) is not list:
         return tree
     return unpack_with(Unpacker(classes), tree, classes)
 
 
 def unpack_with(unpacker: Unpacker, tree: Packed, classes: Classes) -> Any:
+    """Do the same as `unpack`, with an unpacker whose flags the caller can read afterwards."""
     try:
         return unpacker.unpack(tree, classes.top)
     except (*_DAMAGE, ImportError, RecursionError) as error:
@@ -64,7 +75,7 @@ def unpack_with(unpacker: Unpacker, tree: Packed, classes: Classes) -> Any:
 
 
 def digest(tree: Packed) -> str:
-    """The same for equal values in any process, whatever the order of their dicts and sets."""
+    """Return a hash that equal values share in any process, in any order of dicts and sets."""
     data = sorted_json(tree)
     if b'"$dict"' in data or b'"$default"' in data:
         data = sorted_json(_normalised(tree))
@@ -72,7 +83,7 @@ def digest(tree: Packed) -> str:
 
 
 def _normalised(tree: Packed) -> Packed:
-    """The tree with its pairs in order, and without the notes that `pack_call` added."""
+    """Return the tree with its pairs in order, and without the notes that `pack_call` added."""
     if type(tree) is dict:
         return {key: _normalised(item) for key, item in tree.items()}
     if type(tree) is not list or not tree:

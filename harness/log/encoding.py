@@ -1,6 +1,6 @@
-"""Records to payloads and back.
+"""Converts the records of a log to the bytes that are stored, and back.
 
-Decoding checks the type of each field, so damage never reaches a fold.
+Decoding checks the type of each field, so damaged data never reaches a run's state.
 """
 
 from collections.abc import Callable
@@ -16,21 +16,26 @@ KINDS = {
     for cls in (*Record.__subclasses__(), *Outcome.__subclasses__())
     if cls is not Outcome
 }
+"""Each class of record, by the name of its type in the log."""
 _LAST_TIME = 253_402_300_799_999
-"""The end of the year 9999, which is the last that a datetime has."""
+"""The end of the year 9999, in milliseconds. A datetime can hold no later time."""
 
 
 def _check_for(annotation: Any) -> Callable[[Any], bool]:
-    """Whether a value from JSON is of this type."""
-    origin, inner = get_origin(annotation), [_check_for(each) for each in get_args(annotation)]
+    """Return a function that checks whether a value from JSON is of this type."""
+    origin = get_origin(annotation)
+    inner = [_check_for(each) for each in get_args(annotation)]
     if origin is list:
         return lambda value: type(value) is list and all(map(inner[0], value))
     if origin is dict:
         return lambda value: type(value) is dict and all(map(inner[1], value.values()))
     if inner:
+        # The only other generic annotation in a record is a union of two types.
         first, second = inner
         return lambda value: second(value) or first(value)
-    return (lambda value: True) if annotation is Any else lambda value: type(value) is annotation
+    if annotation is Any:
+        return lambda value: True
+    return lambda value: type(value) is annotation
 
 
 _ANNOTATIONS = {name: {each.name: each.type for each in fields(cls)} for name, cls in KINDS.items()}
@@ -43,18 +48,17 @@ _DEFAULTS = {name: {each.name: each.default for each in fields(cls)} for name, c
 
 
 def encode(record: Record) -> bytes:
-    if record.is_sparse:
-        values, defaults = vars(record), _DEFAULTS[record.type].items()
-        return seal(
-            (
-                record.type,
-                {name: values[name] for name, default in defaults if values[name] != default},
-            )
-        )
-    return seal((record.type, record))
+    """Return the record's payload. A sparse record leaves out the fields at their defaults."""
+    if not record.is_sparse:
+        return seal((record.type, record))
+    values = vars(record)
+    defaults = _DEFAULTS[record.type].items()
+    changed = {name: values[name] for name, default in defaults if values[name] != default}
+    return seal((record.type, changed))
 
 
 def decode(payload: bytes) -> Record:
+    """Return the record in a payload. Raises `Corrupt` if it is damaged or of a newer format."""
     body = unseal(payload)
     try:
         name, given = body

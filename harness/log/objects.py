@@ -1,4 +1,4 @@
-"""Taking instances of users' classes apart, and putting them together with no validator run."""
+"""Takes instances of users' classes apart, and rebuilds them without running their validators."""
 
 import dataclasses
 import functools
@@ -21,7 +21,7 @@ class Foreign:
 
 
 def fields_of(value: Any, *, fill: bool) -> dict[str, Any]:
-    """The fields of a dataclass or a pydantic model. With `fill`, one that is not set is None."""
+    """Return the fields of a dataclass or a pydantic model. With `fill`, an unset one is None."""
     cls = type(value)
     if is_model(cls):
         return {name: item for name, item in vars(value).items() if name in cls.model_fields}
@@ -30,7 +30,7 @@ def fields_of(value: Any, *, fill: bool) -> dict[str, Any]:
 
 
 def attributes_of(value: Any, fields: Iterable[str] = ()) -> dict[str, Any]:
-    """What an instance holds beside its fields, such as what `__post_init__` worked out."""
+    """Return what an instance holds beside its fields, such as what `__post_init__` worked out."""
     cls = type(value)
     if is_model(cls):
         return dict(value.__pydantic_private__ or {})
@@ -53,7 +53,7 @@ def attributes_of(value: Any, fields: Iterable[str] = ()) -> dict[str, Any]:
 
 
 def has_init_hook(cls: Any) -> bool:
-    """Whether making an instance runs code of the class's own, which may set more attributes."""
+    """Return whether making an instance runs the class's own code, which may set attributes."""
     if is_model(cls):
         return cls.__pydantic_post_init__ is not None
     code = getattr(cls.__init__, "__code__", None)
@@ -62,7 +62,7 @@ def has_init_hook(cls: Any) -> bool:
 
 
 def fields_at_default(value: Any, fields: dict[str, Any]) -> list[str]:
-    """The fields that would have these values if the class had only just gained them."""
+    """Return the fields that would have these values if the class had only just gained them."""
     cls: Any = type(value)
     names = []
     for name, default, factory in _defaults(cls):
@@ -81,7 +81,7 @@ def fields_at_default(value: Any, fields: dict[str, Any]) -> list[str]:
 
 
 def trailing_defaults(value: Any) -> int:
-    """How many of a named tuple's last items have their defaults."""
+    """Return how many of a named tuple's last items have their defaults."""
     defaults = value._field_defaults
     count = 0
     for name in reversed(value._fields):
@@ -113,13 +113,13 @@ def build_object(
         raise Diverged(
             f"The log holds a {cls.__name__} without {names}. Give new fields a default."
         )
-    has_drawn = any(
+    used_factory = any(
         name not in fields and factory is not None and not _is_container(factory)
         for name, factory in optional.items()
     )
     if is_model(cls):
-        return _build_model(cls, fields, set(unset), attributes), has_drawn
-    return _build_dataclass(cls, fields, attributes), has_drawn
+        return _build_model(cls, fields, set(unset), attributes), used_factory
+    return _build_dataclass(cls, fields, attributes), used_factory
 
 
 def build_named_tuple(cls: Any, items: list[Any]) -> Any:
@@ -165,7 +165,7 @@ def build_subclass(cls: Any, plain: Any, attributes: dict[str, Any]) -> Any:
 
 
 def dump_foreign(model: Any, name: str) -> Foreign | None:
-    """The field in pydantic's JSON form, if that gives the same value back. A secret's does not."""
+    """Return the field in pydantic's JSON form, or None if that loses data, as for a secret."""
     value = getattr(model, name)
     try:
         adapter = _field_adapter(type(model), name)
@@ -253,13 +253,13 @@ def _build_dataclass(cls: Any, stored: dict[str, Any], attributes: dict[str, Any
 
 
 def _blank(cls: Any) -> Any:
-    """An instance that no code of the class has seen."""
+    """Return an empty instance, without running any of the class's own code."""
     native = next(base for base in cls.__mro__ if not base.__flags__ & _IS_HEAP_TYPE)
     return native.__new__(cls)
 
 
 def _constructed(cls: Any, fields: dict[str, Any]) -> Any:
-    """None if the constructor wants more than the fields, or refuses what they became later."""
+    """Call the constructor. Return None if it needs more than the fields, or refuses them."""
     try:
         return cls(**{name: fields[name] for name in _init_fields(cls) if name in fields})
     except Exception:
@@ -274,7 +274,7 @@ def _init_fields(cls: Any) -> list[str]:
 
 @functools.lru_cache(maxsize=1024)
 def _defaults(cls: Any) -> list[tuple[str, Any, Callable[..., Any] | None]]:
-    """Each optional field's name, with its default or else its factory."""
+    """Return each optional field's name, with its default or else its factory."""
     if hasattr(cls, "__pydantic_fields__"):
         return [
             (name, field.default, field.default_factory)

@@ -1,4 +1,4 @@
-"""Values to JSON trees.
+"""Turns values into JSON trees.
 
 What JSON holds exactly stays as it is. All else becomes a list that starts with a tag, such as
 `["$tuple", 1, 2]`. A real list that starts with a `$` string gets the tag `$list`.
@@ -36,27 +36,28 @@ Packed: TypeAlias = Any
 MAX_DEPTH = 200
 
 UNSET = "$unset"
-"""Among a pydantic model's fields: the names of those that were not given."""
+"""This key lists the fields of a pydantic model that were not given."""
 ATTRIBUTES = "$attributes"
-"""Among an object's fields: what it holds beside them."""
+"""This key holds the attributes that an object has beside its fields."""
 AT_DEFAULT = "$default"
-"""Among the fields of a call's argument: the names of those that have their default."""
+"""This key lists the fields of a call's argument that have their default."""
 RESERVED = (UNSET, ATTRIBUTES, AT_DEFAULT)
 
 
 class Packer:
     """Packs one value: in plain form if `classes` is `NO_CLASSES`, and otherwise in exact form."""
 
-    __slots__ = ("_classes", "_has_later_type", "_is_exact", "_notes_defaults", "_references")
+    __slots__ = ("_classes", "_has_newer_type", "_is_exact", "_notes_defaults", "_references")
 
     def __init__(self, classes: Classes, notes_defaults: bool = False) -> None:
         self._classes = classes
         self._is_exact = classes is not NO_CLASSES
         self._notes_defaults = notes_defaults
-        self._has_later_type = False
+        self._has_newer_type = False
         self._references: dict[tuple[type, Place], Reference] = {}
 
     def pack(self, value: Any, place: Place, depth: int) -> Packed:
+        """Return the tree for a value that is at `place`, inside `depth` containers."""
         cls = type(value)
         if cls is str:
             if value.isascii() or _is_unicode(value):
@@ -79,6 +80,7 @@ class Packer:
         return self._other(value, place, depth)
 
     def _other(self, value: Any, place: Place, depth: int) -> Packed:
+        """Pack a value whose class is not one of JSON's own."""
         cls = type(value)
         kind = kind_of(cls)
         if kind == "object":
@@ -90,7 +92,7 @@ class Packer:
             return self._named_tuple(value, place, _deeper(depth))
         if not self._is_exact:
             return self._as_base_type(value, place, depth)
-        parts = scalars.later_parts_of(value)
+        parts = scalars.newer_parts_of(value)
         if parts is not None:
             return self._parts(parts, depth)
         if kind == "subclass":
@@ -102,6 +104,7 @@ class Packer:
         return self._as_base_type(value, place, depth)
 
     def _as_base_type(self, value: Any, place: Place, depth: int) -> Packed:
+        """Pack a value as the standard type that it is an instance of."""
         if isinstance(value, str):
             return self.pack(str.__str__(value), place, depth)
         if isinstance(value, int):
@@ -120,17 +123,19 @@ class Packer:
             return ["$tuple", *self._items(value, place, _deeper(depth))]
         if isinstance(value, set | frozenset):
             members = sorted(self._items(value, place, _deeper(depth)), key=sorted_json)
-            return ["$set" if isinstance(value, set) else "$frozenset", *members]
-        return self._later_type(value, place, depth)
+            if isinstance(value, set):
+                return ["$set", *members]
+            return ["$frozenset", *members]
+        return self._newer_type(value, place, depth)
 
-    def _later_type(self, value: Any, place: Place, depth: int) -> Packed:
+    def _newer_type(self, value: Any, place: Place, depth: int) -> Packed:
         """Pack a type that 0.1.0 could not store."""
-        self._has_later_type = True
+        self._has_newer_type = True
         if type(value) is deque:
             return ["$deque", value.maxlen, *self._items(value, place, _deeper(depth))]
         if type(value) is SimpleNamespace:
             return ["$namespace", *self._pairs(vars(value).items(), place, _deeper(depth))]
-        parts = scalars.later_parts_of(value)
+        parts = scalars.newer_parts_of(value)
         if parts is not None:
             return self._parts(parts, depth)
         raise Unencodable(
@@ -139,15 +144,17 @@ class Packer:
         )
 
     def _check_base_is_equal(self, value: Any, parts: list[Any]) -> None:
-        """A driver's own UUID or date comes back as the standard one, but only if nothing is lost."""
+        """Refuse a subclass of UUID, date or the like, unless the standard type can stand in.
+
+        It can for a library's own subclass, such as a database driver returns, if nothing is lost.
+        """
         if not self._is_exact:
             return
         plain = scalars.BUILDERS[parts[0]](*parts[1:])
         cls, base = type(value), type(plain)
         if cls is base:
             return
-        is_meant = self._classes.is_meant(cls)
-        if is_meant or plain != value:
+        if self._classes.is_meant(cls) or plain != value:
             raise Unencodable(
                 f"A {cls.__name__} would come back as a {base.__name__}. Convert it to one, or "
                 "put its data in a dataclass."
@@ -212,6 +219,7 @@ class Packer:
         )
 
     def _head(self, plain_tag: str, exact_tag: str, cls: type, place: Place) -> list[Packed]:
+        """Return the start of an instance's tree: a tag and the identity of its class."""
         if not self._is_exact:
             return [plain_tag, cls.__name__]
         if (cls, place) not in self._references:
@@ -265,8 +273,9 @@ class Packer:
         return tree
 
     def _model_field(self, model: Any, name: str, parent: Place, depth: int) -> Packed:
+        """Pack a model's field, in pydantic's JSON form if its type has no form of its own."""
         place = self._place_of(type(model), name, parent)
-        self._has_later_type = False
+        self._has_newer_type = False
         try:
             tree = self.pack(getattr(model, name), place, depth)
         except UnknownClass:
@@ -276,9 +285,9 @@ class Packer:
             if foreign is None:
                 raise
             return ["$foreign", self.pack(foreign.data, ANYWHERE, depth)]
-        if self._has_later_type and not self._is_exact:
+        if self._has_newer_type and not self._is_exact:
             # The plain form must stay what 0.1.0 made of it.
-            self._has_later_type = False
+            self._has_newer_type = False
             foreign = objects.dump_foreign(model, name)
             if foreign is not None:
                 return ["$foreign", self.pack(foreign.data, ANYWHERE, depth)]

@@ -24,7 +24,7 @@ def from_base64(text: str) -> bytes:
 
 
 def parts_of(value: object) -> list[Any] | None:
-    """A tag and the values that `BUILDERS` rebuilds this from, or None if it is no such value."""
+    """Return a tag and the arguments from which `BUILDERS` rebuilds the value, if it can."""
     match value:
         case bytes():
             return ["$bytes", to_base64(value)]
@@ -51,8 +51,11 @@ def parts_of(value: object) -> list[Any] | None:
     return None
 
 
-def later_parts_of(value: object) -> list[Any] | None:
-    """The same, for the types that 0.1.0 could not store."""
+def newer_parts_of(value: object) -> list[Any] | None:
+    """Return the same as `parts_of`, for the types that 0.1.0 could not store.
+
+    They are kept apart because the plain form of a value must stay what 0.1.0 made of it.
+    """
     if type(value) is complex:
         return ["$complex", value.real, value.imag]
     if type(value) is Fraction:
@@ -151,3 +154,4 @@ BUILDERS: dict[str, Callable[..., object]] = {
     "$numpy": _numpy_number,
     "$npy": _numpy_array,
 }
+"""For each tag, the function that rebuilds a value from the items after the tag."""

@@ -1,4 +1,4 @@
-"""JSON trees back to values. `packing` describes the trees, and `classes` how a class is found."""
+"""Turns JSON trees back into values. `packing` describes the trees."""
 
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
@@ -36,9 +36,9 @@ class Unpacker:
         self._found: dict[tuple[str, object, Place], type] = {}
         self._guessable: list[type] | None = None
         self.has_drawn = False
-        """A class has gained a field since, and its factory may give another value next time."""
+        """Whether a new field's default factory was called, which may give another value later."""
         self.has_exact = False
-        """The value holds an object in exact form."""
+        """Whether the value holds an object in exact form."""
 
     def unpack(self, tree: Packed, place: Place) -> Any:
         if type(tree) is dict:
@@ -93,8 +93,8 @@ class Unpacker:
                 fields[name] = self.unpack(tree, self._classes.field(cls, name, place))
         if attributes is not None:
             attributes = dict(self.unpack(attributes, ANYWHERE))
-        built, has_drawn = objects.build_object(cls, fields, unset, attributes)
-        self.has_drawn |= has_drawn
+        built, used_factory = objects.build_object(cls, fields, unset, attributes)
+        self.has_drawn |= used_factory
         return built
 
     def _key(self, tree: Packed) -> Any:
@@ -127,6 +127,7 @@ class Unpacker:
             raise Diverged(f"The factory of a stored defaultdict is gone: {factory}.") from None
 
     def _exact_class(self, kind: Kind, name: str, reference: Any, place: Place) -> type | None:
+        """Find the class of an object in exact form. Raises `Diverged` if the code lacks it."""
         if self._classes is NO_CLASSES:
             return None
         self.has_exact = True
@@ -182,7 +183,10 @@ class Unpacker:
 
 
 class _Fields(dict[Any, Any]):
-    """An object as plain data, where it is a member of a set or a key."""
+    """A hashable dict, for an object that is read as plain data but is a key or in a set.
+
+    If such a value is stored again, the log holds the name of this class and of its module.
+    """
 
     def __hash__(self) -> int:  # type: ignore[override]
         simple = [pair for pair in self.items() if isinstance(pair[1], str | int | float)]

@@ -1,4 +1,4 @@
-"""Checking input from outside against an annotation, and making objects of its plain data."""
+"""Validates input from outside against an annotation, and turns its plain data into objects."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -12,9 +12,10 @@ _NOT_SCHEMAS = ("metadata", "serialization", "default", "config", "expected", "m
 
 
 def validate(value: Any, classes: Classes) -> Any:
-    """Raises a `ValueError`. An instance of an annotated class passes as it is.
+    """Return the value as its annotation describes it. Raises `ValueError` if it does not fit.
 
-    Its validators ran when it was made, and a second run could change or refuse it.
+    An instance of an annotated class passes as it is. Its validators ran when it was made, and a
+    second run could change or refuse it.
     """
     validator = _validator(classes)
     if validator is None:
@@ -26,7 +27,7 @@ def validate(value: Any, classes: Classes) -> Any:
 
 
 def _is_unchanged(given: Any, validated: Any) -> bool:
-    """Whether validation did no more than copy, which turns a `defaultdict` into a `dict`."""
+    """Return whether validation did no more than copy, which makes a `defaultdict` a `dict`."""
     if given is validated:
         return True
     if not isinstance(given, type(validated)):
@@ -37,9 +38,9 @@ def _is_unchanged(given: Any, validated: Any) -> bool:
         return len(given) == len(validated) and all(map(_is_unchanged, given, validated))
     if isinstance(validated, set | frozenset):
         originals = {item: item for item in given}
-        return given == validated and all(
-            _is_unchanged(originals[item], item) for item in validated
-        )
+        if given != validated:
+            return False
+        return all(_is_unchanged(originals[item], item) for item in validated)
     return isinstance(validated, str | bytes | int | float) and bool(given == validated)
 
 
@@ -53,7 +54,7 @@ def validate_again(value: Any, classes: Classes) -> Any:
 
 @lru_cache(maxsize=1024)
 def _adapter(classes: Classes) -> Any:
-    """None for an annotation that pydantic cannot check."""
+    """Return pydantic's adapter for the annotation, or None if pydantic cannot check it."""
     from pydantic import PydanticUserError, TypeAdapter
 
     try:
@@ -77,7 +78,7 @@ def _validator(classes: Classes) -> Any:
 
 
 def _sparing_instances(schema: Any) -> Any:
-    """A copy of a pydantic core schema in which each class lets its own instances through."""
+    """Return a copy of a pydantic core schema in which each class lets its instances through."""
     from pydantic_core import core_schema
 
     if type(schema) in (list, tuple):

@@ -83,12 +83,14 @@ def picture(value):
     cls = type(value)
     name = f"{cls.__module__}.{cls.__qualname__}"
     if hasattr(cls, "model_fields"):
-        return [name, picture(vars(value)), picture(value.__pydantic_private__), sorted(value.model_fields_set)]
+        private = picture(value.__pydantic_private__)
+        return [name, picture(vars(value)), private, sorted(value.model_fields_set)]
     if dataclasses.is_dataclass(value):
         fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
         return [name, picture(dict(sorted({**getattr(value, "__dict__", {}), **fields}.items())))]
     if isinstance(value, dict):
-        return [name, repr(getattr(value, "default_factory", None)), [picture(pair) for pair in value.items()]]
+        factory = repr(getattr(value, "default_factory", None))
+        return [name, factory, [picture(pair) for pair in value.items()]]
     if isinstance(value, (list, tuple)) or cls.__name__ == "deque":
         return [name, [picture(item) for item in value]]
     return [name, repr(value)]
@@ -117,7 +119,8 @@ async def main():
             run = await runtime.start(flow, id=flow.name)
             if sys.argv[1] == "replay":
                 await run.signal("go")
-            while (status := await run.status()) not in ("completed", "failed", "blocked", sys.argv[1]):
+            awaited = ("completed", "failed", "blocked", sys.argv[1])
+            while (status := await run.status()) not in awaited:
                 await asyncio.sleep(0.01)
             assert status in ("waiting", "completed"), (await run.events())[-1]
     print(json.dumps([made, seen]))
