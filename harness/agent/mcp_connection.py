@@ -6,11 +6,11 @@ provably ran nothing. It did not run only if the two counts are equal.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 import httpx2
 import orjson
@@ -21,12 +21,29 @@ from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 from harness.errors import PossiblyRan, summarise
 from world import Unavailable
 
-if TYPE_CHECKING:
-    from harness.agent.mcp import MCPServer
-
 _CONNECT_SECONDS = 60
 _PING_SECONDS = 1
 _CALL = "tools/call"
+
+
+class ServerConfig(Protocol):
+    """The settings for connecting to one MCP server. `MCPServer` has them."""
+
+    @property
+    def server(self) -> Sequence[str] | str:
+        """The command that starts the server, or the server's URL."""
+
+    @property
+    def name(self) -> str:
+        """The name by which error messages call the server. It holds no credentials."""
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The environment variables for a command."""
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """The HTTP headers for a URL."""
 
 
 class _NotSent(Exception):
@@ -35,7 +52,7 @@ class _NotSent(Exception):
 
 @dataclass(slots=True)
 class _Delivery:
-    """What became of the requests of one attempt at a call."""
+    """Counts the requests of one attempt at a call: those sent, and those that ran nothing."""
 
     sent: int = 0
     refused: int = 0
@@ -48,17 +65,18 @@ class _Delivery:
 
 
 _DELIVERY: ContextVar[_Delivery] = ContextVar("durable_world.mcp_delivery")
-"""The SDK posts each request in a copy of its sender's context."""
+"""The current call's counts. The SDK posts each request in a copy of its sender's context."""
 
 
 class Connections:
-    """One connection for each server of a runtime, made again when it fails."""
+    """Keeps one connection to each MCP server of a runtime, and replaces one that fails."""
 
     def __init__(self) -> None:
-        self._current: dict[MCPServer, _Connection] = {}
+        self._current: dict[ServerConfig, _Connection] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def list_tools(self, server: "MCPServer") -> list[types.Tool]:
+    async def list_tools(self, server: ServerConfig) -> list[types.Tool]:
+        """Return all of the server's tools. Raises `Unavailable` if it cannot be reached."""
         listed: list[types.Tool] = []
         cursor = None
         with self._using(server) as connection:
@@ -71,7 +89,7 @@ class Connections:
                     return listed
 
     async def call_tool(
-        self, server: "MCPServer", name: str, arguments: dict[str, Any], timeout: float
+        self, server: ServerConfig, name: str, arguments: dict[str, Any], timeout: float
     ) -> types.CallToolResult:
         """Run the call at most once, on a new connection if the present one cannot send it.
 
@@ -93,7 +111,7 @@ class Connections:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     @contextmanager
-    def _using(self, server: "MCPServer") -> Iterator["_Connection"]:
+    def _using(self, server: ServerConfig) -> Iterator["_Connection"]:
         connection = self._current.get(server)
         if connection is None or connection.is_retired:
             connection = _Connection(server)
@@ -105,9 +123,13 @@ class Connections:
 
 
 class _Connection:
-    """A task of its own holds it, as the SDK's contexts must end in the task that began them."""
+    """One connection to an MCP server, which the calls of all sessions share.
 
-    def __init__(self, server: "MCPServer") -> None:
+    A task of its own holds it open, because the SDK's contexts must end in the task that entered
+    them.
+    """
+
+    def __init__(self, server: ServerConfig) -> None:
         self.is_retired = False
         self._server = server
         self._users = 0
@@ -138,11 +160,9 @@ class _Connection:
         return client
 
     async def call_tool(
-        self,
-        name: str,
-        arguments: dict[str, Any],
-        send_by: float,
+        self, name: str, arguments: dict[str, Any], send_by: float
     ) -> types.CallToolResult:
+        """Make one attempt. Raises `_NotSent` if there is no connection by the time `send_by`."""
         try:
             async with asyncio.timeout_at(send_by):
                 client = await self.client()
@@ -162,6 +182,7 @@ class _Connection:
             _DELIVERY.reset(token)
 
     def _outcome(self, error: Exception, delivery: _Delivery) -> Exception:
+        """Return what to raise for a failed call, and retire the connection if it is suspect."""
         if delivery.sent == delivery.refused:
             self.retire()
             reason = delivery.refusal or summarise(error)
@@ -176,6 +197,7 @@ class _Connection:
         return PossiblyRan(f"its MCP server gave no result ({summarise(error)})")
 
     async def _hold(self) -> None:
+        """Connect, and stay connected until this task is cancelled."""
         try:
             async with asyncio.timeout(_CONNECT_SECONDS) as limit, AsyncExitStack() as stack:
                 # Checking a result takes another request, whose failure would lose the result.
@@ -202,7 +224,7 @@ async def _ping(client: Client, send_by: float) -> None:
 
 
 @asynccontextmanager
-async def _transport(server: "MCPServer") -> AsyncIterator[tuple[Any, Any]]:
+async def _transport(server: ServerConfig) -> AsyncIterator[tuple[Any, Any]]:
     async with AsyncExitStack() as stack:
         if isinstance(server.server, str):
             http = _WatchedHTTPClient(headers=server.headers, timeout=None)
@@ -243,7 +265,7 @@ class _CountingStream:
 
 
 class _WatchedHTTPClient(httpx2.AsyncClient):
-    """Notes the calls that found no server, or that a server turned away unread."""
+    """An HTTP client that counts the calls that found no server, or were refused unread."""
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         delivery = _DELIVERY.get(None)

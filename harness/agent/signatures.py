@@ -1,4 +1,4 @@
-"""What a model may pass to a Python function, and what it is told about that function."""
+"""Describes a Python function to a model, and validates the arguments that the model passes."""
 
 import functools
 import inspect
@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Annotated, Any, get_args, get_origin
 
-from harness.agent.replies import faults
 from harness.log.annotations import annotations_of, underlying
 from harness.log.classes import Classes
 from world import Invalid
@@ -21,7 +20,10 @@ _SECTION_WORDS = frozenset(
 
 
 class Signature:
-    """The parameters of a tool's function, less those that `functools.partial` or a method bound."""
+    """The parameters that a model can pass to a tool's function, with their types and descriptions.
+
+    Parameters that `functools.partial` or a method has bound are hidden from the model.
+    """
 
     def __init__(self, tool: str, function: Callable[..., Any]) -> None:
         self._tool = tool
@@ -44,6 +46,7 @@ class Signature:
         return self._docstring[0]
 
     def schema(self) -> dict[str, Any]:
+        """Return the JSON Schema of the arguments. Raises `Invalid` if a type has none."""
         from pydantic import PydanticUserError
 
         try:
@@ -70,24 +73,24 @@ class Signature:
             raise Invalid(
                 f"Invalid arguments for {self._tool}. {faults(error, 'arguments')}"
             ) from None
-        if _has_non_number(parsed.model_dump(exclude_unset=True, warnings=False)):
+        if _has_non_finite(parsed.model_dump(exclude_unset=True, warnings=False)):
             # NaN is neither above nor below a limit, so it would pass a predicate's comparison.
             raise Invalid(f"Invalid arguments for {self._tool}. Every number must be finite.")
         values = {}
         for index, parameter in enumerate(self.parameters):
             field = f"field{index}"
-            has_own_default = parameter.default is not parameter.empty
-            if field in parsed.model_fields_set or isinstance(parameter.default, FieldInfo):
-                has_own_default = False
-            # Pydantic would copy the default, which a sentinel does not survive.
-            values[parameter.name] = (
-                parameter.default if has_own_default else getattr(parsed, field)
-            )
+            default = parameter.default
+            has_plain_default = not (default is parameter.empty or isinstance(default, FieldInfo))
+            if has_plain_default and field not in parsed.model_fields_set:
+                # Pydantic would copy the default, which a sentinel does not survive.
+                values[parameter.name] = default
+            else:
+                values[parameter.name] = getattr(parsed, field)
         return values
 
     @functools.cached_property
     def classes(self) -> dict[str, Classes]:
-        """What each parameter's value is stored and rebuilt by."""
+        """For each parameter, the classes with which its value is stored and rebuilt."""
         annotations = annotations_of(self._function)
         return {name: Classes(annotations.get(name), self._function) for name in self.names}
 
@@ -97,6 +100,7 @@ class Signature:
 
     @functools.cached_property
     def _model(self) -> Any:
+        """A pydantic model that has a field for each parameter."""
         from pydantic import ConfigDict, Field, create_model
 
         annotations = annotations_of(self._function)
@@ -108,7 +112,7 @@ class Signature:
                     "Define or import it at the top level of its module."
                 )
             annotation = annotations.get(parameter.name, Any)
-            # Under an alias, since pydantic reserves names such as `schema` and `_private`.
+            # The name is an alias, since pydantic reserves names such as `schema` and `_private`.
             options: dict[str, Any] = {"alias": parameter.name}
             description = self._docstring[1].get(parameter.name) or _note_in(annotation)
             if description:
@@ -146,34 +150,47 @@ class Companion:
                 )
 
     def split(self, arguments: Mapping[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
-        """The function with the bound values that it names, and its share of `arguments`."""
+        """Return the function with the tool's bound values applied, and the arguments it takes."""
         bound = {name: self._tool.bound[name] for name in self._names if name in self._tool.bound}
         given = {name: arguments[name] for name in self._names if name in arguments}
         return functools.partial(self.function, **bound), given
 
 
-def _has_non_number(data: object) -> bool:
+def faults(error: Any, whole: str) -> str:
+    """Return a pydantic `ValidationError` as one line. `whole` names the value that was checked."""
+    described = []
+    for fault in error.errors():
+        location = ".".join(map(str, fault["loc"]))
+        described.append(f"{location or whole}: {fault['msg']}")
+    return "; ".join(described)
+
+
+def _has_non_finite(data: object) -> bool:
     if isinstance(data, Decimal):
         return not data.is_finite()
     if isinstance(data, float):
         return not math.isfinite(data)
     if isinstance(data, Mapping):
-        return any(map(_has_non_number, data.values()))
-    return isinstance(data, list | tuple | set | frozenset) and any(map(_has_non_number, data))
+        return any(map(_has_non_finite, data.values()))
+    return isinstance(data, list | tuple | set | frozenset) and any(map(_has_non_finite, data))
 
 
 def _split_parameters(function: Any) -> tuple[dict[str, Any], list[inspect.Parameter]]:
-    """Follow decorators down to each `partial`. `inspect.signature` would show what it bound."""
+    """Return the values that are bound to a function, by name, and the parameters that are left.
+
+    Decorators are followed down to each `partial`, whose keywords `inspect.signature` would show
+    as parameters that can still be passed.
+    """
     if inspect.ismethod(function):
-        return _without(function.__func__, (function.__self__,), {})
+        return _split_bound(function.__func__, (function.__self__,), {})
     if isinstance(function, functools.partial):
-        return _without(function.func, function.args, function.keywords)
+        return _split_bound(function.func, function.args, function.keywords)
     if hasattr(function, "__wrapped__") and not hasattr(function, "__signature__"):
         return _split_parameters(function.__wrapped__)
     return {}, list(inspect.signature(function).parameters.values())
 
 
-def _without(
+def _split_bound(
     function: Any, args: tuple[Any, ...], keywords: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[inspect.Parameter]]:
     bound, parameters = _split_parameters(function)
@@ -193,7 +210,10 @@ def _docstring_of(function: Any) -> str:
 
 
 def _read_docstring(text: str, names: list[str], bound: list[str]) -> tuple[str, dict[str, str]]:
-    """The tool's description, and that of each parameter. No part of the text is lost."""
+    """Return the tool's description, and the description of each parameter.
+
+    If the split would lose any of the docstring's words, the tool's description is the whole text.
+    """
     import docstring_parser
 
     try:
@@ -202,12 +222,12 @@ def _read_docstring(text: str, names: list[str], bound: list[str]) -> tuple[str,
         return text, {}
     summary = (parsed.description or "").strip()
     described = [each for each in parsed.params if each.arg_name in (*names, *bound)]
-    told = [summary]
+    kept = [summary]
     for each in described:
-        told += each.arg_name, each.type_name or "", each.description or ""
-    untold = _words(text) - _words(" ".join(told))
+        kept += each.arg_name, each.type_name or "", each.description or ""
+    lost = _words(text) - _words(" ".join(kept))
     by_name = {each.arg_name: each.description for each in described if each.description}
-    if untold.keys() <= _SECTION_WORDS | _words(" ".join(names)).keys():
+    if lost.keys() <= _SECTION_WORDS | _words(" ".join(names)).keys():
         return summary, by_name
     return text, by_name
 
@@ -217,7 +237,7 @@ def _words(text: str) -> Counter[str]:
 
 
 def _note_in(annotation: Any) -> str | None:
-    """The text in `Annotated[int, "In cents."]`."""
+    """Return the text in an annotation such as `Annotated[int, "In cents."]`."""
     if get_origin(annotation) is not Annotated:
         return None
     return next((note for note in get_args(annotation)[1:] if isinstance(note, str)), None)

@@ -1,4 +1,8 @@
-"""Real programs under bubblewrap, on a temporary folder of the host."""
+"""The sandbox behind `sandbox()`: real programs, confined by bubblewrap to a temporary folder.
+
+The worker does not start bubblewrap itself. It starts the script `watchdog`, which enforces the
+limits and the lease from outside, and which runs the script `network` if one is wanted.
+"""
 
 import asyncio
 import fcntl
@@ -39,15 +43,15 @@ _ENVIRONMENT = {
     "PATH": "/usr/local/bin:/usr/bin:/bin",
     "HOME": "/tmp",
     "LANG": "C.UTF-8",
+    # Python would use stale bytecode after an edit that keeps the size, within the same second.
     "PYTHONDONTWRITEBYTECODE": "1",
 }
-"""Python takes its cache for current if an edit keeps the size within the same second, as a model's
-can.
-"""
 
 
 @dataclass(frozen=True, slots=True)
 class Confinement:
+    """What a sandbox's commands may reach and use. The fields are the options of `sandbox()`."""
+
     network: bool | Literal["host"]
     expose: Sequence[str]
     env: Mapping[str, str]
@@ -63,7 +67,7 @@ class Confinement:
         check_number("value of max_disk=", self.max_disk, 1)
 
     def command(self, home: Path, more: Sequence[str], argv: Sequence[str]) -> list[str]:
-        """Return the bubblewrap command that runs `argv` on the workspace in `home`."""
+        """Return the command that runs `argv` on the files in `home`, with `more` bwrap options."""
         program = shutil.which("bwrap")
         if program is None:
             raise Invalid(
@@ -89,6 +93,7 @@ class Confinement:
         return [program, *options, "--remount-ro", "/", "--chdir", ROOT, "--", *argv]
 
     def plan(self, home: Path, deadline_pipe: int, deadline: float) -> watchdog.Plan:
+        """Return the watchdog's instructions for one command."""
         connect = []
         if self.network is True:
             connect = [*_PYTHON, network.__file__, *map(_network_program, network.PROGRAMS)]
@@ -109,11 +114,15 @@ def _network_program(name: str) -> str:
 
 
 class Bubblewrap:
+    """A `Sandbox` that runs real programs under bubblewrap, on a temporary folder of the host.
+
+    If the worker is killed, its programs end too. The folder stays until a worker next starts.
+    """
+
     def __init__(self, confinement: Confinement) -> None:
         self._confinement = confinement
         self.home = Path(tempfile.mkdtemp(prefix=_PREFIX))
-        # Held for as long as the folder is in use. That is how a later worker knows one that a
-        # killed worker left.
+        # The lock is held while the folder is in use, so an unlocked folder is an abandoned one.
         self._lock = os.open(self.home, os.O_RDONLY)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         (self.home / "workspace").mkdir()
@@ -130,8 +139,8 @@ class Bubblewrap:
             process.stdin.close()
             try:
                 async with asyncio.timeout(timeout):
-                    while data := await process.stdout.read(2**16):
-                        output.add(data)
+                    while not process.stdout.at_eof():
+                        output.add(await process.stdout.read(2**16))
                         await asyncio.sleep(0)
                     await process.wait()
             except TimeoutError:
@@ -148,9 +157,9 @@ class Bubblewrap:
         options: Sequence[str] = (),
         errors: int = asyncio.subprocess.STDOUT,
     ) -> AsyncIterator[asyncio.subprocess.Process]:
-        """A confined program.
+        """Start a confined program, with more bubblewrap `options` and its stderr sent to `errors`.
 
-        It and all that it starts are gone when the block ends, or the lease does.
+        The program and all that it starts are killed when the block ends, or when the lease does.
         """
         command = self._confinement.command(self.home, options, argv)
         pipe = asyncio.subprocess.PIPE
@@ -172,11 +181,11 @@ class Bubblewrap:
             raise
         finally:
             os.close(theirs)
-        extending = asyncio.create_task(_extend(ours, alive_until))
+        sending = asyncio.create_task(_send_deadlines(ours, alive_until))
         try:
             yield process
         finally:
-            extending.cancel()
+            sending.cancel()
             os.close(ours)
             # The pipes close when the last process inside has gone.
             await process.communicate()
@@ -198,10 +207,7 @@ class Bubblewrap:
 
 
 async def check(confinement: Confinement) -> None:
-    """Fail now if programs cannot be confined here.
-
-    Also clear away the folders of workers that were killed.
-    """
+    """Raise `Invalid` if programs cannot be confined here, and remove killed workers' folders."""
     await asyncio.to_thread(_remove_abandoned)
     box = Bubblewrap(confinement)
     try:
@@ -216,7 +222,8 @@ async def check(confinement: Confinement) -> None:
         )
 
 
-async def _extend(pipe: int, alive_until: Callable[[], float]) -> None:
+async def _send_deadlines(pipe: int, alive_until: Callable[[], float]) -> None:
+    """Keep telling the watchdog when the lease ends. It kills the sandbox at that time."""
     os.set_blocking(pipe, False)
     while True:
         with suppress(OSError):
@@ -225,6 +232,7 @@ async def _extend(pipe: int, alive_until: Callable[[], float]) -> None:
 
 
 def _remove(home: Path) -> None:
+    # A scan gives back the permissions that a command may have taken away.
     with suppress(OSError):
         Folder(home, is_ours=True).scan(lambda path, is_folder: False)
     shutil.rmtree(home, ignore_errors=True)

@@ -1,6 +1,7 @@
-"""A folder of the host, reached one name at a time from its root, so that no link is ever followed.
+"""Reads and writes a folder of the host without ever following a symbolic link.
 
-It blocks.
+Each path is opened one name at a time, starting from the folder's root, so a link that a command
+has planted cannot lead outside. Every function here blocks.
 """
 
 import errno
@@ -15,61 +16,64 @@ from harness.workspace.paths import parts
 from harness.workspace.protocol import File, Kind, Stat
 
 _AS_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_AS_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+"""A file may have been replaced by a pipe, which would block for ever without `O_NONBLOCK`."""
+_NEEDED_MODES: dict[Kind | None, int] = {"folder": 0o700, "file": 0o400, "executable": 0o400}
 _MAX_DEPTH = 100
 
 
 class Folder:
+    """A folder of the host, with blocking versions of the file methods of a `Sandbox`.
+
+    `is_ours` says that the folder belongs to a sandbox and not to the user. Permissions that a
+    command took away are then given back, and a subfolder is removed even if it is not empty.
+    """
+
     def __init__(self, root: Path, *, is_ours: bool = False) -> None:
-        """In a folder that is ours, whatever a command has locked us out of is unlocked."""
         self.root = root
         self._is_ours = is_ours
 
     def scan(self, skip: Callable[[str, bool], bool]) -> dict[str, Stat]:
+        """Return every file, link and folder, except at and below the paths that `skip` names."""
         found: dict[str, Stat] = {}
 
         def walk(folder: int, prefix: str) -> None:
             if prefix.count("/") > _MAX_DEPTH:
                 raise OSError(errno.ENAMETOOLONG, f"Folders are nested over {_MAX_DEPTH} deep")
             for name in os.listdir(folder):
+                path = prefix + name
                 with suppress(FileNotFoundError):
                     status = self._status(folder, name)
-                    if (kind := _kind(status)) is None or skip(prefix + name, kind == "folder"):
+                    kind = _kind(status)
+                    if kind is None or skip(path, kind == "folder"):
                         continue
                     stamp = status.st_mtime_ns, status.st_ctime_ns, status.st_ino
-                    found[prefix + name] = Stat(
-                        kind, 0 if kind == "folder" else status.st_size, stamp
-                    )
-                    if kind == "folder":
-                        with _opened(name, _AS_FOLDER, folder) as inner:
-                            walk(inner, f"{prefix}{name}/")
+                    if kind != "folder":
+                        found[path] = Stat(kind, status.st_size, stamp)
+                        continue
+                    found[path] = Stat(kind, 0, stamp)
+                    with _opened(name, _AS_FOLDER, folder) as inner:
+                        walk(inner, f"{path}/")
 
         with self._inside([]) as root:
             walk(root, "")
         return found
 
     def read(self, path: str, limit: int) -> File | None:
+        """Return what is at the path, or None. Raises `OSError` for more than `limit` bytes."""
         *above, name = parts(path)
-        try:
-            with self._inside(above) as folder:
-                kind = _kind(self._status(folder, name))
-                if kind == "link":
-                    return File(kind, os.fsencode(os.readlink(name, dir_fd=folder)))
-                if kind is None or kind == "folder":
-                    return None if kind is None else File(kind)
-                # It may have become a pipe since, which would block for ever.
-                with _opened(
-                    name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, folder
-                ) as descriptor:
-                    if (size := os.fstat(descriptor).st_size) > limit:
-                        raise OSError(
-                            errno.EFBIG, f"It has {size} bytes, over the limit of {limit}"
-                        )
-                    with open(descriptor, "rb", closefd=False) as file:
-                        return File(kind, file.read(size) or b"")
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+        with suppress(FileNotFoundError, NotADirectoryError), self._inside(above) as folder:
+            kind = _kind(self._status(folder, name))
+            if kind == "folder":
+                return File(kind)
+            if kind == "link":
+                return File(kind, os.fsencode(os.readlink(name, dir_fd=folder)))
+            if kind is not None:
+                return File(kind, _read_file(folder, name, limit))
+        return None
 
     def write(self, changes: Mapping[str, File | None]) -> None:
+        """Apply the changes in order. A `File` replaces what is there, and None removes it."""
         for path, file in changes.items():
             *above, name = parts(path)
             if file is None:
@@ -94,19 +98,13 @@ class Folder:
         elif file.kind == "link":
             os.symlink(os.fsdecode(file.data), name, dir_fd=folder)
         else:
-            # A new file takes the name: a reader never sees half of it, and another hard link keeps
-            # its content.
-            spare = f".{os.urandom(8).hex()}.tmp"
-            with _opened(spare, os.O_WRONLY | os.O_CREAT | os.O_EXCL, folder) as descriptor:
-                os.fchmod(
-                    descriptor, mode | (mode & 0o444) >> 2 if file.kind == "executable" else mode
-                )
-                with open(descriptor, "wb", closefd=False) as writer:
-                    writer.write(file.data)
-            os.replace(spare, name, src_dir_fd=folder, dst_dir_fd=folder)
+            if file.kind == "executable":
+                # Whoever may read the file may also run it.
+                mode |= (mode & 0o444) >> 2
+            _replace_file(folder, name, file.data, mode)
 
     def _remove(self, folder: int, name: str) -> None:
-        """Of someone else's folders, only an empty one goes."""
+        """Remove an entry. A folder of the user's is removed only if it is empty."""
         if not stat.S_ISDIR(self._status(folder, name).st_mode):
             os.unlink(name, dir_fd=folder)
         elif self._is_ours:
@@ -115,8 +113,9 @@ class Folder:
             os.rmdir(name, dir_fd=folder)
 
     def _status(self, folder: int, name: str) -> os.stat_result:
+        """Return an entry's status, after making it accessible if the folder is ours."""
         status = os.stat(name, dir_fd=folder, follow_symlinks=False)
-        needed = {"folder": 0o700, "file": 0o400, "executable": 0o400}.get(_kind(status) or "", 0)
+        needed = _NEEDED_MODES.get(_kind(status), 0)
         if self._is_ours and status.st_mode & needed != needed:
             with _opened(name, os.O_PATH | os.O_NOFOLLOW, folder) as descriptor:
                 os.chmod(f"/proc/self/fd/{descriptor}", status.st_mode & 0o777 | needed)
@@ -125,6 +124,7 @@ class Folder:
 
     @contextmanager
     def _inside(self, names: list[str], *, make: bool = False) -> Iterator[int]:
+        """Open the subfolder that these names lead to. With `make`, create what is missing."""
         if self._is_ours and self.root.stat().st_mode & 0o700 != 0o700:
             self.root.chmod(0o700)
         folder = os.open(self.root, os.O_RDONLY | os.O_DIRECTORY)
@@ -144,14 +144,36 @@ class Folder:
 
 def _kind(status: os.stat_result) -> Kind | None:
     if stat.S_ISREG(status.st_mode):
-        return "executable" if status.st_mode & 0o100 else "file"
-    return (
-        "link"
-        if stat.S_ISLNK(status.st_mode)
-        else "folder"
-        if stat.S_ISDIR(status.st_mode)
-        else None
-    )
+        if status.st_mode & stat.S_IXUSR:
+            return "executable"
+        return "file"
+    if stat.S_ISLNK(status.st_mode):
+        return "link"
+    if stat.S_ISDIR(status.st_mode):
+        return "folder"
+    return None
+
+
+def _read_file(folder: int, name: str, limit: int) -> bytes:
+    with _opened(name, _AS_FILE, folder) as descriptor:
+        size = os.fstat(descriptor).st_size
+        if size > limit:
+            raise OSError(errno.EFBIG, f"It has {size} bytes, over the limit of {limit}")
+        with open(descriptor, "rb", closefd=False) as file:
+            return file.read(size) or b""
+
+
+def _replace_file(folder: int, name: str, data: bytes, mode: int) -> None:
+    """Write a new file, and rename it to `name`.
+
+    A reader therefore never sees half of it, and another hard link keeps the old content.
+    """
+    temporary = f".{os.urandom(8).hex()}.tmp"
+    with _opened(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, folder) as descriptor:
+        os.fchmod(descriptor, mode)
+        with open(descriptor, "wb", closefd=False) as file:
+            file.write(data)
+    os.replace(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
 
 
 @contextmanager

@@ -1,4 +1,7 @@
-"""What git ignores in a folder, asked of git itself, and what of its own data is fit to share."""
+"""Asks git what it ignores in a folder, and decides which of git's own data is safe to share.
+
+`seed` uses this to keep ignored files and credentials out of a workspace. Every function blocks.
+"""
 
 import os
 import re
@@ -40,6 +43,8 @@ _URL = re.compile(rb"(?P<scheme>\w://)([^\s]*@)?(?P<place>[^\s?#\"]*)(\?[^\s\"]*
 
 
 class NotInstalled(WorkspaceError):
+    """Seeding a folder needs git, and this worker does not have it."""
+
     def __str__(self) -> str:
         return (
             "The seed has a repository or a .gitignore, and git is needed to leave out what it "
@@ -49,13 +54,14 @@ class NotInstalled(WorkspaceError):
 
 @dataclass(frozen=True, slots=True)
 class Listing:
-    """Git's view of one work tree. Paths are relative to its top."""
+    """The paths that git tracks and ignores in one work tree, relative to the tree's top."""
 
     kept: frozenset[str]
     """What git tracks or would add, and the folders above that."""
     tracked: frozenset[str]
     """What git tracks, and the folders above that."""
     ignored: frozenset[str]
+    """What git ignores. A folder that is ignored as a whole stands for all that is in it."""
 
     def ignores(self, path: str, is_folder: bool) -> bool:
         path = _composed(path)
@@ -145,7 +151,7 @@ def _with_folders(paths: set[str]) -> frozenset[str]:
 
 
 def _composed(path: str) -> str:
-    """On macOS, git and the file system may spell one accented name in two ways."""
+    """Normalise a path, as on macOS git and the file system may spell an accent in two ways."""
     return unicodedata.normalize("NFC", path)
 
 
@@ -154,6 +160,7 @@ def _quoted(value: bytes) -> bytes:
 
 
 def _output(arguments: list[str], subject: Path, given: bytes = b"") -> bytes:
+    """Run git with `given` as its input. A failure raises an error that names `subject`."""
     done = _run(arguments, given)
     if done.returncode != 0:
         said = without_credentials(done.stderr).decode(errors="replace").strip()

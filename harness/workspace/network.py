@@ -1,4 +1,4 @@
-"""Run as a script: gives a sandbox's network namespace a way out, through slirp4netns.
+"""A script that connects a sandbox's network namespace to the outside, through slirp4netns.
 
 slirp4netns turns the sandbox's packets into ordinary sockets of the host. Routes inside the
 namespace keep it from the addresses that trust whoever can reach them. They are in place before the
@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 
 PROGRAMS = {"slirp4netns": "slirp4netns", "ip": "iproute2", "nsenter": "util-linux"}
-"""What the script runs, in the order of its arguments, each with the package that has it."""
+"""The programs that the script takes as arguments, in order, each with its Debian package."""
 
 _NAME_SERVER = "10.0.2.3"
 """slirp4netns passes port 53 of this address, and no other port, to the host's resolver."""
@@ -47,6 +47,7 @@ def resolver_settings() -> str:
 
 
 def main(slirp4netns: str, ip: str, nsenter: str, pid: str) -> None:
+    """Add the prohibiting routes to the namespace of process `pid`, then become slirp4netns."""
     network = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
     # bubblewrap may have moved on to an inner user namespace, which has no say over the network.
     owner = fcntl.ioctl(network, _NS_GET_USERNS)

@@ -1,4 +1,7 @@
-"""Paths from models, logs and folders. None may lead out of the workspace, by `..` or by a link."""
+"""Checks and resolves the paths that come from models, logs and folders.
+
+No path may lead out of the workspace, whether by `..` or through a symbolic link.
+"""
 
 import os
 from collections.abc import Awaitable, Callable, Iterator
@@ -9,50 +12,61 @@ _MAX_LINKS = 40
 
 
 async def resolve(path: str, link_at: Callable[[str], Awaitable[bytes | None]]) -> str:
-    """The path from the root, with every link on the way followed inside the workspace.
+    """Return the path relative to the workspace's root, which is itself "", with links followed.
 
-    The root itself is "".
+    `link_at` returns the target of the link at a path, or None if there is no link. Raises
+    `WorkspaceError` if the path leads outside the workspace.
     """
     outside = WorkspaceError(f"{path!r} leads outside {ROOT}.")
     if "\0" in path:
         raise WorkspaceError("A path cannot hold NUL.")
-    done: list[str] = []
-    pending, links = _steps(path, outside), 0
+    resolved: list[str] = []
+    pending = _reversed_names(path, outside)
+    links = 0
     while pending:
-        if (step := pending.pop()) == "..":
-            if not done:
+        name = pending.pop()
+        if name == "..":
+            if not resolved:
                 raise outside
-            done.pop()
-        elif (target := await link_at("/".join([*done, step]))) is None:
-            done.append(step)
-        elif (links := links + 1) > _MAX_LINKS:
+            resolved.pop()
+            continue
+        target = await link_at("/".join([*resolved, name]))
+        if target is None:
+            resolved.append(name)
+            continue
+        links += 1
+        if links > _MAX_LINKS:
             raise WorkspaceError(f"{path!r} leads through too many links.")
-        else:
-            done = [] if target.startswith(b"/") else done
-            pending += _steps(os.fsdecode(target), outside)
-    return "/".join(done)
+        if target.startswith(b"/"):
+            resolved.clear()
+        pending += _reversed_names(os.fsdecode(target), outside)
+    return "/".join(resolved)
 
 
-def _steps(path: str, outside: Exception) -> list[str]:
+def _reversed_names(path: str, outside: Exception) -> list[str]:
     if path.startswith("/"):
         if not f"{path}/".startswith(f"{ROOT}/"):
             raise outside
         path = path.removeprefix(ROOT)
-    return [step for step in reversed(path.split("/")) if step not in ("", ".")]
+    return [name for name in reversed(path.split("/")) if name not in ("", ".")]
 
 
 def parts(path: str) -> list[str]:
-    """Of a path that must be plain already."""
-    steps = path.split("/")
-    if "\0" in path or any(step in ("", ".", "..") for step in steps):
+    """Split a resolved path into its names. Raises `WorkspaceError` for any other path."""
+    names = path.split("/")
+    if "\0" in path or any(name in ("", ".", "..") for name in names):
         raise WorkspaceError(f"{path!r} is not a path inside the workspace.")
-    return steps
+    return names
 
 
 def folders_above(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path
+    """Yield the folders that contain the path, innermost first, without the root."""
+    folder = path.rpartition("/")[0]
+    while folder:
+        yield folder
+        folder = folder.rpartition("/")[0]
 
 
 def is_git(path: str) -> bool:
+    """Return whether the path is named `.git`, or is inside a folder of that name."""
     return ".git" in path.casefold().split("/")

@@ -1,19 +1,17 @@
-"""What a workspace gets of the folder that seeds it. All of that reaches the model and the log.
+"""Selects the files that a workspace gets from the folder that seeds it.
 
-It gets nothing that git ignores, no env file and none of git's credentials. This module blocks.
+Whatever is selected can reach the model and the log. So the selection leaves out what git ignores,
+env files and git's credentials. Every function here blocks.
 """
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol, TypeAlias
 
 from harness.workspace import git
 from harness.workspace.folder import Folder
 from harness.workspace.protocol import File, Stat
-
-if TYPE_CHECKING:
-    from harness.workspace.definition import Workspace
 
 _SECRET_FILE = re.compile(
     r"""
@@ -27,25 +25,51 @@ _TEMPLATE = re.compile(r"(.*[._-])?(example|sample|template|dist)(\.env)?", re.I
 """An env file that lists the variables for others to fill in. A project's set-up needs it."""
 
 
+class SeedRules(Protocol):
+    """The settings of a workspace that decide what is seeded."""
+
+    @property
+    def max_file_size(self) -> int: ...
+
+    def is_ignored(self, path: str, is_folder: bool) -> bool:
+        """Return whether the patterns in `ignore` leave the path out."""
+
+    def is_included(self, path: str, is_folder: bool) -> bool:
+        """Return whether a `!` pattern asks for the path, or for a folder above it."""
+
+    def is_named(self, path: str, is_folder: bool) -> bool:
+        """Return whether a `!` pattern asks for the path itself."""
+
+
 @dataclass(frozen=True, slots=True)
 class _WorkTree:
+    """A tree of ordinary files, from which what git ignores is left out."""
+
     top: Path
     listing: git.Listing | None
-    """None if git is not installed, which will do for as long as no .gitignore is met."""
+    """This is None if git is not installed, which is an error only once a .gitignore is found."""
 
 
 @dataclass(frozen=True, slots=True)
 class _GitDirectory:
+    """A repository's own data, such as `.git`, of which only what git needs is seeded."""
+
     top: Path
 
 
+_Owner: TypeAlias = _WorkTree | _GitDirectory
+"""The tree that a folder belongs to, whose rules decide which of its entries are seeded."""
+
+
 class SeedFolder:
-    def __init__(self, root: Path, workspace: "Workspace") -> None:
+    """A folder of the host that seeds a workspace, seen without its secrets and ignored files."""
+
+    def __init__(self, root: Path, workspace: SeedRules) -> None:
         self._root = root.resolve()
         self._folder = Folder(self._root)
         self._workspace = workspace
-        self._owners: dict[Path, _WorkTree | _GitDirectory] = {}
-        """For each folder that was entered, whose rules hold in it."""
+        self._owners: dict[Path, _Owner] = {}
+        """The owner of each folder that the scan has entered."""
 
     def scan(self) -> dict[str, Stat]:
         """Return what is to be seeded. Raises `WorkspaceError` if git cannot answer."""
@@ -77,7 +101,7 @@ class SeedFolder:
         if is_left_out or not is_folder:
             return is_left_out
         self._owners[place] = _owner_inside(place, owner)
-        # This format keeps the reflogs in the same files as the refs.
+        # The reftable format keeps reflogs, which can hold tokens, in the same files as the refs.
         return self._owners[place] == _GitDirectory(place) and (place / "reftable").exists()
 
     def _is_left_out(self, path: str, is_folder: bool, tree: _WorkTree) -> bool:
@@ -93,7 +117,7 @@ class SeedFolder:
         return False
 
 
-def _owner_of_seed(root: Path) -> _WorkTree | _GitDirectory:
+def _owner_of_seed(root: Path) -> _Owner:
     if git.is_git_directory(root):
         return _GitDirectory(root)
     for top in (root, *root.parents):
@@ -108,7 +132,7 @@ def _owner_of_seed(root: Path) -> _WorkTree | _GitDirectory:
     return _WorkTree(root, None)
 
 
-def _owner_inside(folder: Path, outer: _WorkTree | _GitDirectory) -> _WorkTree | _GitDirectory:
+def _owner_inside(folder: Path, outer: _Owner) -> _Owner:
     if git.is_git_directory(folder) and not _is_tracked(folder, outer):
         return _GitDirectory(folder)
     if isinstance(outer, _WorkTree) and git.is_work_tree(folder):
@@ -116,8 +140,8 @@ def _owner_inside(folder: Path, outer: _WorkTree | _GitDirectory) -> _WorkTree |
     return outer
 
 
-def _is_tracked(folder: Path, owner: _WorkTree | _GitDirectory) -> bool:
-    """A bare repository that is itself committed, as a test's fixture can be, is ordinary files."""
+def _is_tracked(folder: Path, owner: _Owner) -> bool:
+    """Return whether the folder is committed, as a bare repository in a test's fixtures can be."""
     if isinstance(owner, _GitDirectory) or owner.listing is None:
         return False
     return owner.listing.tracks(folder.relative_to(owner.top).as_posix())

@@ -1,11 +1,9 @@
-"""A sandbox in memory: bashkit's interpreter over its own file system.
-
-It has no way to the host or the network.
-"""
+"""The sandbox behind `virtual()`: bashkit's interpreter over a file system in memory."""
 
 import asyncio
 import errno
 import os
+import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -17,18 +15,22 @@ from harness.workspace.paths import folders_above, parts
 from harness.workspace.protocol import ROOT, File, Finished, Kind, Stat
 
 _MAX_MEMORY = 64 * 2**20
+_MODES = {"file": 0o644, "executable": 0o755}
+_KINDS: dict[str, Kind] = {"file": "file", "directory": "folder", "symlink": "link"}
 
 
 class VirtualShell:
+    """A `Sandbox` that interprets bash in this process, with no access to the host or network."""
+
     def __init__(self) -> None:
         self._files = _empty()
 
     async def run(
         self, command: str, *, timeout: float, max_output: int, alive_until: Callable[[], float]
     ) -> Finished:
-        """Each command gets a new shell, so that it does the same on any worker.
+        """Run the command in a new shell, so that it behaves the same on any worker.
 
-        It cannot outlast this call.
+        The shell cannot outlast this call, so `alive_until` is not needed.
         """
         shell = bashkit.Bash(
             cwd=ROOT, timeout_seconds=timeout, max_memory=_MAX_MEMORY, max_commands=100_000
@@ -41,38 +43,24 @@ class VirtualShell:
             # The interpreter stops at its next command, and must not write into what comes after.
             self._files = _empty()
             raise
-        cut = "\n[The output is over its limit.]" * (
-            result.stdout_truncated or result.stderr_truncated
-        )
-        output = str(
-            Clipped(max_output).add(f"{result.stdout}{result.stderr}{cut}".encode(errors="replace"))
-        )
-        return Finished(
-            None if "execution timeout" in (result.error or "") else result.exit_code, output
-        )
+        text = result.stdout + result.stderr
+        if result.stdout_truncated or result.stderr_truncated:
+            text += "\n[The output is over its limit.]"
+        output = str(Clipped(max_output).add(text.encode(errors="replace")))
+        if "execution timeout" in (result.error or ""):
+            return Finished(None, output)
+        return Finished(result.exit_code, output)
 
     async def scan(self, skip: Callable[[str, bool], bool]) -> Mapping[str, Stat]:
         with _as_os_errors():
             return await asyncio.to_thread(_scan, self._files, skip)
 
     async def read(self, path: str, limit: int) -> File | None:
-        files = self._files
         with _as_os_errors():
-            if any(
-                _kind_at(files, folder) != "folder"
-                for folder in reversed(list(folders_above(path)))
-            ):
-                return None
-            if (kind := _kind_at(files, path)) is None or kind == "folder":
-                return None if kind is None else File(kind)
-            data = (
-                os.fsencode(files.read_link(f"/{path}"))
-                if kind == "link"
-                else files.read_file(f"/{path}")
-            )
-        if len(data) > limit:
-            raise OSError(errno.EFBIG, f"It has {len(data)} bytes, over the limit of {limit}")
-        return File(kind, data)
+            file = _read(self._files, path)
+        if file is not None and len(file.data) > limit:
+            raise OSError(errno.EFBIG, f"It has {len(file.data)} bytes, over the limit of {limit}")
+        return file
 
     async def write(self, changes: Mapping[str, File | None]) -> None:
         await asyncio.to_thread(_write, self._files, changes)
@@ -89,35 +77,61 @@ def _empty() -> bashkit.FileSystem:
 
 
 def _scan(files: bashkit.FileSystem, skip: Callable[[str, bool], bool]) -> dict[str, Stat]:
-    found, pending = dict[str, Stat](), [""]
+    found = {}
+    pending = [""]
     while pending:
         prefix = pending.pop()
-        for each in files.read_dir(f"/{prefix}"):
-            path, kind = prefix + each["name"], _kind(each["metadata"])
-            if kind is not None and not skip(path, kind == "folder"):
-                found[path] = Stat(kind, 0 if kind == "folder" else each["metadata"]["size"])
-                pending += [f"{path}/"] * (kind == "folder")
+        for entry in files.read_dir(f"/{prefix}"):
+            path = prefix + entry["name"]
+            kind = _kind(entry["metadata"])
+            if kind is None or skip(path, kind == "folder"):
+                continue
+            if kind == "folder":
+                found[path] = Stat(kind, 0)
+                pending.append(f"{path}/")
+            else:
+                found[path] = Stat(kind, entry["metadata"]["size"])
     return found
+
+
+def _read(files: bashkit.FileSystem, path: str) -> File | None:
+    # The outermost folder is checked first, so that no link on the way is followed.
+    for folder in reversed(list(folders_above(path))):
+        if _kind_at(files, folder) != "folder":
+            return None
+    kind = _kind_at(files, path)
+    if kind is None:
+        return None
+    if kind == "folder":
+        return File(kind)
+    if kind == "link":
+        return File(kind, os.fsencode(files.read_link(f"/{path}")))
+    return File(kind, files.read_file(f"/{path}"))
 
 
 def _write(files: bashkit.FileSystem, changes: Mapping[str, File | None]) -> None:
     with _as_os_errors():
         for path, file in changes.items():
-            name, present = "/" + "/".join(parts(path)), _kind_at(files, path)
+            name = "/" + "/".join(parts(path))
+            present = _kind_at(files, path)
             if present == "folder" and file is not None and file.kind == "folder":
                 continue
             if present is not None:
                 files.remove(name, recursive=True)
-            if file is None:
-                continue
-            files.mkdir(
-                name if file.kind == "folder" else name.rpartition("/")[0] or "/", recursive=True
-            )
-            if file.kind == "link":
-                files.symlink(os.fsdecode(file.data), name)
-            elif file.kind != "folder":
-                files.write_file(name, file.data)
-                files.chmod(name, 0o755 if file.kind == "executable" else 0o644)
+            if file is not None:
+                _create(files, name, file)
+
+
+def _create(files: bashkit.FileSystem, name: str, file: File) -> None:
+    if file.kind == "folder":
+        files.mkdir(name, recursive=True)
+        return
+    files.mkdir(posixpath.dirname(name), recursive=True)
+    if file.kind == "link":
+        files.symlink(os.fsdecode(file.data), name)
+    else:
+        files.write_file(name, file.data)
+        files.chmod(name, _MODES[file.kind])
 
 
 def _kind_at(files: bashkit.FileSystem, path: str) -> Kind | None:
@@ -128,14 +142,15 @@ def _kind_at(files: bashkit.FileSystem, path: str) -> Kind | None:
 
 
 def _kind(metadata: dict[str, Any]) -> Kind | None:
-    kinds: dict[str, Kind] = {"directory": "folder", "symlink": "link"}
-    if metadata["file_type"] == "file":
-        return "executable" if metadata["mode"] & 0o100 else "file"
-    return kinds.get(metadata["file_type"])
+    kind = _KINDS.get(metadata["file_type"])
+    if kind == "file" and metadata["mode"] & 0o100:
+        return "executable"
+    return kind
 
 
 @contextmanager
 def _as_os_errors() -> Iterator[None]:
+    """Turn bashkit's errors into the `OSError` that callers of a sandbox expect."""
     try:
         yield
     except (RuntimeError, ValueError) as error:

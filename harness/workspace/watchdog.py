@@ -1,4 +1,4 @@
-"""Run as a script: starts bubblewrap, and kills the sandbox at a deadline or at a limit.
+"""A script that starts bubblewrap, and kills the sandbox at a deadline or at a limit.
 
 The worker keeps moving the deadline, through a pipe, while it holds the run's lease. So the sandbox
 ends even if the worker is frozen. Its program does not start until the limits and the network are
@@ -31,17 +31,19 @@ _MEASURE_EVERY = 0.05
 
 
 class Plan(NamedTuple):
-    """What the worker asks for. It is the script's first argument, as a JSON list."""
+    """The deadline and limits for one sandbox. The script's first argument is this, as JSON."""
 
     deadline_pipe: int
+    """The descriptor on which the worker sends each new deadline, one to a line."""
     deadline: float
+    """The first deadline, by `time.monotonic`."""
     max_memory: int
     max_processes: int
     max_disk: int
     folder: str
     """The folder of the host that holds all that the sandbox can write to disk."""
     connect: list[str]
-    """The command that connects the sandbox, given its process id. Empty if none is needed."""
+    """The command that connects the sandbox, given its process id, or empty if none does."""
 
 
 class LeaseEnded(Exception):
@@ -53,6 +55,8 @@ class Stop(Exception):
 
 
 class Lease:
+    """Follows the deadlines that the worker sends. A wait past the last raises `LeaseEnded`."""
+
     def __init__(self, pipe: int, deadline: float) -> None:
         self._pipe = pipe
         self._deadline = deadline
@@ -90,6 +94,7 @@ class Usage:
             return False
 
     def check(self) -> None:
+        """Raise `Stop` if the sandbox has too many processes or uses too much memory."""
         processes = list((self._root / "proc").glob("[0-9]*"))
         self._check_tasks(len(processes))
         statuses = {process: _numbers(process / "status") for process in processes}
@@ -124,7 +129,7 @@ class Usage:
 
 
 class Disk:
-    """Measures the sandbox's folder, which is slow, only after its file system has filled some."""
+    """Measures the sandbox's folder, which is slow, only when its file system has filled up."""
 
     def __init__(self, plan: Plan, stack: ExitStack) -> None:
         self._plan = plan
@@ -133,6 +138,7 @@ class Disk:
         stack.callback(self._abandon)
 
     def check(self) -> None:
+        """Start or finish a measurement without waiting. Raises `Stop` over the limit."""
         if self._measuring is None:
             free = self._free()
             self._most_free = max(self._most_free, free)
@@ -160,6 +166,7 @@ class Disk:
 
 
 def main(plan: Plan, command: list[str]) -> int:
+    """Run the command and return its exit code, or `LEASE_ENDED` or `STOPPED` if it was killed."""
     try:
         with ExitStack() as stack:
             exit_code = _supervise(plan, command, stack)
@@ -174,9 +181,11 @@ def main(plan: Plan, command: list[str]) -> int:
 
 
 def _supervise(plan: Plan, command: list[str], stack: ExitStack) -> int:
+    """Start the sandbox, and watch it until it ends. `stack` gets all that must be killed."""
     lease = Lease(plan.deadline_pipe, plan.deadline)
     disk = Disk(plan, stack)
     info, their_info = os.pipe()
+    # bubblewrap holds the program back until a byte is written to the gate.
     their_gate, gate = os.pipe()
     options = ["--info-fd", str(their_info), "--block-fd", str(their_gate)]
     command = [command[0], *options, *command[1:]]
@@ -212,7 +221,7 @@ def _supervise(plan: Plan, command: list[str], stack: ExitStack) -> int:
 
 
 def _check_unless_ended(usage: Usage, bubblewrap: subprocess.Popen[bytes]) -> None:
-    """A sandbox that is ending cannot be measured. Any other that cannot be is stopped."""
+    """Check the limits. A sandbox that cannot be measured is stopped, unless it is ending."""
     try:
         usage.check()
     except (FileNotFoundError, ProcessLookupError):
@@ -252,6 +261,7 @@ def _set_kernel_limits(pid: int, plan: Plan) -> None:
 
 
 def _connect(command: list[str], lease: Lease, stack: ExitStack) -> None:
+    """Start the network script, and wait until it reports that the network is ready."""
     errors = stack.enter_context(os.fdopen(os.memfd_create("errors"), "w+b"))
     pipe = subprocess.PIPE
     helper = subprocess.Popen(command, env={}, stdin=pipe, stdout=pipe, stderr=errors)
