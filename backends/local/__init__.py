@@ -1,7 +1,13 @@
-"""A World in local files, which several processes can share. `docs/local.md` describes the format.
+"""A World in local files, which several processes can share.
 
-Nothing here takes a lock that another process waits for, so a process that is stopped or killed
-holds nobody up.
+No operation takes a lock that another process waits for, so a process that is stopped or killed
+holds nobody up. `docs/local.md` describes the format. Each module builds on those before it:
+
+- `disk` has the file operations, and `frames` the layout of a log's bytes.
+- `state` folds a run's commits, and `log` keeps that fold in step with the run's file.
+- `wakes` is the index of due runs, and `folder` is the directory of a namespace.
+- `reading`, `writing`, `lifecycle` and `leases` carry out the operations of the contract.
+- `store` runs those operations on threads.
 """
 
 import os
@@ -18,16 +24,18 @@ DEFAULT_DATA_DIR = ".workflow-data"
 
 
 def create_world(*, namespace: str, data_dir: str | os.PathLike[str] | None = None) -> World:
+    """Return a World in `data_dir`, or else in WORKFLOW_LOCAL_DATA_DIR or `.workflow-data`."""
     if os.name != "posix":
         raise Invalid(
             "The local backend needs Linux or macOS. Use WSL, or set WORKFLOW_TARGET_WORLD to a "
             "database."
         )
-    # Imported late, as it needs modules that only POSIX has.
+    # The store is imported late, because it needs modules that only POSIX has.
     from backends.local.store import LocalStore
 
     directory = data_directory(data_dir or setting(DATA_DIR_VARIABLE))
-    return StoreWorld(LocalStore(directory), namespace)
+    store = LocalStore(directory, is_default_name=directory.name == DEFAULT_DATA_DIR)
+    return StoreWorld(store, namespace)
 
 
 def data_directory(chosen: str | os.PathLike[str] | None) -> Path:
@@ -39,5 +47,5 @@ def data_directory(chosen: str | os.PathLike[str] | None) -> Path:
 
 
 def holds_runs(namespace_directory: Path) -> bool:
-    """Whether a namespace has a run that is not deleted. Nothing is opened or created."""
+    """Return whether a namespace has an undeleted run, without opening or creating anything."""
     return any(namespace_directory.glob("ids/*/*"))

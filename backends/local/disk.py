@@ -1,5 +1,6 @@
-"""File operations that are private to the user, durable when asked, and safe while other processes
-do the same.
+"""File operations that are safe while other processes do the same.
+
+Whatever they create is private to the user. Nothing is durable until the caller syncs it.
 """
 
 import errno
@@ -17,14 +18,14 @@ from pathlib import Path
 from world import Unavailable, WorldError
 
 OPEN_FILES = 32
-"""The most files that one operation syncs together, and so keeps open."""
+"""One operation syncs at most this many files together, and so keeps this many open."""
 
 _LARGE_WRITE = 2**16
-_FILES_A_THREAD = 8
+_FILES_PER_THREAD = 8
 
 
 def hashed(name: str) -> str:
-    """A file name for a name that the user chose."""
+    """Return a safe file name for a name that the user chose."""
     return hashlib.sha256(name.encode()).hexdigest()[:32]
 
 
@@ -47,7 +48,7 @@ def opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
 
 
 def names(directory: Path) -> list[str]:
-    """What the directory holds, if it exists, without the hidden files that file managers leave."""
+    """List a directory without the hidden files of file managers. A missing one is empty."""
     try:
         return [name for name in os.listdir(directory) if name[0] != "."]  # noqa: PTH208 (a Path a name is slow)
     except FileNotFoundError:
@@ -64,11 +65,10 @@ def make_directory(path: Path) -> None:
 
 
 def make_below(base: Path, relative: str, make: Callable[[Path], None]) -> list[Path]:
-    """Make something and the directories between it and `base`, which must exist.
+    """Call `make` on a path below `base`, which must exist, making the directories between.
 
-    Returns the directories to sync.
-
-    That is all of them, as whoever made one may have died before syncing it.
+    Return the directories to sync. That is all of them, because whoever made one may have died
+    before syncing it.
     """
     directories = [base]
     for part in relative.split("/")[:-1]:
@@ -103,9 +103,9 @@ def remove(path: Path) -> None:
 
 
 def append(fd: int, pieces: Sequence[bytes], size: int) -> int:
-    """Add the pieces, in one write, to a file opened with O_APPEND that had `size` bytes.
+    """Add the pieces in one write, and return the offset at which they landed.
 
-    Returns where they landed.
+    The file must be open with O_APPEND, and `size` is the size at which the caller last saw it.
     """
     length = sum(map(len, pieces))
     # No file is ever truncated, so a write that failed half-way would keep the last of the space
@@ -113,39 +113,47 @@ def append(fd: int, pieces: Sequence[bytes], size: int) -> int:
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
     if limit != resource.RLIM_INFINITY and size + length > limit:
         raise _os_error(errno.EFBIG)
-    if length >= _LARGE_WRITE:
-        space = os.fstatvfs(fd)
-        if space.f_blocks and length > space.f_frsize * (
-            space.f_bavail if os.geteuid() else space.f_bfree
-        ):
-            raise _os_error(errno.ENOSPC)
+    if length >= _LARGE_WRITE and not _has_room(fd, length):
+        raise _os_error(errno.ENOSPC)
     if os.writev(fd, pieces) != length:
         raise _os_error(errno.ENOSPC)
     return os.lseek(fd, 0, os.SEEK_CUR) - length
 
 
+def _has_room(fd: int, length: int) -> bool:
+    space = os.fstatvfs(fd)
+    if not space.f_blocks:  # This file system does not report its size.
+        return True
+    free_blocks = space.f_bavail
+    if os.geteuid() == 0:  # Root may use the reserved blocks too.
+        free_blocks = space.f_bfree
+    return length <= space.f_frsize * free_blocks
+
+
 def sync(fds: Sequence[int], *, metadata: bool = False) -> None:
+    """Make the files' contents durable, and with `metadata` their attributes too."""
     if sys.platform == "darwin":
         for fd in fds:
             os.fsync(fd)
         # Only this empties the drive's cache, and it does so for all files.
         for fd in fds[-1:]:
             fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+    elif metadata:
+        _sync_in_parallel(os.fsync, fds)
     else:
-        if len(fds) > 1 and not metadata:
+        if len(fds) > 1:
             # This starts to write each file out, so that they share one commit of the file system's
             # journal.
             for fd in fds:
-                os.posix_fadvise(
-                    fd, max(os.lseek(fd, 0, os.SEEK_CUR) - 1, 0), 0, os.POSIX_FADV_DONTNEED
-                )
-        _for_each(os.fsync if metadata else os.fdatasync, fds)
+                last_byte = max(os.lseek(fd, 0, os.SEEK_CUR) - 1, 0)
+                os.posix_fadvise(fd, last_byte, 0, os.POSIX_FADV_DONTNEED)
+        _sync_in_parallel(os.fdatasync, fds)
 
 
-def _for_each(sync_one: Callable[[int], None], fds: Sequence[int]) -> None:
-    """Syncs that wait side by side share the drive's flushes.
+def _sync_in_parallel(sync_one: Callable[[int], None], fds: Sequence[int]) -> None:
+    """Sync many files on several threads, so that the syncs share the drive's flushes.
 
-    All have ended when this returns or raises.
+    All the syncs have ended when this returns or raises.
     """
     failures: list[Exception] = []
 
@@ -157,16 +165,16 @@ def _for_each(sync_one: Callable[[int], None], fds: Sequence[int]) -> None:
             failures.append(error)
 
     own, helpers = list(fds), []
-    while len(own) >= 2 * _FILES_A_THREAD:
+    while len(own) >= 2 * _FILES_PER_THREAD:
         helper = threading.Thread(
-            target=sync_some, args=[own[-_FILES_A_THREAD:]], name="durable-world local sync"
+            target=sync_some, args=[own[-_FILES_PER_THREAD:]], name="durable-world local sync"
         )
         try:
             helper.start()
         except RuntimeError:  # The process is at its limit of threads, so this one does the rest.
             break
         helpers.append(helper)
-        del own[-_FILES_A_THREAD:]
+        del own[-_FILES_PER_THREAD:]
     sync_some(own)
     for helper in helpers:
         helper.join()

@@ -1,4 +1,4 @@
-"""A namespace's directory: its format, where things are in it, and how a run is found."""
+"""A namespace's directory: its format, where things are in it, and how git is kept out of it."""
 
 import errno
 import os
@@ -12,20 +12,22 @@ from pathlib import Path
 
 from backends import refusals
 from backends.local import disk
-from backends.local.gitignore import ignore_in_git
 from backends.local.log import Log
 from backends.local.state import State
 from backends.local.wakes import Wakes
 from world import Corrupt, Invalid
 
+_NAMESPACE_ENTRIES = (".gitignore", "format", "runs", "ids", "creating", "trash", "due")
+_GITIGNORE_HEADING = "# Written by durable-world: runs hold prompts, results and secrets.\n"
 FORMAT = 1
 CACHED_RUNS = 2048
 
 is_uid = re.compile("[0-9a-f]{32}").fullmatch
 
 _LEVELS = (5, 7)
-"""Runs lie in directories named for this many digits of their uid, which span about 19 hours and 4
-minutes.
+"""Runs lie in directories that are named for this many digits of their uid.
+
+The two levels span about 19 hours and 4 minutes.
 """
 _TRANSIENT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EMFILE, errno.ENFILE)
 
@@ -35,6 +37,11 @@ def now() -> int:
 
 
 class Folder:
+    """The directory of one namespace, with a cache of the logs that were used most recently.
+
+    Several threads may use it at once.
+    """
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.runs = root / "runs"
@@ -46,9 +53,14 @@ class Folder:
         self._logs: OrderedDict[str, Log] = OrderedDict()
         self._last_created = 0
 
-    def open(self) -> None:
+    def open(self, *, is_default_name: bool) -> None:
+        """Create the directory if it is missing, and refuse one of a newer format.
+
+        `is_default_name` says that the data directory has the name that this backend gives it, and
+        so may be hidden from git as a whole.
+        """
         try:
-            self._prepare()
+            self._prepare(is_default_name)
         except (OSError, ValueError) as error:
             if isinstance(error, OSError) and error.errno in _TRANSIENT:
                 raise
@@ -57,7 +69,7 @@ class Folder:
                 "Set WORKFLOW_LOCAL_DATA_DIR to a directory that you can write to."
             ) from None
 
-    def _prepare(self) -> None:
+    def _prepare(self, is_default_name: bool) -> None:
         path = self.root / "format"
         if not path.exists():
             missing = [parent for parent in self.root.parents if not parent.exists()]
@@ -69,13 +81,8 @@ class Folder:
                 disk.append(fd, [b"%d\n" % FORMAT], 0)
             # A directory that was there may have been made a moment ago by another process, so all
             # are synced.
-            disk.sync_paths(
-                [
-                    draft,
-                    self.root,
-                    *(up for up in self.root.parents if os.access(up, os.R_OK | os.W_OK)),
-                ]
-            )
+            parents = [up for up in self.root.parents if os.access(up, os.R_OK | os.W_OK)]
+            disk.sync_paths([draft, self.root, *parents])
             with suppress(FileExistsError):
                 os.link(draft, path)
             draft.unlink()
@@ -86,7 +93,7 @@ class Folder:
             raise refusals.newer_format(str(self.root), int(found), FORMAT)
         if not os.access(self.root, os.W_OK):
             raise PermissionError(errno.EACCES, "it is not writable")
-        ignore_in_git(self.root)
+        _ignore_in_git(self.root, is_default_name)
         disk.sync_paths([self.root])
 
     def destroy(self) -> None:
@@ -100,9 +107,7 @@ class Folder:
             disk.remove(remains)
 
     def new_uid(self) -> str:
-        """A uid starts with the time in microseconds, so `runs/` is itself the index of the order
-        of creation.
-        """
+        """Return a uid that starts with the time, so that `runs/` sorts in order of creation."""
         with self._lock:
             self._last_created = max(self._last_created + 1, time.time_ns() // 1000)
             return f"{self._last_created:014x}{os.urandom(9).hex()}"
@@ -116,13 +121,13 @@ class Folder:
     def uids(
         self, cursor: str | None, *, reverse: bool, below: Path | None = None
     ) -> Iterator[str]:
-        """The uids past the cursor in `runs/`, or in another directory of uids.
+        """Yield the uids past the cursor in `runs/`, or in the directory `below`.
 
-        Some may belong to no run.
+        Some of them may belong to no run.
         """
         directory = below or self.runs
         for name in sorted(disk.names(directory), reverse=reverse):
-            if cursor and (name > cursor[: len(name)] if reverse else name < cursor[: len(name)]):
+            if cursor and _comes_before(name, cursor[: len(name)], reverse):
                 continue
             if len(name) in _LEVELS:
                 yield from self.uids(cursor, reverse=reverse, below=directory / name)
@@ -130,20 +135,22 @@ class Folder:
                 yield name
 
     def id_directory(self, id: str) -> Path:
-        """Holds one empty file, named for the uid of the run that has this id."""
+        """Return the directory whose one empty file is named for the uid that has this id."""
         return self.ids / disk.hashed(id)
 
     def uid_of(self, id: str) -> str | None:
-        """The uid that the id was last given to. That run may be deleted since."""
+        """Return the uid that the id was last given to. That run may have been deleted since."""
         return next(iter(disk.names(self.id_directory(id))), None)
 
-    def is_condemned(self, uid: str) -> bool:
-        """Whether the run was deleted when its log was too damaged to say so."""
+    def is_marked_deleted(self, uid: str) -> bool:
+        """Return whether the run was deleted while its log was too damaged to record that."""
         return (self.directory(uid) / "deleted").exists()
 
     def log(self, uid: str, *, keep: bool = True) -> Log:
+        """Return the run's log from the cache, or a new one, which is cached if `keep` is set."""
         with self._lock:
-            if log := self._logs.get(uid):
+            log = self._logs.get(uid)
+            if log is not None:
                 self._logs.move_to_end(uid)
                 return log
             log = Log(self.directory(uid))
@@ -158,9 +165,9 @@ class Folder:
             self._logs.pop(uid, None)
 
     def state(self, log: Log, fd: int) -> State | None:
-        """The run's state now, or None if its creation has not committed.
+        """Return the run's state now, or None if its creation has not committed.
 
-        The caller holds the log's lock.
+        The caller must hold the log's lock.
         """
         try:
             state = log.refresh(fd)
@@ -172,17 +179,19 @@ class Folder:
         if not log.has_id and state.commits == 1:
             if (self.id_directory(state.run.id) / state.run.uid).exists():
                 disk.sync_paths([self.ids])
-            # The id is also gone if the run was deleted a moment ago.
-            elif (state := log.refresh(fd)).commits == 1:
-                return None
+            else:
+                # The id is also gone if the run was deleted a moment ago.
+                state = log.refresh(fd)
+                if state.commits == 1:
+                    return None
         log.has_id = True
         return state
 
     @contextmanager
     def reading(self, uid: str, *, keep: bool = True) -> Iterator[tuple[Log, int, State | None]]:
-        """The run's log, its descriptor and its state, which holds still.
+        """Open and lock the run's log, and give the log, its descriptor and its state.
 
-        The state is None if there is no such run.
+        The state does not change within the block. It is None if there is no such run.
         """
         log = self.log(uid, keep=keep)
         try:
@@ -196,3 +205,38 @@ class Folder:
                 yield log, fd, self.state(log, fd)
         finally:
             os.close(fd)
+
+
+def _comes_before(name: str, other: str, reverse: bool) -> bool:
+    if reverse:
+        return name > other
+    return name < other
+
+
+def _ignore_in_git(namespace: Path, is_default_name: bool) -> None:
+    """Make git ignore a namespace's files by name, and all of a data directory that is ours.
+
+    A full or partly read-only disk must not keep the runs from being read, so a failure is left
+    for the next opening to make up.
+    """
+    with suppress(OSError):
+        _write_gitignore(namespace, "".join(f"/{entry}\n" for entry in _NAMESPACE_ENTRIES))
+        data_dir = namespace.parent
+        if is_default_name and _holds_only_namespaces(data_dir):
+            _write_gitignore(data_dir, "*\n")
+
+
+def _holds_only_namespaces(data_dir: Path) -> bool:
+    for name in disk.names(data_dir):
+        entry = data_dir / name
+        if not entry.is_dir() or not set(disk.names(entry)) <= set(_NAMESPACE_ENTRIES):
+            return False
+    return True
+
+
+def _write_gitignore(directory: Path, patterns: str) -> None:
+    """Write a .gitignore, unless there is one. An empty one is what a crash here leaves."""
+    path = directory / ".gitignore"
+    if not path.exists() or path.stat().st_size == 0:
+        with disk.opened(path, os.O_WRONLY | os.O_CREAT) as fd:
+            os.write(fd, (_GITIGNORE_HEADING + patterns).encode())

@@ -1,10 +1,12 @@
-"""How commits lie in a log, and which of them count.
+"""The layout of a log file: a sequence of frames, each of which holds one commit.
 
 A writer reads the log to its end, and appends a frame that names the offset at which it expects to
-land. The kernel orders appends, so of two writers that read the same log, one lands there. A frame
-counts if it is whole and lies at its own offset: appending is a compare-and-swap, and needs no
-lock. Bytes never change while the run exists. What a loser or a crash leaves is stepped over, and
-commits are numbered, so one that was damaged shows as a gap.
+land. The kernel orders appends, so of two writers that read the same log, only one lands there. A
+frame counts if it is whole and lies at its own offset. Appending is therefore a compare-and-swap,
+and needs no lock.
+
+Bytes never change while the run exists. A reader steps over what a losing writer or a crash left.
+Commits are numbered, so one that was damaged shows as a gap.
 """
 
 import os
@@ -15,9 +17,9 @@ from zlib import crc32
 
 MARKER_SIZE = 8
 
-_FIELDS = struct.Struct(
-    "<8sQQIII"
-)  # marker, offset, number, length of meta, length of body, checksum of both
+# The fields are the marker, the offset, the commit's number, the lengths of the metadata and of the
+# body, and the checksum of those two.
+_FIELDS = struct.Struct("<8sQQIII")
 _HEADER_SIZE = _FIELDS.size + 4
 _SECTOR = 512
 _READ_SIZE = 2**15
@@ -29,6 +31,8 @@ class Damage(Exception):
 
 
 class Frame(NamedTuple):
+    """One commit as it lies in a log: its byte range, its number, its JSON and its payloads."""
+
     start: int
     end: int
     number: int
@@ -37,9 +41,9 @@ class Frame(NamedTuple):
 
 
 def new_marker() -> bytes:
-    """What each frame of one log starts with.
+    """Return the bytes that each frame of a new log will start with.
 
-    It is random, so that no payload can pass for a frame.
+    They are random, so that no payload can pass for a frame.
     """
     return bytes(byte | 0x80 for byte in os.urandom(MARKER_SIZE))
 
@@ -54,7 +58,7 @@ def checksum(payloads: Sequence[bytes]) -> int:
 def encode(
     marker: bytes, start: int, number: int, meta: bytes, payloads: Sequence[bytes], crc: int
 ) -> list[bytes]:
-    """The pieces of a frame.
+    """Return the pieces of a frame, to be appended in one write.
 
     `crc` is the payloads' checksum, which is too slow to compute while racing to append.
     """
@@ -65,15 +69,15 @@ def encode(
 
 
 def _closing(marker: bytes) -> bytes:
-    """What each frame ends with.
+    """Return the bytes that each frame of the log ends with.
 
-    It has no zero and no byte of a marker, so nothing that follows completes a cut.
+    They hold no zero and no byte of a marker, so nothing that follows a cut frame can complete it.
     """
     return marker.translate(_LOW_BITS)
 
 
 class Reader:
-    """Buffered reads of the first `size` bytes of a file."""
+    """Reads the first `size` bytes of a file through a buffer, as bytes or as frames."""
 
     def __init__(self, fd: int, size: int) -> None:
         self._fd = fd
@@ -93,9 +97,9 @@ class Reader:
         return self._buffer[start - self._start : start - self._start + length]
 
     def frames(self, marker: bytes, position: int, number: int) -> Iterator[Frame]:
-        """The frames that count from `position` on, where commit `number` is the next.
+        """Yield the frames that count from `position` on, where commit `number` comes next.
 
-        Raises `Damage`.
+        Raises `Damage` if a commit is missing or repeated, and no crash explains that.
         """
         closing = _closing(marker)
         understood = position
@@ -126,14 +130,16 @@ class Reader:
 
     def _find(self, marker: bytes, position: int) -> int:
         while position < self._size:
-            if (found := self.read(position, _READ_SIZE).find(marker)) >= 0:
+            found = self.read(position, _READ_SIZE).find(marker)
+            if found >= 0:
                 return position + found
             position += _READ_SIZE - MARKER_SIZE
         return self._size
 
     def _is_torn(self, start: int, closing: bytes) -> bool:
-        """Whether a crash explains the bytes from `start` on: they stop short, or a sector of them
-        was not written.
+        """Return whether a crash explains the bytes from `start` on.
+
+        It does if they stop short of a closing marker, or if one of their sectors was not written.
         """
         tail = self.read(start, self._size - start)
         return not tail.endswith(closing) or 0 in tail[(-start - 1) % _SECTOR :: _SECTOR]

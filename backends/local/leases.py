@@ -1,8 +1,8 @@
-"""Claiming, renewing and releasing.
+"""Claiming runs, renewing and releasing their leases, and repairing the index of due runs.
 
-A claim reads the clock, then the end of the lease. A renewal moves that end, then reads the clock:
-if the old end has not come, no claim can have found the lease expired. If it has, the renewal goes
-to the log and races the claims there.
+A claim reads the clock, and then the end of the lease. A renewal moves that end, and then reads the
+clock. If the old end has not come, no claim can have found the lease expired. If it has come, the
+renewal goes to the log and races the claims there.
 """
 
 import itertools
@@ -13,42 +13,49 @@ from contextlib import suppress
 from functools import partial
 
 from backends import refusals, transitions
-from backends.local import deletion, disk, reading, repair
-from backends.local.commits import Change, commit, commit_all, remove_dropped
+from backends.local import disk, lifecycle, reading
 from backends.local.folder import Folder, now
 from backends.local.log import Log
-from backends.local.state import State
+from backends.local.state import State, run_of
 from backends.local.wakes import Wake
+from backends.local.writing import Change, commit, commit_all, remove_dropped
 from world import Claim, Corrupt, Lease, LeaseLost, Release, Run, Unavailable
 
 logger = logging.getLogger("durable_world")
 
-_PAUSE_SECONDS = 60.0
+_SWEEP_SECONDS = 60.0
+CHECK_STEP_RUNS = 200
+CHECK_PAUSE_SECONDS = 1.0
 
 
 class Leases:
+    """The lease operations of one namespace.
+
+    A worker claims all the time, so claims also do the upkeep: they clear what killed processes
+    left, and check the index of due runs.
+    """
+
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._damaged: set[str] = set()
-        """Runs that claims leave alone until the next sweep, so that each is not read and reported
-        at every poll.
-        """
+        """Claims skip these runs until the next sweep, so that no poll reports one again."""
         self._next_sweep = 0.0
-        self._index_check = repair.IndexCheck(folder)
+        self._index_check = IndexCheck(folder)
 
     def claim(self, definitions: Sequence[str], limit: int, lease_ms: int) -> list[Claim]:
         if time.monotonic() >= self._next_sweep:
-            self._next_sweep = time.monotonic() + _PAUSE_SECONDS
+            self._next_sweep = time.monotonic() + _SWEEP_SECONDS
             self._damaged = set()
-            deletion.sweep(self._folder)
+            lifecycle.sweep(self._folder)
         self._index_check.advance()
         claims: list[Claim] = []
         failures: list[Unavailable] = []
         due = self._due(definitions)
         # One run that cannot be written must not hide the others, but a full disk fails them all.
-        while len(failures) < disk.OPEN_FILES and (
-            uids := list(itertools.islice(due, min(limit - len(claims), disk.OPEN_FILES)))
-        ):
+        while len(failures) < disk.OPEN_FILES:
+            uids = list(itertools.islice(due, min(limit - len(claims), disk.OPEN_FILES)))
+            if not uids:
+                break
             decide = partial(self._take, definitions, lease_ms, now())
             outcomes = commit_all(self._folder, [(uid, decide) for uid in uids])
             claims += (_claim(outcome) for outcome in outcomes if isinstance(outcome, Run))
@@ -67,57 +74,60 @@ class Leases:
                 return None
             return _claiming(state, log, lease_ms, moment)
 
-        if (run := reading.get(self._folder, id)) is None:
+        run = reading.get(self._folder, id)
+        if run is None:
             raise refusals.no_run(id)
         claimed = commit(self._folder, run.uid, decide)
-        return _claim(claimed) if claimed else None
+        if claimed is None:
+            return None
+        return _claim(claimed)
 
     def renew(self, leases: Sequence[Lease], lease_ms: int) -> list[int | None]:
-        lengths: dict[Lease, int | None] = {}
+        lengths: dict[Lease, int] = {}
         late = []
         for lease in leases:
             try:
-                if run := self._extend(lease, lease_ms):
-                    lengths[lease] = run.inbox_length
-                else:
-                    late.append(lease)
+                run = self._extend(lease, lease_ms)
             except (LeaseLost, Corrupt):
-                pass
+                continue
+            if run is None:
+                late.append(lease)
+            else:
+                lengths[lease] = run.inbox_length
         moment = now()
 
         def decide(lease: Lease, state: State | None, *_: object) -> Change:
-            return Change(
-                transitions.renewed(state.run if state else None, lease, lease_ms, moment),
-                new_wake=True,
-            )
+            renewed = transitions.renewed(run_of(state), lease, lease_ms, moment)
+            return Change(renewed, new_wake=True)
 
         outcomes = commit_all(self._folder, [(lease.uid, partial(decide, lease)) for lease in late])
         for lease, outcome in zip(late, outcomes, strict=True):
             if isinstance(outcome, Unavailable):
                 raise outcome
-            lengths[lease] = outcome.inbox_length if isinstance(outcome, Run) else None
+            if isinstance(outcome, Run):
+                lengths[lease] = outcome.inbox_length
         return [lengths.get(lease) for lease in leases]
 
     def release(self, lease: Lease, release: Release) -> None:
         moment = now()
 
         def decide(state: State | None, *_: object) -> Change:
-            return Change(
-                transitions.released(state.run if state else None, lease, release, moment)
-            )
+            return Change(transitions.released(run_of(state), lease, release, moment))
 
         commit(self._folder, lease.uid, decide)
 
     def _extend(self, lease: Lease, lease_ms: int) -> Run | None:
-        """Renew without a commit, if the lease has not expired and is not being shortened."""
+        """Renew without a commit, or return None if the lease has expired or is being shortened."""
         wakes = self._folder.wakes
         with self._folder.reading(lease.uid) as (_, _, state):
             moment = now()
-            run = transitions.renewed(state.run if state else None, lease, lease_ms, moment)
+            run = transitions.renewed(run_of(state), lease, lease_ms, moment)
             assert state and state.wake and run.due_at
             old_end = wakes.record(state).due_at or 0
             extended = moment < old_end <= run.due_at and wakes.extend(state.wake, run.due_at)
-            return run if extended and now() < old_end else None
+            if extended and now() < old_end:
+                return run
+            return None
 
     def _take(
         self,
@@ -137,7 +147,7 @@ class Leases:
         return None
 
     def _due(self, definitions: Sequence[str]) -> Iterator[str]:
-        """The uids of the due runs, oldest first."""
+        """Yield the uids of the due runs, oldest first, and clear stale entries on the way."""
         for wake in self._folder.wakes.due(definitions, now()):
             if wake.uid in self._damaged:
                 continue
@@ -160,11 +170,11 @@ class Leases:
                     logger.warning("Not claimed: %s", error)
 
     def _clear(self, wake: Wake) -> None:
-        """Remove an entry that its run does not name, once it is certain that no commit ever will."""
+        """Remove an entry that its run does not name, once no commit can ever name it."""
         folder = self._folder
         # The commit that named it may have been lost, along with the entry that it replaced.
         with suppress(Unavailable):
-            repair.restore_wake(folder, wake.uid)
+            restore_wake(folder, wake.uid)
         with folder.reading(wake.uid) as (_, _, state):
             dead = (
                 state is not None
@@ -179,7 +189,7 @@ class Leases:
 
         if dead or reading.is_gone(folder, wake.uid):
             folder.wakes.remove(wake.name)
-        elif folder.wakes.age(wake.name) >= deletion.ABANDONED_SECONDS:
+        elif folder.wakes.age(wake.name) >= lifecycle.ABANDONED_SECONDS:
             # Its writer may only be stopped. With the generation used up, it would stage a new
             # entry.
             with suppress(Unavailable):
@@ -195,3 +205,54 @@ def _claiming(state: State, log: Log, lease_ms: int, moment: int) -> Change:
 
 def _claim(run: Run) -> Claim:
     return Claim(run, Lease(run.uid, run.token))
+
+
+def restore_wake(folder: Folder, uid: str) -> None:
+    """Give the run a new entry in the index, if the one that its log names is gone.
+
+    A commit that changes a run's due time removes the run's old entry. If the log then loses that
+    commit, it names an entry that is gone, and no claim would ever find the run.
+    """
+
+    def has_lost_entry(state: State) -> bool:
+        # A run that has lost its id was deleted, even if its log has lost that commit.
+        return folder.wakes.is_missing(state) and folder.uid_of(state.run.id) == uid
+
+    def decide(state: State | None, *_: object) -> Change | None:
+        if state is None or not has_lost_entry(state):
+            return None
+        return Change(state.run, new_wake=True)
+
+    # Looking first keeps healthy runs out of the cache.
+    with folder.reading(uid, keep=False) as (_, _, state):
+        if state is None or not has_lost_entry(state):
+            return
+    run = commit(folder, uid, decide)
+    if run is not None:
+        logger.warning("The run %r had lost its wake-up or its last commit. It goes on.", run.id)
+
+
+class IndexCheck:
+    """One pass over all runs, newest first, that restores their missing entries in the index.
+
+    It goes in steps so small that no claim waits long for one.
+    """
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._cursor: str | None = None
+        self._next_step = 0.0
+        self._is_done = False
+
+    def advance(self) -> None:
+        if self._is_done or time.monotonic() < self._next_step:
+            return
+        self._next_step = time.monotonic() + CHECK_PAUSE_SECONDS
+        remaining = self._folder.uids(self._cursor, reverse=True)
+        uids = list(itertools.islice(remaining, CHECK_STEP_RUNS))
+        for uid in uids:
+            # Whoever uses a run that cannot be read or written gets the error.
+            with suppress(Corrupt, Unavailable, OSError):
+                restore_wake(self._folder, uid)
+            self._cursor = uid
+        self._is_done = len(uids) < CHECK_STEP_RUNS

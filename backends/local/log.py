@@ -1,4 +1,4 @@
-"""One run's log file, and what this process knows of it."""
+"""One run's log file: appending to it, reading it, checkpointing it and erasing its inbox."""
 
 import os
 import threading
@@ -7,26 +7,25 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 from zlib import crc32
 
 import orjson
 
 from backends.local import disk, frames
 from backends.local.frames import Damage, Reader
-from backends.local.state import MARK_SPAN, Commit, State
-from backends.local.tables import Mark
+from backends.local.state import INBOX, MARK_SPAN, Commit, Mark, State
 from world import Corrupt
 
 _CHECKPOINT_SPAN = 2**15
 _CHECKPOINT_LAYOUT = 1
-"""It starts the checksum, so a checkpoint of another layout is passed over like a damaged one."""
+"""This seeds the checksum, so a checkpoint of another layout is ignored like a damaged one."""
 _FINGERPRINT_SIZE = 1024
 _WRITTEN_BACK_SECONDS = 3600
 
 
 class Appended(NamedTuple):
-    """A frame that counts, and is not synced yet."""
+    """A frame that won its place in the log, and is not synced yet."""
 
     meta: bytes
     start: int
@@ -34,9 +33,10 @@ class Appended(NamedTuple):
 
 
 class Log:
-    """`state` holds synced commits only.
+    """One run's log file, and the state that this process has folded from it.
 
-    Hold `lock`, which only this process's threads share, to use it.
+    The state holds synced commits only. Hold `lock` to use it. Only this process's threads share
+    that lock; other processes are kept in order by the rule in `frames`.
     """
 
     def __init__(self, directory: Path) -> None:
@@ -44,8 +44,7 @@ class Log:
         self.path = directory / "log"
         self.lock = threading.Lock()
         self.has_id = False
-        """Whether the run is known to have been given its id, which is what commits its creation.
-        """
+        """Whether the run is known to have been given its id, which commits its creation."""
         self._forget()
 
     def _forget(self) -> None:
@@ -53,8 +52,11 @@ class Log:
         self._marker = b""
         self._size = 0
         self._last_read = ("", Mark(0, 0, 0))
-        """Where a reader that follows a series goes on, which is nearer than the mark before it."""
+        """The series last read and where that read ended, for a reader that goes on from there."""
         self._next_checkpoint = _CHECKPOINT_SPAN
+
+    def stream_path(self, name: str) -> Path:
+        return self.directory / f"stream-{disk.hashed(name)}"
 
     def create(self, commit: Commit, payloads: Sequence[bytes]) -> None:
         """Write the file with its first commit.
@@ -69,7 +71,7 @@ class Log:
         self._size = appended.end
 
     def refresh(self, fd: int) -> State:
-        """Catch up with the file. Raises `Corrupt`."""
+        """Fold in the commits that were added since the last call. Raises `Corrupt`."""
         stat = os.fstat(fd)
         if self._state is not None and stat.st_size == self._size:
             return self._state
@@ -88,8 +90,7 @@ class Log:
                     # It was written since the file's size was taken.
                     return self.refresh(fd)
         try:
-            position, commits = (self._state.end, self._state.commits) if self._state else (0, 0)
-            for frame in reader.frames(self._marker, position, commits + 1):
+            for frame in reader.frames(self._marker, *self._next_commit()):
                 self._apply(frame.meta, frame.start, frame.end)
             if self._state is None:
                 raise Damage("its first commit is unreadable")
@@ -102,9 +103,9 @@ class Log:
     def append(
         self, fd: int, commit: Commit, payloads: Sequence[bytes], crc: int
     ) -> Appended | None:
-        """Add a commit to the state that `refresh` gave. None if another writer came first."""
+        """Add a commit to the state that `refresh` gave, or return None if another came first."""
         meta = orjson.dumps(commit)
-        number = self._state.commits + 1 if self._state else 1
+        _, number = self._next_commit()
         pieces = frames.encode(self._marker, self._size, number, meta, payloads, crc)
         # Looking first spares the log most of the frames that would lose.
         if (
@@ -115,6 +116,7 @@ class Log:
         return Appended(meta, self._size, self._size + sum(map(len, pieces)))
 
     def synced(self, fd: int, appended: Appended) -> None:
+        """Fold in a frame that is now durable, and save a checkpoint if one is due."""
         if self._state is not None and self._size == appended.start:
             self._apply(*appended)
             self._size = appended.end
@@ -123,8 +125,9 @@ class Log:
                 self._save_checkpoint(fd, self._state)
 
     def sync_failed(self, appended: Appended) -> None:
-        """Write the same bytes again: Linux marks pages clean when their sync fails, and the next
-        would skip them.
+        """Write the frame's bytes again, so that the next sync does not skip them.
+
+        Linux marks pages clean when their sync fails.
         """
         with suppress(OSError), disk.opened(self.path, os.O_RDWR) as fd:
             os.pwrite(
@@ -134,7 +137,7 @@ class Log:
     def series(
         self, fd: int, state: State, name: str, after: int, last: int
     ) -> Iterator[tuple[Commit, bytes]]:
-        """The commits that hold positions `after + 1` to `last` of a series, with their bodies."""
+        """Yield each commit that holds some of positions `after + 1` to `last`, with its body."""
         if after >= last:
             return
         reader = Reader(fd, state.end)
@@ -144,9 +147,9 @@ class Log:
             for index in range(first, bisect_right(marks, last - 1, key=lambda mark: mark.after)):
                 mark = marks[index]
                 recent_name, recent = self._last_read
-                start = (
-                    recent if recent_name == name and mark.after <= recent.after <= after else mark
-                )
+                start = mark
+                if recent_name == name and mark.after <= recent.after <= after:
+                    start = recent
                 for frame in reader.frames(self._marker, start.offset, start.number):
                     commit: Commit = orjson.loads(frame.meta)
                     if commit.get("series") == name and commit["after"] <= after:
@@ -172,6 +175,12 @@ class Log:
             f"Restore {self.directory} from a backup, or delete the run."
         )
 
+    def _next_commit(self) -> tuple[int, int]:
+        """Return the offset from which to look for the next commit, and that commit's number."""
+        if self._state is None:
+            return 0, 1
+        return self._state.end, self._state.commits + 1
+
     def _apply(self, meta: bytes, start: int, end: int) -> None:
         commit: Commit = orjson.loads(meta)
         if self._state is None:
@@ -179,7 +188,7 @@ class Log:
         self._state.apply(commit, start, end)
 
     def _save_checkpoint(self, fd: int, state: State) -> None:
-        """A checkpoint is only a cache, so it is checked when read and never synced."""
+        """Save the state without a sync. A checkpoint is only a cache, and is checked when read."""
         content = _fingerprint(fd, state) + state.dump()
         self._plan_checkpoint(state, len(content))
         draft = self.directory / "checkpoint.new"
@@ -192,9 +201,8 @@ class Log:
             saved = (self.directory / "checkpoint").read_bytes()
         except OSError:
             return
-        if len(saved) > 8 and crc32(memoryview(saved)[4:], _CHECKPOINT_LAYOUT) == int.from_bytes(
-            saved[:4], "little"
-        ):
+        checksum = int.from_bytes(saved[:4], "little")
+        if len(saved) > 8 and crc32(memoryview(saved)[4:], _CHECKPOINT_LAYOUT) == checksum:
             state = State.load(saved[8:])
             if _fingerprint(fd, state) == saved[4:8]:
                 self._state = state
@@ -206,7 +214,7 @@ class Log:
 
 
 def split(commit: Commit, body: bytes, after: int, last: int) -> Iterator[tuple[int, bytes]]:
-    """The commit's payloads at positions `after + 1` to `last`, with their positions."""
+    """Yield the commit's payloads at positions `after + 1` to `last`, with their positions."""
     offset = 0
     for position, size in enumerate(commit["sizes"], commit["after"] + 1):
         if after < position <= last:
@@ -215,6 +223,50 @@ def split(commit: Commit, body: bytes, after: int, last: int) -> Iterator[tuple[
 
 
 def _fingerprint(fd: int, state: State) -> bytes:
-    """Ties a checkpoint to the log that it was made from."""
+    """Return a checksum of the log's end, which ties a checkpoint to the log it was made from."""
     start = max(state.end - _FINGERPRINT_SIZE, 0)
     return crc32(os.pread(fd, state.end - start, start)).to_bytes(4, "little")
+
+
+def scrub_inbox(log: Log) -> None:
+    """Erase the messages of a deleted run whose log is kept for its forks.
+
+    The inbox shares the file with the events. The file is therefore copied with the payload, key
+    and digest of each message blanked, and the copy takes its place. A crash leaves the old file or
+    the new one. Every frame keeps its offset and its length, so what other processes have cached
+    about the log stays true. A deleted run takes no commit, so none can be lost.
+    """
+    done = log.directory / "scrubbed"
+    if done.exists():
+        return
+    draft = log.directory / f"log.{os.urandom(4).hex()}.new"
+    try:
+        # The last fork may be deleted meanwhile, and a damaged log cannot be copied faithfully.
+        with suppress(FileNotFoundError, frames.Damage):
+            with disk.opened(log.path) as source, draft.open("xb") as copy:
+                _copy_without_messages(source, copy)
+            disk.sync_paths([draft])
+            draft.replace(log.path)
+            (log.directory / "checkpoint").unlink(missing_ok=True)
+            disk.sync_paths([log.directory])
+            disk.touch(done)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _copy_without_messages(source: int, copy: BinaryIO) -> None:
+    size = os.fstat(source).st_size
+    reader = frames.Reader(source, size)
+    marker = reader.read(0, frames.MARKER_SIZE)
+    for frame in reader.frames(marker, 0, 1):
+        meta, body = frame.meta, frame.body
+        commit: Commit = orjson.loads(meta)
+        if commit.get("series") == INBOX:
+            commit["message"] = ("", "")
+            meta = orjson.dumps(commit).ljust(len(meta))
+            body = bytes(len(body))
+        # Torn and losing frames may hold messages too. Skipping them leaves zeros in their place.
+        copy.seek(frame.start)
+        checksum = frames.checksum([body])
+        copy.writelines(frames.encode(marker, frame.start, frame.number, meta, [body], checksum))
+    copy.truncate(size)

@@ -10,7 +10,6 @@ from zlib import crc32
 
 from backends import refusals, transitions
 from backends.local import disk
-from backends.local.commits import stream_path
 from backends.local.folder import Folder, is_uid
 from backends.local.frames import Reader
 from backends.local.log import Log, split
@@ -21,17 +20,20 @@ logger = logging.getLogger("durable_world")
 
 
 def undeleted(folder: Folder, uid: str, *, keep: bool = True) -> Run | None:
+    """Return the record of a run, or None if it is missing or deleted."""
     try:
         with folder.reading(uid, keep=keep) as (_, _, state):
-            return folder.wakes.record(state) if state and not state.run.deleted else None
+            if state is None or state.run.deleted:
+                return None
+            return folder.wakes.record(state)
     except Corrupt:
-        if folder.is_condemned(uid) or not folder.directory(uid).exists():
+        if folder.is_marked_deleted(uid) or not folder.directory(uid).exists():
             return None
         raise
 
 
 def is_gone(folder: Folder, uid: str) -> bool:
-    """Whether the run is deleted, or was never created and will not be."""
+    """Return whether the run is deleted, or was never created and will not be."""
     try:
         return not (folder.creating / uid).exists() and undeleted(folder, uid, keep=False) is None
     except Corrupt:
@@ -43,12 +45,16 @@ def forks(folder: Folder, uid: str) -> list[str]:
 
 
 def _is_readable(folder: Folder, run: Run) -> bool:
-    """Asked of the forks themselves, so that the answer is right even if a purge was cut short."""
+    """Return whether the run is undeleted, or has an undeleted descendant.
+
+    The forks themselves are read, so that the answer is right even if a purge was cut short.
+    """
     if not run.deleted:
         return True
     waiting = forks(folder, run.uid)
     while waiting:
-        if not is_gone(folder, fork := waiting.pop()):
+        fork = waiting.pop()
+        if not is_gone(folder, fork):
             return True
         waiting += forks(folder, fork)
     return False
@@ -56,20 +62,22 @@ def _is_readable(folder: Folder, run: Run) -> bool:
 
 def get(folder: Folder, id: str) -> Run | None:
     uid = folder.uid_of(id)
-    return holder(folder, uid) if uid else None
+    if uid is None:
+        return None
+    return named_run(folder, uid)
 
 
-def holder(folder: Folder, uid: str) -> Run | None:
-    """The run that an id names, unless it is deleted.
+def named_run(folder: Folder, uid: str) -> Run | None:
+    """Return the run with a uid that `ids/` names, or None if it is deleted.
 
-    One that has lost its log must not pass for deleted.
+    A run that has lost its log must not pass for deleted, so it raises `Corrupt`.
     """
     run, log = undeleted(folder, uid), folder.log(uid, keep=False)
     # A run gets its id after its log, and a purge renames the whole directory.
     if (
         run is None
         and not log.path.exists()
-        and not folder.is_condemned(uid)
+        and not folder.is_marked_deleted(uid)
         and log.directory.exists()
     ):
         raise Corrupt(
@@ -80,18 +88,25 @@ def holder(folder: Folder, uid: str) -> Run | None:
 
 def get_by_uid(folder: Folder, uid: str) -> Run | None:
     with folder.reading(uid) as (_, _, state):
-        return folder.wakes.record(state) if state and _is_readable(folder, state.run) else None
+        if state is None or not _is_readable(folder, state.run):
+            return None
+        return folder.wakes.record(state)
 
 
 def list_runs(folder: Folder, query: RunQuery, abandoned: threading.Event) -> RunPage:
     if query.cursor is not None and not is_uid(query.cursor):
         raise refusals.bad_cursor(query.cursor)
     runs = list(itertools.islice(_matches(folder, query, abandoned), query.limit + 1))
-    return RunPage(runs[: query.limit], runs[-2].uid if len(runs) > query.limit else None)
+    if len(runs) <= query.limit:
+        return RunPage(runs, None)
+    runs.pop()  # The extra run only shows that another page follows.
+    return RunPage(runs, runs[-1].uid)
 
 
 def _matches(folder: Folder, query: RunQuery, abandoned: threading.Event) -> Iterator[Run]:
-    below = folder.directory(query.parent_uid) / "forks" if query.parent_uid else None
+    below = None
+    if query.parent_uid is not None:
+        below = folder.directory(query.parent_uid) / "forks"
     for uid in folder.uids(query.cursor, reverse=query.newest_first, below=below):
         if abandoned.is_set():
             return
@@ -125,17 +140,15 @@ def inbox(folder: Folder, uid: str, after: int, limit: int) -> list[Message]:
 
 
 def messages(log: Log, fd: int, state: State, after: int, limit: int) -> list[Message]:
-    run = state.run
-    return [
-        Message(
-            commit["after"] + 1,
-            *commit["message"],
-            body if commit["after"] >= run.acknowledged else None,
-        )
-        for commit, body in log.series(
-            fd, state, INBOX, after, min(after + limit, run.inbox_length)
-        )
-    ]
+    last = min(after + limit, state.run.inbox_length)
+    found = []
+    for commit, body in log.series(fd, state, INBOX, after, last):
+        position = commit["after"] + 1
+        payload = None
+        if position > state.run.acknowledged:
+            payload = body
+        found.append(Message(position, *commit["message"], payload))
+    return found
 
 
 def stream(folder: Folder, uid: str, name: str, after: int, limit: int) -> ChunkPage:
@@ -162,7 +175,7 @@ def _stream(folder: Folder, uid: str, name: str, after: int, limit: int) -> Chun
         last = min(after + limit, length)
         chunks: list[Chunk] = []
         if after < last:
-            data = stack.enter_context(disk.opened(stream_path(log, name)))
+            data = stack.enter_context(disk.opened(log.stream_path(name)))
             reader = Reader(data, os.fstat(data).st_size)
             for commit, _ in log.series(fd, state, stream_series(name), after, last):
                 offset, crc = commit["chunks"]

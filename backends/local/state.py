@@ -1,26 +1,80 @@
-"""What a commit says, and the fold of a run's commits. No I/O."""
+"""What a commit says, and the state of a run that its commits add up to. There is no I/O here.
 
+A run's log interleaves several series of payloads: its events, its inbox and each of its streams.
+The parts of the state that grow with the run are each one array of bytes, so that loading a
+checkpoint only copies them.
+"""
+
+import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import accumulate, pairwise
 from operator import attrgetter
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 from zlib import crc32
 
 import orjson
 
 from backends.local.disk import hashed
-from backends.local.tables import Hashes, Mark, Marks
 from world import NewMessage, Parent, Run
 
 EVENTS = "events"
 INBOX = "inbox"
-
 MARK_SPAN = 2**14
 """Each commit of a series starts less than this many bytes after one of the series' marks."""
-
 _PLAIN_FIELDS = [each.name for each in fields(Run) if each.name != "streams"]
 _plain_values = attrgetter(*_PLAIN_FIELDS)
+_MARK = struct.Struct("<QQQ")
+
+
+class Mark(NamedTuple):
+    """An entry in the sparse index of a series.
+
+    The payloads that follow position `after` begin in commit `number`, at byte `offset` of the log.
+    """
+
+    after: int
+    offset: int
+    number: int
+
+
+class Marks:
+    """The sparse index of one series: a list of `Mark`, packed into bytes."""
+
+    def __init__(self, data: bytes = b"") -> None:
+        self.data = bytearray(data)
+
+    def __len__(self) -> int:
+        return len(self.data) // _MARK.size
+
+    def __getitem__(self, index: int) -> Mark:
+        if not -len(self) <= index < len(self):
+            raise IndexError(index)
+        return Mark(*_MARK.unpack_from(self.data, index * _MARK.size))
+
+    def append(self, mark: Mark) -> None:
+        self.data += _MARK.pack(*mark)
+
+
+class Hashes:
+    """A list of hashes of one length, packed into bytes."""
+
+    def __init__(self, data: bytes = b"") -> None:
+        self.data = bytearray(data)
+
+    def __contains__(self, wanted: bytes) -> bool:
+        return any(self.positions(wanted))
+
+    def append(self, hash: bytes) -> None:
+        self.data += hash
+
+    def positions(self, wanted: bytes) -> Iterator[int]:
+        """Yield each position in the list, counted from 1, that holds this hash."""
+        found = self.data.find(wanted)
+        while found >= 0:
+            if found % len(wanted) == 0:
+                yield found // len(wanted) + 1
+            found = self.data.find(wanted, found + 1)
 
 
 def stream_series(name: str) -> str:
@@ -28,29 +82,37 @@ def stream_series(name: str) -> str:
 
 
 class Commit(TypedDict, total=False):
-    run: dict[str, Any]
-    """The fields of the record that change."""
-    series: str
-    """What the payloads are added to: the events, the inbox or a stream."""
-    after: int
-    token: int
-    sizes: list[int]
-    message: tuple[str, str]
-    """Its key and digest."""
-    chunks: tuple[int, int]
-    """The payloads' offset in the stream's file, and their checksum.
+    """The metadata of one frame, which is stored as JSON. A commit has only the keys it needs."""
 
-    Other payloads are in the frame.
+    run: dict[str, Any]
+    """The fields of the run's record that change, with their new values."""
+    series: str
+    """The series that the payloads are added to: the events, the inbox or a stream."""
+    after: int
+    """The length of that series before this commit."""
+    token: int
+    """The token of the lease that wrote the payloads, or 0 for a message."""
+    sizes: list[int]
+    """The length of each payload."""
+    message: tuple[str, str]
+    """The key and the digest of the message that the commit adds."""
+    chunks: tuple[int, int]
+    """The offset of the payloads in their stream's file, and their checksum.
+
+    The payloads of events and messages are in the frame itself.
     """
     close: str
+    """The name of the stream that the commit closes."""
     drop: str
+    """The name of the stream that the commit drops."""
     wake: str | None
-    """The run's entry in the index of due runs."""
+    """The name of the run's entry in the index of due runs, or None if it now has none."""
     generation: int
-    """Entries of this generation or an earlier one, but for `wake`, can never count again."""
+    """No index entry of this generation or an earlier one can count again, except `wake`."""
 
 
 def adding(series: str, after: int, token: int, payloads: Sequence[bytes]) -> Commit:
+    """Return a commit that adds payloads to a series."""
     return {
         "series": series,
         "after": after,
@@ -60,12 +122,14 @@ def adding(series: str, after: int, token: int, payloads: Sequence[bytes]) -> Co
 
 
 def receiving(message: NewMessage, after: int) -> Commit:
+    """Return a commit that adds a message to the inbox."""
     commit = adding(INBOX, after, 0, [message.payload])
     commit["message"] = (message.key, message.digest)
     return commit
 
 
 def differences(old: Run | None, new: Run) -> dict[str, Any]:
+    """Return the fields of the record that a commit must store to turn `old` into `new`."""
     if old is None:
         return dict(zip(_PLAIN_FIELDS, _plain_values(new), strict=True))
     values = zip(_PLAIN_FIELDS, _plain_values(old), _plain_values(new), strict=True)
@@ -74,33 +138,37 @@ def differences(old: Run | None, new: Run) -> dict[str, Any]:
 
 @dataclass(slots=True)
 class State:
+    """All that a run's commits add up to, apart from their payloads."""
+
     run: Run
     commits: int = 0
     end: int = 0
-    """Where the last commit ends in the log."""
+    """The offset in the log at which the last commit ends."""
     wake: str | None = None
     generation: int = 0
     closed: set[str] = field(default_factory=set)
     dropped: Hashes = field(default_factory=Hashes)
-    """The hashes that those streams' files were named by."""
+    """The hashed names of the streams that were dropped."""
     marks: dict[str, Marks] = field(default_factory=dict)
     keys: Hashes = field(default_factory=Hashes)
-    """Four bytes for each message, in order."""
+    """A hash of four bytes for the key of each message, in the order of the inbox."""
 
     @classmethod
     def before(cls, first: Commit) -> "State":
-        """The state to apply a log's first commit to."""
-        parent = first["run"]["parent"]
-        return cls(Run(**{**first["run"], "streams": {}, "parent": parent and Parent(**parent)}))
+        """Return the state to apply a log's first commit to."""
+        return cls(_load_run({**first["run"], "streams": {}}))
 
     def apply(self, commit: Commit, start: int, end: int) -> None:
-        changes = dict(commit.get("run", ())) if self.commits else {}
+        """Fold in the commit that lies between these offsets of the log."""
+        changes: dict[str, Any] = {}
+        if self.commits:  # `before` has taken the record from the first commit.
+            changes.update(commit.get("run", ()))
         self.commits += 1
         self.end = end
         self.wake = commit.get("wake", self.wake)
         self.generation = commit.get("generation", self.generation)
-        if series := commit.get("series"):
-            marks = self.marks.setdefault(series, Marks())
+        if "series" in commit:
+            marks = self.marks.setdefault(commit["series"], Marks())
             if not marks or start >= marks[-1].offset + MARK_SPAN:
                 marks.append(Mark(commit["after"], start, self.commits))
         if "message" in commit:
@@ -110,10 +178,12 @@ class State:
                 **self.run.streams,
                 commit["series"][1:]: commit["after"] + len(commit["sizes"]),
             }
-        if name := commit.get("close"):
+        if "close" in commit:
+            name = commit["close"]
             self.closed.add(name)
             changes["streams"] = {name: 0, **self.run.streams}
-        if name := commit.get("drop"):
+        if "drop" in commit:
+            name = commit["drop"]
             self.dropped.append(_stream_hash(name))
             self.closed.discard(name)
             self.marks.pop(stream_series(name), None)
@@ -124,13 +194,14 @@ class State:
             self.run = replace(self.run, **changes)
 
     def candidates(self, key: str) -> Iterator[int]:
-        """The inbox positions whose message may have this key."""
-        return self.keys.places(_key_hash(key))
+        """Yield the inbox positions whose message may have this key."""
+        return self.keys.positions(_key_hash(key))
 
     def is_dropped(self, name: str) -> bool:
         return name not in self.run.streams and _stream_hash(name) in self.dropped
 
     def dump(self) -> bytes:
+        """Encode the state for a checkpoint, as one line of JSON and then the packed lists."""
         tables = [self.dropped.data, self.keys.data, *(marks.data for marks in self.marks.values())]
         plain = [
             self.run,
@@ -147,7 +218,7 @@ class State:
     def load(cls, dump: bytes) -> "State":
         plain = dump[: dump.index(b"\n") + 1]
         run, commits, end, wake, generation, closed, series, sizes = orjson.loads(plain)
-        run = Run(**{**run, "parent": run["parent"] and Parent(**run["parent"])})
+        run = _load_run(run)
         dropped, keys, *tables = (
             dump[start:stop] for start, stop in pairwise(accumulate(sizes, initial=len(plain)))
         )
@@ -155,6 +226,18 @@ class State:
         return cls(
             run, commits, end, wake, generation, set(closed), Hashes(dropped), marks, Hashes(keys)
         )
+
+
+def run_of(state: State | None) -> Run | None:
+    if state is None:
+        return None
+    return state.run
+
+
+def _load_run(values: dict[str, Any]) -> Run:
+    if values["parent"] is not None:
+        values["parent"] = Parent(**values["parent"])
+    return Run(**values)
 
 
 def _stream_hash(name: str) -> bytes:

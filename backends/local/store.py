@@ -1,4 +1,4 @@
-"""The local `Store`: each operation is one hop to a thread."""
+"""The local `Store`, which runs each operation in one hop to a thread."""
 
 import asyncio
 import threading
@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, TypeVarTuple
 
-from backends.local import creation, deletion, disk, reading, writing
+from backends.local import disk, lifecycle, reading, writing
 from backends.local.folder import Folder
 from backends.local.leases import Leases
 from backends.store import Store, StreamWrite
@@ -40,13 +40,18 @@ _THREADS = 6
 
 
 class LocalStore(Store):
-    """It has its own threads, so that user code that fills the loop's cannot delay a renewal."""
+    """Keeps each namespace in a directory below `data_dir`.
+
+    The store has its own threads, so that user code which fills the event loop's pool cannot delay
+    the renewal of a lease.
+    """
 
     _folder: Folder
     _leases: Leases
     _appender: Thread
 
-    def __init__(self, data_dir: Path) -> None:
+    def __init__(self, data_dir: Path, *, is_default_name: bool = False) -> None:
+        self._is_default_name = is_default_name
         self.location = str(data_dir)
         self._data_dir = data_dir
         self._threads: ThreadPoolExecutor | None = None
@@ -58,7 +63,7 @@ class LocalStore(Store):
         self._threads = ThreadPoolExecutor(_THREADS, "durable-world local")
         self._appender = Thread("durable-world local appends")
         try:
-            await self._call(self._folder.open)
+            await self._call(partial(self._folder.open, is_default_name=self._is_default_name))
         except BaseException:
             await self.close()
             raise
@@ -97,7 +102,7 @@ class LocalStore(Store):
         await self._call(self._folder.destroy)
 
     async def create(self, group: Sequence[NewRun]) -> Sequence[Created | WorldError]:
-        return await self._call(creation.create_all, self._folder, group)
+        return await self._call(lifecycle.create_all, self._folder, group)
 
     async def get(self, id: str) -> Run | None:
         return await self._call(reading.get, self._folder, id)
@@ -106,9 +111,9 @@ class LocalStore(Store):
         return await self._call(reading.get_by_uid, self._folder, uid)
 
     async def list_runs(self, query: RunQuery) -> RunPage:
-        """It may read every run, so it stops when its caller gives up.
+        """List runs, and stop if the caller gives up.
 
-        Otherwise closing would wait for it.
+        A listing may read every run, and closing the store would have to wait for it.
         """
         abandoned = threading.Event()
         try:
@@ -117,11 +122,12 @@ class LocalStore(Store):
             abandoned.set()
 
     async def delete(self, uid: str) -> None:
-        await self._call(deletion.delete, self._folder, uid)
+        await self._call(lifecycle.delete, self._folder, uid)
 
     async def append(self, group: Sequence[Batch]) -> Sequence[WorldError | None]:
-        """Groups come one at a time, so they have a thread to themselves, which is quicker to reach
-        than the pool.
+        """Append on a thread of its own, which is quicker to reach than the pool.
+
+        One thread is enough, because groups come one at a time.
         """
         if self._threads is None:
             raise Unavailable("The World was closed.")

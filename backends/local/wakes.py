@@ -1,9 +1,9 @@
-"""The index of runs that have a due time: one empty file each, which the run's log names.
+"""The index of runs that have a due time. Each entry is an empty file that the run's log names.
 
 An entry is synced before the commit that names it, and removed after the commit that replaces it,
-so a crash can only leave one too many. Wake-ups lie in a tree of time, of which a claim walks only
-the past. Leases lie in `held/`, and the modification time of such an entry is when the lease ends,
-so that a renewal adds nothing to the log.
+so a crash can only leave one too many. Wake-ups lie in a tree of directories by time, of which a
+claim walks only the past. Leases lie in `held/`. The modification time of such an entry is when the
+lease ends, so a renewal adds nothing to the log.
 """
 
 import heapq
@@ -25,11 +25,14 @@ _LEVELS = (30, 22, 14)
 
 
 class Wake(NamedTuple):
+    """One entry of the index, as its file name describes it. Entries sort by due time."""
+
     due_at: int
     uid: str
     generation: int
+    """Which of the run's entries this is. Each new entry of a run has a higher number."""
     name: str
-    """Its path within the index."""
+    """The entry's path within the index."""
 
     @classmethod
     def parse(cls, name: str) -> "Wake | None":
@@ -41,33 +44,35 @@ class Wake(NamedTuple):
 
 
 def place(run: Run) -> tuple[str, int] | None:
-    """What an entry says of a run: the tree that it is in, and its time."""
+    """Return the tree and the time under which the run belongs, or None if it has no due time."""
     if run.due_at is None:
         return None
-    return (_HELD if run.held else disk.hashed(run.definition), run.due_at)
+    if run.held:
+        return _HELD, run.due_at
+    return disk.hashed(run.definition), run.due_at
 
 
 class Wakes:
+    """The directory `due/` of a namespace, in which claims find the runs that are due."""
+
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._leases: dict[str, Wake | None] = {}
         """The entries last seen in `held/`.
 
-        One's time only grows, so it needs no look before the time it had.
+        An entry's time only grows, so its file need not be read again before the time that it had.
         """
 
     def add(self, run: Run, generation: int) -> tuple[str, list[Path]]:
-        """Make an entry for a run that has a due time.
-
-        Returns its name and the directories to sync.
-        """
+        """Make an entry for a run with a due time. Return its name and the directories to sync."""
         where = place(run)
         assert where
         tree, due_at = where
-        levels = [] if run.held else [_digits(due_at >> shift) for shift in _LEVELS]
-        name = "/".join(
-            [tree, *levels, f"{_digits(due_at)}-{run.uid}-{generation}-{os.urandom(4).hex()}"]
-        )
+        parts = [tree]
+        if not run.held:
+            parts += [_digits(due_at >> shift) for shift in _LEVELS]
+        parts.append(f"{_digits(due_at)}-{run.uid}-{generation}-{os.urandom(4).hex()}")
+        name = "/".join(parts)
         directories = disk.make_below(self._directory, name, disk.touch)
         if run.held:
             self.extend(name, due_at)
@@ -82,7 +87,7 @@ class Wakes:
                 disk.prune(path.parent, self._directory)
 
     def extend(self, name: str, due_at: int) -> bool:
-        """Move the end of a lease. False if its entry is gone."""
+        """Move the end of a lease, or return False if its entry is gone."""
         try:
             os.utime(self._directory / name, ns=(due_at * 10**6, due_at * 10**6))
         except FileNotFoundError:
@@ -90,15 +95,17 @@ class Wakes:
         return True
 
     def record(self, state: State) -> Run:
-        """The run's record, with the renewals that its log does not hold."""
+        """Return the run's record, including the renewals that its log does not hold."""
         run = state.run
         if not run.held or state.wake is None or run.due_at is None:
             return run
         extended = self._extended(state.wake)
-        return replace(run, due_at=extended) if extended > run.due_at else run
+        if extended > run.due_at:
+            return replace(run, due_at=extended)
+        return run
 
     def is_missing(self, state: State) -> bool:
-        """Whether the entry that the run's log names is gone."""
+        """Return whether the entry that the run's log names is gone."""
         return state.wake is not None and not (self._directory / state.wake).exists()
 
     def age(self, name: str) -> float:
@@ -108,7 +115,10 @@ class Wakes:
             return 0
 
     def due(self, definitions: Sequence[str], now: int) -> Iterator[Wake]:
-        """The entries whose time has come, oldest first. Expired leases are of any definition."""
+        """Yield the entries whose time has come, oldest first.
+
+        The wake-ups are those of these definitions, but the expired leases are of any definition.
+        """
         return heapq.merge(
             self._expired(now),
             *(self._walk(disk.hashed(name), _LEVELS, now) for name in definitions),
@@ -140,12 +150,16 @@ class Wakes:
         names = disk.names(self._directory / directory)
         if not names and len(levels) < len(_LEVELS):
             disk.prune(self._directory / directory, self._directory)
-        present = _digits(now >> levels[0] if levels else now)
+        present = _digits(now)
+        if levels:
+            present = _digits(now >> levels[0])
         for name in sorted(name for name in names if name[: len(present)] <= present):
             if levels:
                 yield from self._walk(f"{directory}/{name}", levels[1:], now)
-            elif wake := Wake.parse(f"{directory}/{name}"):
-                yield wake
+            else:
+                wake = Wake.parse(f"{directory}/{name}")
+                if wake is not None:
+                    yield wake
 
 
 def _digits(number: int) -> str:

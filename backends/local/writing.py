@@ -1,23 +1,259 @@
-"""Writes to a run's events, streams and inbox."""
+"""Committing changes to runs that exist, and the writes to their events, streams and inbox.
 
-from collections.abc import Sequence
+A commit has four steps. The writer decides on a change from the run's state. It stages what the
+commit will point at, which is an entry in the index of due runs or chunks in a stream's file, and
+syncs that. It appends the commit to the log, and syncs the log. If another writer appends first, it
+decides again. A crash before the append leaves only staged data that nothing points at.
+"""
+
+import os
+import re
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 from backends import refusals, transitions
-from backends.local import reading
-from backends.local.commits import Change, Outcome, commit, commit_all, stream_path
+from backends.local import disk, frames, reading, wakes
 from backends.local.folder import Folder, now
-from backends.local.log import Log
-from backends.local.state import EVENTS, State, adding, receiving, stream_series
+from backends.local.log import Appended, Log
+from backends.local.state import (
+    EVENTS,
+    Commit,
+    State,
+    adding,
+    differences,
+    receiving,
+    run_of,
+    stream_series,
+)
 from backends.store import StreamWrite
-from world import Batch, Lease, NewMessage, Receipt, WorldError
+from world import Batch, Lease, NewMessage, Receipt, Run, Unavailable, WorldError
+
+RETRY_SECONDS = 10.0
+_STREAM_FILE = re.compile("stream-([0-9a-f]{32})")
+
+
+@dataclass(slots=True)
+class Change:
+    """What an operation has decided to store in one commit."""
+
+    run: Run
+    """The run's record after the change."""
+    commit: Commit = field(default_factory=lambda: Commit())
+    """What the commit holds besides the changes to the record."""
+    payloads: Sequence[bytes] = ()
+    stream: str | None = None
+    """The stream whose file takes the payloads. If it is None, they go into the log."""
+    new_wake: bool = False
+    """Whether to replace the run's entry in the index even if the record does not need that."""
+
+
+Decide = Callable[[State | None, Log, int], Change | None]
+"""Decides on a change, given the run's state, its log and the log's descriptor.
+
+The state is None if there is no such run. The function raises to refuse, and returns None if there
+is nothing to store. It is called again whenever the state may have changed.
+"""
+
+Outcome = Run | WorldError | None
+
+
+def remove_dropped(log: Log, state: State) -> None:
+    """Remove the files of dropped streams, which a writer that died may have left."""
+    for name in disk.names(log.directory):
+        match = _STREAM_FILE.fullmatch(name)
+        if match and bytes.fromhex(match[1]) in state.dropped:
+            (log.directory / name).unlink(missing_ok=True)
+
+
+def commit(folder: Folder, uid: str, decide: Decide) -> Run | None:
+    """Commit one change durably. Return the record after it, or None if there was no change."""
+    (outcome,) = commit_all(folder, [(uid, decide)])
+    if isinstance(outcome, WorldError):
+        raise outcome
+    return outcome
+
+
+def commit_all(folder: Folder, requests: Sequence[tuple[str, Decide]]) -> list[Outcome]:
+    """Commit a change to each of several runs, sharing the syncs. Each has its own outcome."""
+    outcomes: list[Outcome] = []
+    for start in range(0, len(requests), disk.OPEN_FILES):
+        attempts = [
+            _Attempt(folder, *request) for request in requests[start : start + disk.OPEN_FILES]
+        ]
+        try:
+            _drive(attempts)
+        finally:
+            for attempt in attempts:
+                attempt.close()
+        outcomes += (attempt.outcome for attempt in attempts)
+    return outcomes
+
+
+def _drive(attempts: list["_Attempt"]) -> None:
+    """Advance the attempts in rounds until all are done. Those of one round sync together."""
+    deadline = time.monotonic() + RETRY_SECONDS
+    rounds = 0
+    while attempts:
+        rounds += 1
+        for attempt in attempts:
+            try:
+                # A process that was stopped is past its deadline, and has not really tried.
+                if rounds > 10 and time.monotonic() > deadline:
+                    raise Unavailable(
+                        f"Other processes keep writing to the run {attempt.uid}. Try again."
+                    )
+                attempt.advance()
+            except (OSError, WorldError) as error:
+                attempt.fail(error)
+        appended = [attempt for attempt in attempts if attempt.appended]
+        if appended:
+            _sync(appended, partial(disk.sync, [attempt.fd for attempt in appended]))
+        staged = [attempt for attempt in attempts if attempt.unsynced and not attempt.done]
+        if staged:
+            paths = [path for attempt in staged for path in attempt.unsynced]
+            _sync(staged, partial(disk.sync_paths, paths))
+        attempts = [attempt for attempt in attempts if not attempt.done]
+
+
+def _sync(attempts: list["_Attempt"], sync: Callable[[], None]) -> None:
+    try:
+        sync()
+    except OSError as error:
+        for attempt in attempts:
+            attempt.fail(error)
+    else:
+        for attempt in attempts:
+            attempt.synced()
+
+
+class _Attempt:
+    """The progress of one change towards its commit.
+
+    What the attempt has staged is used again after a lost race, if it still fits.
+    """
+
+    def __init__(self, folder: Folder, uid: str, decide: Decide) -> None:
+        self.uid = uid
+        self.fd = -1
+        self.done = False
+        self.outcome: Outcome = None
+        self.unsynced: list[Path] = []
+        self.appended: Appended | None = None
+        self._folder = folder
+        self._decide = decide
+        self._log = folder.log(uid)
+        self._crc: int | None = None
+        self._chunks: tuple[str, int] | None = None
+        self._wake: str | None = None
+        self._wake_for: object = None
+        self._replaced_wake: str | None = None
+
+    def advance(self) -> None:
+        """Decide on the run as it is now. Then stage what is missing, or else append."""
+        log = self._log
+        if self.fd < 0:
+            with suppress(FileNotFoundError):
+                self.fd = os.open(log.path, os.O_RDWR | os.O_APPEND)
+        with log.lock:
+            state = None
+            if self.fd >= 0:
+                state = self._folder.state(log, self.fd)
+            change = self._decide(state, log, self.fd)
+            if state is None or change is None:
+                self.done = True
+                return
+            if self._crc is None:
+                self._crc = frames.checksum(change.payloads)
+            commit = change.commit
+            commit["run"] = differences(state.run, change.run)
+            self._stage_wake(state, change)
+            body, body_crc = change.payloads, self._crc
+            if change.stream is not None:
+                commit["chunks"] = (self._stage_chunks(change.stream, change), self._crc)
+                body, body_crc = (), 0
+            if not self.unsynced:
+                self.appended = log.append(self.fd, commit, body, body_crc)
+            if self.appended:
+                self.outcome = change.run
+                self._chunks = None
+                if "wake" in commit:
+                    self._replaced_wake = state.wake
+                    if commit["wake"] is not None:
+                        self._wake = None
+
+    def _stage_wake(self, state: State, change: Change) -> None:
+        old, new = state.run, change.run
+        same = (old.held, old.due_at, old.token) == (new.held, new.due_at, new.token)
+        if same and (new.held or old.definition == new.definition) and not change.new_wake:
+            return
+        generation = state.generation + 1
+        place = wakes.place(new)
+        if place and self._wake_for != (place, generation):
+            self._folder.wakes.remove(self._wake)
+            self._wake, directories = self._folder.wakes.add(new, generation)
+            self._wake_for = (place, generation)
+            self.unsynced += directories
+        change.commit["wake"] = None
+        if place:
+            change.commit["wake"] = self._wake
+        change.commit["generation"] = generation
+
+    def _stage_chunks(self, name: str, change: Change) -> int:
+        """Write the chunks to their stream's file, once, and return their offset."""
+        if self._chunks is None:
+            path = self._log.stream_path(name)
+            try:
+                with disk.opened(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND) as fd:
+                    size = os.lseek(fd, 0, os.SEEK_END)
+                    self._chunks = (name, disk.append(fd, change.payloads, size))
+            except FileNotFoundError:
+                # The run was deleted and purged since the decision, which gives the right refusal.
+                self._decide(None, self._log, -1)
+                raise
+            self.unsynced.append(path)
+            if change.commit["after"] == 0:  # The file is new, so its name must be synced too.
+                self.unsynced.append(path.parent)
+        return self._chunks[1]
+
+    def synced(self) -> None:
+        self.unsynced = []
+        if self.appended:
+            with self._log.lock:
+                self._log.synced(self.fd, self.appended)
+            self._folder.wakes.remove(self._replaced_wake)
+            self.done = True
+
+    def fail(self, error: OSError | WorldError) -> None:
+        if self.appended:
+            self._log.sync_failed(self.appended)
+        self.outcome = disk.contract_error(error, self._folder.root)
+        self.done = True
+
+    def close(self) -> None:
+        """Free the descriptor, and what was staged for a commit that did not happen."""
+        self._folder.wakes.remove(self._wake)
+        if self.fd < 0:
+            self._folder.forget(self.uid)
+            return
+        try:
+            with suppress(OSError, WorldError):
+                if self._chunks is not None:
+                    with self._log.lock:
+                        if self._log.refresh(self.fd).is_dropped(self._chunks[0]):
+                            self._log.stream_path(self._chunks[0]).unlink()
+        finally:
+            os.close(self.fd)
 
 
 def append(folder: Folder, group: Sequence[Batch]) -> list[WorldError | None]:
     moment = now()
 
     def decide(batch: Batch, state: State | None, *_: object) -> Change:
-        run = transitions.appended(state.run if state else None, batch, moment)
+        run = transitions.appended(run_of(state), batch, moment)
         return Change(
             run, adding(EVENTS, batch.after, batch.lease.token, batch.payloads), batch.payloads
         )
@@ -45,7 +281,9 @@ def close_stream(folder: Folder, lease: Lease, name: str) -> None:
     def decide(state: State | None, *_: object) -> Change | None:
         state = _found(state, lease)
         run = transitions.stream_closed(state.run, lease, name, dropped=state.is_dropped(name))
-        return None if name in state.closed else Change(run, {"close": name})
+        if name in state.closed:
+            return None
+        return Change(run, {"close": name})
 
     commit(folder, lease.uid, decide)
 
@@ -54,10 +292,12 @@ def drop_stream(folder: Folder, lease: Lease, name: str) -> None:
     def decide(state: State | None, *_: object) -> Change | None:
         state = _found(state, lease)
         run = transitions.stream_dropped(state.run, lease, name)
-        return None if state.is_dropped(name) else Change(run, {"drop": name})
+        if state.is_dropped(name):
+            return None
+        return Change(run, {"drop": name})
 
     commit(folder, lease.uid, decide)
-    stream_path(folder.log(lease.uid), name).unlink(missing_ok=True)
+    folder.log(lease.uid).stream_path(name).unlink(missing_ok=True)
 
 
 def send(folder: Folder, uid: str, message: NewMessage) -> Receipt:
@@ -89,4 +329,9 @@ def _found(state: State | None, lease: Lease) -> State:
 
 
 def _refusals(outcomes: Sequence[Outcome]) -> list[WorldError | None]:
-    return [outcome if isinstance(outcome, WorldError) else None for outcome in outcomes]
+    """Keep the errors, and put None for each write that succeeded."""
+    errors: list[WorldError | None] = [None] * len(outcomes)
+    for index, outcome in enumerate(outcomes):
+        if isinstance(outcome, WorldError):
+            errors[index] = outcome
+    return errors

@@ -324,9 +324,10 @@ async def test_all_that_a_commit_points_at_is_synced_before_it(local, tmp_path, 
     real_sync, real_append, real_rename = disk.sync, disk.append, os.rename
 
     def view(path):
-        return (
-            set(os.listdir(path)) if stat.S_ISDIR(os.stat(path).st_mode) else os.stat(path).st_size
-        )
+        status = os.stat(path)  # noqa: PTH116 (it may be a descriptor)
+        if stat.S_ISDIR(status.st_mode):
+            return set(os.listdir(path))  # noqa: PTH208
+        return status.st_size
 
     def sync(fds, **options):
         synced.update({os.fstat(fd).st_ino: view(fd) for fd in fds})

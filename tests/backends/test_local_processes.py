@@ -19,7 +19,7 @@ from pathlib import Path
 import pytest
 
 from backends import open_world
-from backends.local import deletion, disk
+from backends.local import disk, lifecycle
 from world import (
     Batch,
     Invalid,
@@ -364,7 +364,7 @@ async def assert_all_is_cleared_away(directory):
         for run in (await runs(world)).values():
             await world.runs.delete(run.uid)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(deletion, "ABANDONED_SECONDS", -1)
+            patch.setattr(lifecycle, "ABANDONED_SECONDS", -1)
             patch.setattr("backends.local.leases.now", lambda: 10**13)
             assert await claimed(world) == []
     files = sorted(path.name for path in directory.rglob("*") if path.is_file())
@@ -393,7 +393,7 @@ async def test_a_process_interrupted_at_every_step_holds_nobody_up(
             status = children.wait(pid)
             assert status in (0, "stopped", -signal.SIGKILL)
             # On odd steps the leftovers count as abandoned, as they do after a long stop.
-            monkeypatch.setattr(deletion, "ABANDONED_SECONDS", -1 if step % 2 else 60)
+            monkeypatch.setattr(lifecycle, "ABANDONED_SECONDS", -1 if step % 2 else 60)
             await scenario.check(world, lease)
             if status == "stopped":
                 os.kill(pid, signal.SIGCONT)

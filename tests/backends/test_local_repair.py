@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from backends import open_world
-from backends.local import disk, repair
+from backends.local import disk, leases
 from backends.local.folder import now
 from tests.support.waiting import until
 from world import Batch, Corrupt, NewMessage, NewRun, Parent, Release
@@ -94,8 +94,8 @@ async def test_a_worker_that_has_checked_the_index_is_reminded_of_the_run(tmp_pa
 
 
 async def test_the_check_reaches_old_runs_in_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr(repair, "RUNS_A_STEP", 2)
-    monkeypatch.setattr(repair, "PAUSE_SECONDS", 0)
+    monkeypatch.setattr(leases, "CHECK_STEP_RUNS", 2)
+    monkeypatch.setattr(leases, "CHECK_PAUSE_SECONDS", 0)
     async with local(tmp_path) as world:
         lease = await abandoned(world)
         await world.queue.release(lease, Release(0))
