@@ -1,4 +1,10 @@
-"""A World in a SQLite file or on a Turso server. docs/turso.md is its manual."""
+"""A World in a SQLite file or on a Turso server. `docs/turso.md` is its manual.
+
+- `address` parses the URL, which selects a transport: `file`, `hrana` or `libsql`.
+- `transport` says what a transport does, and `database` runs SQL templates through one.
+- `schema` has the tables, and `payloads` reads large values in slices.
+- `runs`, `events`, `streams` and `queue` have the SQL of each facet, and `store` joins them.
+"""
 
 import importlib
 import math
@@ -27,12 +33,12 @@ def create_world(
     timeout: float = 30.0,
     allow_data_loss: bool | None = None,
 ) -> World:
-    """A World at `url` (or WORKFLOW_TURSO_DATABASE_URL), or on the application's libsql `client`,
-    never closed here.
+    """Return a World at `url`, or on the application's libsql `client`, which it never closes.
 
-    `auth_token` (or WORKFLOW_TURSO_AUTH_TOKEN) is for servers. `timeout` is the seconds that a
-    request may take, with its wait for the write lock. `allow_data_loss` (or
-    WORKFLOW_ALLOW_DATA_LOSS) accepts a server that can lose acknowledged writes.
+    `url` defaults to WORKFLOW_TURSO_DATABASE_URL. `auth_token` is for servers, and defaults to
+    WORKFLOW_TURSO_AUTH_TOKEN. `timeout` is the number of seconds that a request may take, including
+    its wait for the write lock. `allow_data_loss`, or WORKFLOW_ALLOW_DATA_LOSS, accepts a server
+    that can lose acknowledged writes.
     """
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise Invalid(f"The timeout must be a positive number of seconds, not {timeout!r}.")
@@ -62,7 +68,7 @@ def _transport_to(url: str | os.PathLike[str] | None, auth_token: str | None) ->
 
         return WebSocketClient(address)
     _require("aiohttp")
-    from backends.turso.http import HttpTransport
+    from backends.turso.hrana import HttpTransport
 
     return HttpTransport(address)
 

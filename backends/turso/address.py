@@ -1,4 +1,4 @@
-"""From a URL to a file or a server. No error quotes the URL, as it may hold a token."""
+"""Parsing a URL into a file or a server. No error quotes the URL, as it may hold a token."""
 
 import re
 from dataclasses import dataclass, field
@@ -19,18 +19,22 @@ _NO_PATH = re.compile(r"://|authToken=|^[^/]+\.turso\.io/?$|^[\d.]+:\d+/?$|^eyJ[
 
 @dataclass(frozen=True, slots=True)
 class ServerAddress:
+    """Where a server is, and how to talk to it."""
+
     url: str
-    """Scheme, host and path, so it can be shown."""
+    """The scheme, host and path. It holds no token, so it can be shown."""
     token: str | None = field(repr=False)
     close_streams: bool
+    """Whether each request asks the server to close its Hrana stream."""
 
 
 def parse_address(
     url: str, given_token: str | None, default_token: str | None
 ) -> Path | ServerAddress:
-    """A token in the URL comes after `given_token` and before `default_token`.
+    """Return the file or the server that the URL names, or raise `Invalid`.
 
-    A file needs none, and ignores any.
+    A server's token is `given_token`, or else the one in the URL, or else `default_token`. A file
+    needs no token, and ignores any.
     """
     if not isinstance(url, str) or not url.isprintable():
         raise _malformed()
@@ -84,8 +88,10 @@ def _options(parts: SplitResult) -> dict[str, str]:
 
 
 def _scheme(scheme: str, tls: str | None) -> str:
+    if scheme == "libsql" and tls == "0":
+        return "http"
     if scheme == "libsql":
-        return "http" if tls == "0" else "https"
+        return "https"
     if tls is not None and (tls == "1") != (scheme in ("https", "wss")):
         raise Invalid(f"In {URL_VARIABLE}, tls={tls} contradicts {scheme}://. Remove it.")
     return scheme

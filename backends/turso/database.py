@@ -1,45 +1,116 @@
-"""One namespace's tables behind a transport, with a time limit on each request and a wait for the
-write lock.
+"""SQL templates, and the `Database` that runs them on one namespace's tables.
+
+In a template, `@runs` is the namespace's table `runs`, and `:name` is an argument. An operation is
+one batch of statements that is fixed before it is sent, so that no lock is held across a round
+trip. All SQL in this package follows three rules:
+
+1. Every statement that writes carries the operation's whole condition, and the one that changes
+   what the condition reads comes last. A refused member of a group then matches no row, and does
+   not affect the others.
+2. The SQL runs on both SQLite and tursodb. It has no recursive queries, WITHOUT ROWID tables or
+   named arguments. It has no JSON functions, as tursodb's do not give every name back as it was.
+3. CROSS JOIN fixes the order of a join, and a partial index's condition is spelled out, so that no
+   plan scans a table.
 """
 
 import asyncio
 import random
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from functools import lru_cache, partial
 from itertools import chain, islice
 from typing import TypeVar
 
-from backends.turso.errors import Busy
-from backends.turso.transport import Row, Statement, Transport
+from backends.turso.transport import Busy, Columns, Row, Statement, Transport, Value
 from world import Unavailable
 
 T = TypeVar("T")
-
 CONNECT_SECONDS = 5.0
+NOW = "CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)"
+"""The database's time in milliseconds since the epoch. `unixepoch('subsec')` needs SQLite 3.42."""
+
+_ARGUMENT = re.compile(r":(\w+)")
+_ROWS_PER_STATEMENT = 250
+
+
+class Query:
+    """A template for one statement. Call it with a value for each `:name` to get the statement."""
+
+    def __init__(self, template: str, columns: Columns = ()) -> None:
+        self._names = _ARGUMENT.findall(template)
+        self._sql = " ".join(_ARGUMENT.sub("?", template).split())
+        self._columns = columns
+
+    def __call__(self, **arguments: Value) -> list[Statement]:
+        return [Statement(self._sql, [arguments[name] for name in self._names], self._columns)]
+
+
+class GroupQuery:
+    """A template for a statement about many rows. Call it with the rows to get the statements.
+
+    The template reads the rows as the table `given`, whose columns `names` lists.
+
+    The sqlite3 module gives up the interpreter's lock at each statement and at each row that it
+    returns, and getting the lock back from a busy event loop is slow. So a group takes few
+    statements, and they return few rows.
+    """
+
+    def __init__(self, names: str, template: str, columns: Columns = ()) -> None:
+        self._names = names
+        self._template = " ".join(template.split())
+        self._columns = columns
+
+    def __call__(self, rows: Sequence[Sequence[Value]]) -> list[Statement]:
+        parts = (
+            rows[start : start + _ROWS_PER_STATEMENT]
+            for start in range(0, len(rows), _ROWS_PER_STATEMENT)
+        )
+        return [
+            Statement(
+                _expand(self._template, self._names, len(part)),
+                [*chain.from_iterable(part)],
+                self._columns,
+            )
+            for part in parts
+        ]
+
+
+def placeholders(count: int) -> str:
+    return ", ".join("?" * count)
+
+
+@lru_cache(maxsize=512)
+def _expand(template: str, names: str, count: int) -> str:
+    columns = [f"column{index} AS {name}" for index, name in enumerate(names.split(), 1)]
+    rows = ", ".join([f"({placeholders(len(columns))})"] * count)
+    return template.replace(
+        "FROM given", f"FROM (SELECT {', '.join(columns)} FROM (VALUES {rows})) given"
+    )
 
 
 class Database:
-    """`read` and `write` are one transaction each.
+    """One namespace's tables behind a transport, with a time limit on each request.
 
-    They take lists of statements, and return the rows of each list.
+    `read` and `write` are one transaction each. They take lists of statements, and return the rows
+    of each list.
     """
 
     def __init__(self, transport: Transport, namespace: str, timeout: float) -> None:
         self.errors = transport.errors
         self.reply_bytes = transport.reply_bytes
         self.prefix = f"durable_world_{namespace}_"
-        """Safe in SQL without quotes.
+        """The start of each table's name, which is safe in SQL without quotes.
 
-        What follows it has no underscore, so two namespaces never make one name.
+        What follows it has no underscore, so two namespaces never make the same name.
         """
         self._transport = transport
         self._timeout = timeout
         self._closed = False
 
     async def open(self) -> None:
-        await self._patiently(self._transport.open, self._timeout)
+        await self._retry_while_busy(self._transport.open, self._timeout)
         greeting = partial(self._transport.run, [Statement("SELECT 1", (), (int,))], write=False)
-        await self._patiently(greeting, min(self._timeout, CONNECT_SECONDS))
+        await self._retry_while_busy(greeting, min(self._timeout, CONNECT_SECONDS))
 
     async def close(self) -> None:
         self._closed = True
@@ -56,15 +127,12 @@ class Database:
             Statement(_named(sql, self.prefix), arguments, columns)
             for sql, arguments, columns in chain(*parts)
         ]
-        results = iter(
-            await self._patiently(
-                partial(self._transport.run, statements, write=write), self._timeout
-            )
-        )
+        request = partial(self._transport.run, statements, write=write)
+        results = iter(await self._retry_while_busy(request, self._timeout))
         return [[*chain.from_iterable(islice(results, len(part)))] for part in parts]
 
-    async def _patiently(self, request: Callable[[], Awaitable[T]], seconds: float) -> T:
-        """Only a request that the database turned away as busy is sent again."""
+    async def _retry_while_busy(self, request: Callable[[], Awaitable[T]], seconds: float) -> T:
+        """Make the request, and repeat it only while the database turns it away as locked."""
         failure: Unavailable | None = None
         pause = 0.002
         try:

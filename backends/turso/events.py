@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from backends import refusals
-from backends.turso import pages, payloads
-from backends.turso.database import Database
-from backends.turso.records import HELD_BY_GIVEN, IS_HELD, IS_RUN, split
-from backends.turso.sql import NOW, GroupQuery, Query
+from backends.turso import payloads
+from backends.turso.database import NOW, Database, GroupQuery, Query
+from backends.turso.schema import HELD_BY_GIVEN, IS_HELD, IS_RUN, split_uid
 from backends.turso.transport import Statement, Value
 from world import Batch, Event, WorldError
 
@@ -19,7 +18,8 @@ _ADVANCE = f"last_seq = last_seq + given.added, updated_at = max(updated_at, {NO
 _REFUSED = GroupQuery(
     f"{_HEAD} member",
     f"""
-    SELECT member, last_seq FROM given LEFT JOIN @runs ON {HELD_BY_GIVEN} WHERE last_seq IS NULL OR NOT ({_FITS})
+    SELECT member, last_seq FROM given LEFT JOIN @runs ON {HELD_BY_GIVEN}
+    WHERE last_seq IS NULL OR NOT ({_FITS})
     """,
     (int, int | None),
 )
@@ -35,7 +35,8 @@ _ACKNOWLEDGE = GroupQuery(
     f"""
     UPDATE @messages SET payload = NULL WHERE rowid IN (
         SELECT m.rowid FROM given CROSS JOIN @runs CROSS JOIN @messages m
-        WHERE {_ACCEPTED} AND m.run = given.run AND m.position > acknowledged AND m.position <= given.acknowledge
+        WHERE {_ACCEPTED} AND m.run = given.run
+            AND m.position > acknowledged AND m.position <= given.acknowledge
     )
     """,
 )
@@ -72,10 +73,11 @@ _UPDATE = GroupQuery(
     """,
 )
 
-_LONE_EVENTS = 8
-_LONE_UPDATE = Query(
+_SINGLE_EVENTS = 8
+_SINGLE_UPDATE = Query(
     f"""
-    UPDATE @runs SET last_seq = :last, updated_at = max(updated_at, {NOW}) WHERE {IS_HELD} AND last_seq = :after
+    UPDATE @runs SET last_seq = :last, updated_at = max(updated_at, {NOW})
+    WHERE {IS_HELD} AND last_seq = :after
     """
 )
 _CHANGES = Query("SELECT changes()", (int,))
@@ -88,14 +90,14 @@ _READ = Query(
     """,
     (int, int, *payloads.PAYLOAD_COLUMNS),
 )
-_SLICES = payloads.slicer("events", "t.run = given.run AND t.seq = given.position")
+_SLICES = payloads.slice_query("events", "t.run = given.run AND t.seq = given.position")
 
 
 async def append(database: Database, group: Sequence[Batch]) -> Sequence[WorldError | None]:
-    if len(group) == 1 and await _append_lone(database, group[0]):
+    if len(group) == 1 and await _append_single(database, group[0]):
         return [None]
     members = [
-        ((*split(b.lease.uid), b.lease.token, b.after, b.acknowledge or 0), b) for b in group
+        ((*split_uid(b.lease.uid), b.lease.token, b.after, b.acknowledge or 0), b) for b in group
     ]
     refused, *_ = await database.write(
         _REFUSED([(*head, member) for member, (head, _) in enumerate(members)]),
@@ -111,37 +113,39 @@ async def append(database: Database, group: Sequence[Batch]) -> Sequence[WorldEr
         _UPDATE([(*head, *_changes(b)) for head, b in members if not _is_plain(b)]),
     )
     last_seqs = {row[0]: row[1] for row in refused}
-    return [
-        _refusal(batch, last_seqs[member]) if member in last_seqs else None
-        for member, batch in enumerate(group)
-    ]
+    outcomes: list[WorldError | None] = [None] * len(group)
+    for member, batch in enumerate(group):
+        if member in last_seqs:
+            outcomes[member] = _refusal(batch, last_seqs[member])
+    return outcomes
 
 
-async def _append_lone(database: Database, batch: Batch) -> bool:
-    """A lone writer's step: a few events and nothing else.
+async def _append_single(database: Database, batch: Batch) -> bool:
+    """Try the fast path for a batch that has a few events and nothing else.
 
-    It joins nothing, and does not say why it refuses.
+    It needs no join. It returns False if the batch does not qualify or is refused, and the general
+    path then finds the reason.
     """
-    if not _is_plain(batch) or len(batch.payloads) > _LONE_EVENTS:
+    if not _is_plain(batch) or len(batch.payloads) > _SINGLE_EVENTS:
         return False
-    (number, salt), token, after = split(batch.lease.uid), batch.lease.token, batch.after
+    (number, salt), token, after = split_uid(batch.lease.uid), batch.lease.token, batch.after
     events = [
         value
         for seq, data in enumerate(batch.payloads, after + 1)
         for value in (number, seq, token, data)
     ]
     *_, changes = await database.write(
-        _LONE_UPDATE(
+        _SINGLE_UPDATE(
             number=number, salt=salt, token=token, after=after, last=after + len(batch.payloads)
         ),
-        [Statement(_lone_insert(len(batch.payloads)), events)],
+        [Statement(_single_insert(len(batch.payloads)), events)],
         _CHANGES(),
     )
     return changes == [(len(batch.payloads),)]
 
 
 @lru_cache
-def _lone_insert(count: int) -> str:
+def _single_insert(count: int) -> str:
     rows = ", ".join(["(?, ?, ?, ?)"] * count)
     return (
         f"INSERT INTO @events (run, seq, token, payload) SELECT * FROM (VALUES {rows}) WHERE "
@@ -156,7 +160,9 @@ def _is_plain(batch: Batch) -> bool:
 
 
 def _changes(batch: Batch) -> tuple[Value, ...]:
-    release = (batch.release.seen, batch.release.delay_ms) if batch.release else (None, None)
+    release: tuple[Value, Value] = (None, None)
+    if batch.release is not None:
+        release = (batch.release.seen, batch.release.delay_ms)
     return len(batch.payloads), batch.status, batch.definition, *release
 
 
@@ -169,5 +175,7 @@ def _refusal(batch: Batch, last_seq: int | None) -> WorldError:
 
 
 async def read(database: Database, uid: str, after: int, limit: int) -> Sequence[Event]:
-    rows = await pages.read(database, uid, after, limit, exists=_EXISTS, page=_READ, slices=_SLICES)
+    rows = await payloads.read_page(
+        database, uid, after, limit, exists=_EXISTS, page=_READ, slices=_SLICES
+    )
     return [Event(*row) for row in rows]

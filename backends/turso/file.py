@@ -1,4 +1,4 @@
-"""A local file, through the standard library's sqlite3. A transaction is one hop to a thread."""
+"""The transport to a local file, through `sqlite3`. A transaction is one hop to a thread."""
 
 import asyncio
 import sqlite3
@@ -7,8 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from backends.thread import Thread
-from backends.turso.errors import Errors
-from backends.turso.transport import Row, Statement, Transport
+from backends.turso.transport import Errors, Row, Statement, Transport, begin
 from world import Invalid, Unavailable, WorldError
 
 OLDEST_SQLITE = (3, 35)
@@ -26,8 +25,9 @@ _PRAGMAS = (
 
 
 class FileTransport(Transport):
-    """Reads have a connection of their own, so they wait neither for a sync nor for another
-    process's lock.
+    """Reaches a SQLite file through one connection for reads and one for writes.
+
+    Reads therefore wait neither for a sync nor for another process's lock.
     """
 
     def __init__(self, path: Path) -> None:
@@ -59,7 +59,7 @@ class FileTransport(Transport):
 
 
 class _Connection:
-    """Its methods run on its thread."""
+    """A connection to the file, and the thread on which all of its methods must run."""
 
     def __init__(self, path: Path, errors: Errors) -> None:
         self.thread = Thread("durable-world sqlite")
@@ -91,7 +91,7 @@ class _Connection:
         sqlite = self.open()
         try:
             if write or len(statements) > 1:
-                sqlite.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                sqlite.execute(begin(write))
             results = [
                 sqlite.execute(sql, arguments).fetchall() for sql, arguments, _ in statements
             ]
@@ -101,7 +101,7 @@ class _Connection:
         finally:
             # Closing rolls back, and unlike ROLLBACK it cannot fail and keep the lock. It also
             # frees the copy that a cached statement keeps of its last arguments.
-            if sqlite.in_transaction or (write and _weight(statements) > _HEAVY_BYTES):
+            if sqlite.in_transaction or (write and _payload_bytes(statements) > _HEAVY_BYTES):
                 self.close()
         return results
 
@@ -109,7 +109,9 @@ class _Connection:
         code = getattr(error, "sqlite_errorname", None) or ""
         if code.startswith(("SQLITE_CANTOPEN", "SQLITE_READONLY")):
             # A path that has worked may only be short of file descriptors.
-            kind = Unavailable if code.startswith("SQLITE_CANTOPEN") and self._worked else Invalid
+            kind: type[WorldError] = Invalid
+            if code.startswith("SQLITE_CANTOPEN") and self._worked:
+                kind = Unavailable
             return kind(
                 f"Cannot write to {self._path}. Check that its directory exists, and that both "
                 "are writable."
@@ -117,7 +119,7 @@ class _Connection:
         return self._errors.from_database(code, str(error))
 
 
-def _weight(statements: Sequence[Statement]) -> int:
+def _payload_bytes(statements: Sequence[Statement]) -> int:
     return sum(
         [
             len(value)

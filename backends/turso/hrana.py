@@ -1,31 +1,77 @@
-"""The bodies of Hrana's `POST /v2/pipeline`, with no I/O.
+"""The transport to a server, through Hrana's `POST /v2/pipeline` over HTTP.
 
-Whatever a reply holds, it gives rows or a `WorldError`.
+A transaction is one request on a stream of its own, so no state is kept between requests.
+`encode_request` and `parse_reply` do no I/O. Whatever a reply holds, parsing it gives rows or a
+`WorldError`.
 """
 
 import base64
+import io
 import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import aiohttp
 import orjson
 
-from backends.turso.errors import Errors
-from backends.turso.transport import Row, Statement, Value
-from world import WorldError
+from backends.turso.address import ServerAddress
+from backends.turso.transport import Errors, Row, Statement, Transport, Value, begin
+from world import Invalid, WorldError
 
 T = TypeVar("T")
-
 _INTEGER = re.compile("-?[0-9]{1,19}")
+_CONNECTIONS = 16
+
+
+class HttpTransport(Transport):
+    """Reaches a server through a pool of HTTP connections. It follows no redirect."""
+
+    # sqld refuses to send more than 10 MB unless told otherwise, and base64 adds a third.
+    reply_bytes = 6 * 2**20
+
+    def __init__(self, address: ServerAddress) -> None:
+        self.errors = Errors(address.url, address.token)
+        self._address = address
+
+    async def open(self) -> None:
+        headers = {"Content-Type": "application/json"}
+        if self._address.token:
+            headers["Authorization"] = f"Bearer {self._address.token}"
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=_CONNECTIONS),
+            headers=headers,
+            timeout=aiohttp.ClientTimeout(total=None),
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def run(self, statements: Sequence[Statement], *, write: bool) -> Sequence[Sequence[Row]]:
+        request = encode_request(statements, write=write, close=self._address.close_streams)
+        # aiohttp sends a file in pieces, so that a large body does not hold up the event loop.
+        data: bytes | io.BytesIO = request
+        if len(request) >= 2**19:
+            data = io.BytesIO(request)
+        try:
+            async with self._session.post(
+                f"{self._address.url}/v2/pipeline", data=data, allow_redirects=False
+            ) as reply:
+                body = await reply.read()
+        except (aiohttp.InvalidURL, UnicodeError):
+            raise Invalid(f"Cannot use the address {self._address.url}. Check its host.") from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise self.errors.from_network(error) from None
+        return parse_reply(reply.status, body, statements, write=write, errors=self.errors)
 
 
 class _Malformed(Exception):
-    pass
+    """The reply does not have the shape that Hrana specifies."""
 
 
 def encode_request(statements: Sequence[Statement], *, write: bool, close: bool) -> bytes:
-    """A new stream that runs one transaction: each step only if the one before succeeded, and else
-    a rollback.
+    """Return the body of a request that runs one transaction on a new stream.
+
+    Each step runs only if the one before it succeeded. If the commit did not, a rollback runs.
     """
     steps: list[dict[str, object]] = []
     for sql, arguments, _ in _steps(statements, write):
@@ -49,23 +95,26 @@ def encode_request(statements: Sequence[Statement], *, write: bool, close: bool)
 def parse_reply(
     status: int, body: bytes, statements: Sequence[Statement], *, write: bool, errors: Errors
 ) -> list[list[Row]]:
-    """The rows of each statement, of its declared types, and only if the reply shows that the
-    commit succeeded.
+    """Return the rows of each statement, but only if the reply shows that the commit succeeded.
+
+    Every row is checked against the types that its statement declares.
     """
     if status != 200:
-        raise errors.from_status(status, _complaint(body))
+        raise errors.from_status(status, _error_text(body))
     steps = _steps(statements, write)
     try:
         results = _results(orjson.loads(body), steps, errors)
     except (_Malformed, orjson.JSONDecodeError):
         raise errors.malformed() from None
-    return results if len(steps) == 1 else results[1:-1]
+    if len(steps) == 1:
+        return results
+    return results[1:-1]  # The first and the last are those of BEGIN and COMMIT.
 
 
 def _steps(statements: Sequence[Statement], write: bool) -> Sequence[Statement]:
     if len(statements) == 1 and not write:
         return statements
-    return [Statement("BEGIN IMMEDIATE" if write else "BEGIN"), *statements, Statement("COMMIT")]
+    return [Statement(begin(write)), *statements, Statement("COMMIT")]
 
 
 def _encode(value: Value) -> dict[str, str]:
@@ -107,8 +156,10 @@ def _decode(value: object) -> Value:
             return None
         case "text":
             return _field(value, "value", str)
-        case "integer" if _INTEGER.fullmatch(digits := _field(value, "value", str)):
-            return int(digits)
+        case "integer":
+            digits = _field(value, "value", str)
+            if _INTEGER.fullmatch(digits):
+                return int(digits)
         case "blob":
             text = _field(value, "base64", str)
             try:
@@ -122,17 +173,24 @@ def _decode(value: object) -> Value:
 def _error(error: Any, errors: Errors) -> WorldError:
     message = _field(error, "message", str)
     code = error.get("code")
-    return errors.from_database(code if isinstance(code, str) else "", message)
+    if not isinstance(code, str):
+        code = ""
+    return errors.from_database(code, message)
 
 
-def _complaint(body: bytes) -> str:
-    """What the body of an HTTP error says, unless it is a proxy's page."""
+def _error_text(body: bytes) -> str:
+    """Return what the body of an HTTP error says, unless it is a proxy's HTML page."""
     try:
         found = orjson.loads(body)
     except orjson.JSONDecodeError:
-        return "" if body.lstrip().startswith(b"<") else body.decode(errors="replace")
-    said = (found.get("message") or found.get("error")) if isinstance(found, dict) else None
-    return said if isinstance(said, str) else ""
+        if body.lstrip().startswith(b"<"):
+            return ""
+        return body.decode(errors="replace")
+    if isinstance(found, dict):
+        text = found.get("message") or found.get("error")
+        if isinstance(text, str):
+            return text
+    return ""
 
 
 def _field(record: object, name: str, kind: type[T]) -> T:

@@ -1,6 +1,4 @@
-"""Any database that libsql-client reaches: over a WebSocket, or through the application's own
-client.
-"""
+"""The transports that use libsql-client: over a WebSocket, or with the application's client."""
 
 import asyncio
 from collections.abc import Sequence
@@ -10,14 +8,15 @@ import aiohttp
 import libsql_client  # type: ignore[import-untyped]
 
 from backends.turso.address import ServerAddress
-from backends.turso.errors import Errors
-from backends.turso.transport import Row, Statement, Transport
+from backends.turso.transport import Errors, Row, Statement, Transport
 from world import Invalid, Unavailable, WorldError
 
 _CLOSE_SECONDS = 2.0
 
 
 class _ClientTransport(Transport):
+    """Sends each transaction as one batch of a libsql client."""
+
     # The client drops a WebSocket whose message is over 4 MiB, and base64 adds a third.
     reply_bytes: int | None = 2 * 2**20
 
@@ -36,14 +35,16 @@ class _ClientTransport(Transport):
         await asyncio.wait([request])
         if request.cancelled():
             raise Unavailable("The World was closed before the request was answered.")
-        if isinstance(outcome := request.result(), WorldError):
+        outcome = request.result()
+        if isinstance(outcome, WorldError):
             raise outcome
         return outcome
 
     async def _batch(self, statements: Sequence[Statement]) -> Sequence[Sequence[Row]] | WorldError:
-        """The client's BEGIN is deferred.
+        """Run the statements, and return their rows or the error.
 
-        A write that loses the race for the lock is rolled back, and is `Busy`.
+        The client's BEGIN is deferred, so a write that loses the race for the lock is rolled back.
+        Its error is `Busy`.
         """
         try:
             results = await self._client.batch(
@@ -56,7 +57,9 @@ class _ClientTransport(Transport):
             )
         except Exception as error:
             return self._translate(error)
-        return tables if fit else self.errors.malformed()
+        if not fit:
+            return self.errors.malformed()
+        return tables
 
     def _translate(self, error: Exception) -> WorldError:
         if isinstance(error, WorldError):
@@ -79,6 +82,8 @@ class _ClientTransport(Transport):
 
 
 class BorrowedClient(_ClientTransport):
+    """Uses a libsql client that the application opened, and leaves it open."""
+
     def __init__(self, client: Any) -> None:
         if not isinstance(client, libsql_client.Client):
             raise Invalid(
@@ -91,13 +96,15 @@ class BorrowedClient(_ClientTransport):
             self.reply_bytes = None
 
     async def open(self) -> None:
-        """The application has opened it."""
+        """Do nothing, as the application has opened the client."""
 
     async def close(self) -> None:
         await self._end_requests()
 
 
 class WebSocketClient(_ClientTransport):
+    """Reaches a `ws://` or `wss://` server with a libsql client of its own."""
+
     def __init__(self, address: ServerAddress) -> None:
         super().__init__(Errors(address.url, address.token))
         self._address = address

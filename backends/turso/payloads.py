@@ -1,24 +1,30 @@
 """Reading a page of payloads through a transport that limits the size of a reply.
 
-The page's own request brings the payloads that are small enough for all to fit. The others follow
-in slices. A payload never changes, so the slices agree, but it can go: then the page is read again,
-and shows why.
+The page's own request brings the payloads that are small enough for all of them to fit. The others
+follow in slices. A payload never changes, so its slices agree. It can be removed meanwhile, though;
+the page is then read again, and shows why.
 """
 
 from collections.abc import Iterator, Sequence
 
-from backends.turso.database import Database
-from backends.turso.sql import GroupQuery
+from backends import refusals
+from backends.turso.database import Database, GroupQuery, Query
+from backends.turso.schema import split_uid
 from backends.turso.transport import Columns, Row, Value
 from world import MAX_PAYLOAD
 
 PAYLOAD = "length(payload), CASE WHEN length(payload) <= :inline THEN payload END"
-"""The last columns of a page, whose first is the position."""
+"""The last two columns of a page: a payload's length, and the payload itself if it is small.
+
+The first column of a page must be the position.
+"""
 PAYLOAD_COLUMNS: Columns = (int | None, bytes | None)
 
 
-def slicer(table: str, condition: str) -> GroupQuery:
-    """`condition` finds the payload's row `t` by `given.run`, `given.position` and, for a chunk,
+def slice_query(table: str, condition: str) -> GroupQuery:
+    """Return the query that reads slices of the payloads in a table.
+
+    `condition` finds the payload's row `t` by `given.run`, `given.position` and, for a chunk,
     `given.name`.
     """
     return GroupQuery(
@@ -32,14 +38,18 @@ def slicer(table: str, condition: str) -> GroupQuery:
 
 
 def inline_bytes(database: Database, limit: int) -> int:
-    return MAX_PAYLOAD if database.reply_bytes is None else database.reply_bytes // limit
+    """Return the size up to which `limit` payloads all fit in one reply."""
+    if database.reply_bytes is None:
+        return MAX_PAYLOAD
+    return database.reply_bytes // limit
 
 
-async def completed(
+async def complete_page(
     database: Database, page: Sequence[Row], slices: GroupQuery, run: int, name: Value = None
 ) -> list[Row] | None:
-    """The rows with the whole payload in place of `PAYLOAD`'s columns, or None if one has gone
-    since.
+    """Fetch the large payloads, and return the rows with whole payloads in place of `PAYLOAD`.
+
+    Return None if a payload was removed since the page was read.
     """
     sizes = {row[0]: row[-2] for row in page if row[-1] is None and row[-2] is not None}
     if not all(0 < size <= MAX_PAYLOAD for size in sizes.values()):
@@ -54,12 +64,14 @@ async def completed(
             if len(found[position]) != size:
                 raise database.errors.malformed()
             pieces[position].append(found[position])
-    return [(*row[:-2], b"".join(pieces[row[0]]) if row[0] in pieces else row[-1]) for row in page]
+    whole = {position: b"".join(parts) for position, parts in pieces.items()}
+    return [(*row[:-2], whole.get(row[0], row[-1])) for row in page]
 
 
 def _requests(sizes: dict[int, int], budget: int) -> Iterator[list[tuple[int, int, int]]]:
-    """Lists of (position, first byte from 1, size) that each fill the budget, with at most one
-    slice of a payload.
+    """Yield the slices for each request, as (position, first byte from 1, size).
+
+    Each request fills the budget, and has at most one slice of any payload.
     """
     request: list[tuple[int, int, int]] = []
     room = budget
@@ -74,3 +86,32 @@ def _requests(sizes: dict[int, int], budget: int) -> Iterator[list[tuple[int, in
                 request, room = [], budget
     if request:
         yield request
+
+
+async def read_page(
+    database: Database,
+    uid: str,
+    after: int,
+    limit: int,
+    *,
+    exists: Query,
+    page: Query,
+    slices: GroupQuery,
+) -> Sequence[Row]:
+    """Read a page of a run's events or messages with whole payloads, or raise `NotFound`."""
+    number, salt = split_uid(uid)
+    while True:
+        found, begun = await database.read(
+            exists(number=number, salt=salt),
+            page(
+                run=number,
+                after=after,
+                last=after + limit,
+                inline=inline_bytes(database, limit),
+            ),
+        )
+        if not found:
+            raise refusals.no_run(uid)
+        rows = await complete_page(database, begun, slices, number)
+        if rows is not None:
+            return rows

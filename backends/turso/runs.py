@@ -1,12 +1,11 @@
-"""Creating, finding and listing runs."""
+"""Creating, finding, listing and deleting runs."""
 
 import secrets
 from collections.abc import Sequence
 
 from backends import paging, refusals
-from backends.turso.database import Database
-from backends.turso.records import IS_RUN, RUN, RUN_COLUMNS, SALT_BYTES, run_from, split
-from backends.turso.sql import NOW, GroupQuery, Query, marks
+from backends.turso.database import NOW, Database, GroupQuery, Query, placeholders
+from backends.turso.schema import IS_LIVE, IS_RUN, RUN, RUN_COLUMNS, SALT_BYTES, run_from, split_uid
 from backends.turso.transport import Statement, Value
 from world import Created, Lease, NewRun, Run, RunPage, RunQuery, WorldError
 
@@ -18,14 +17,16 @@ _INSERT = GroupQuery(
     "member id salt definition status parent parent_salt parent_seq created_at messages lease_ms",
     f"""
     INSERT INTO @runs (
-        id, salt, definition, status, parent, parent_salt, parent_seq, created_at, updated_at, inbox_length, token,
-        held, due_at
+        id, salt, definition, status, parent, parent_salt, parent_seq,
+        created_at, updated_at, inbox_length, token, held, due_at
     )
-    SELECT id, salt, definition, status, parent, parent_salt, parent_seq, coalesce(created_at, now), now, messages,
-        lease_ms IS NOT NULL, lease_ms IS NOT NULL, coalesce(now + lease_ms, CASE WHEN messages > 0 THEN now END)
+    SELECT id, salt, definition, status, parent, parent_salt, parent_seq,
+        coalesce(created_at, now), now, messages, lease_ms IS NOT NULL, lease_ms IS NOT NULL,
+        coalesce(now + lease_ms, CASE WHEN messages > 0 THEN now END)
     FROM given CROSS JOIN (SELECT {NOW} AS now) clock
     WHERE NOT EXISTS (SELECT 1 FROM @runs WHERE {_HAS_ID}) AND (
-        given.parent IS NULL OR EXISTS (SELECT 1 FROM @runs p WHERE {_IS_PARENT} AND p.last_seq >= given.parent_seq)
+        given.parent IS NULL
+        OR EXISTS (SELECT 1 FROM @runs p WHERE {_IS_PARENT} AND p.last_seq >= given.parent_seq)
     )
     ORDER BY member
     """,
@@ -63,36 +64,41 @@ async def create(database: Database, group: Sequence[NewRun]) -> Sequence[Create
         ),
         _INSERT_MESSAGES(
             [
-                (new.id, salt, m.key, m.digest, m.payload)
+                (new.id, salt, new.message.key, new.message.digest, new.message.payload)
                 for new, salt in salted
-                if (m := new.message)
+                if new.message
             ]
         ),
         _WITH_IDS([(new.id,) for new in group]),
-        _LIVE_PARENTS([split(new.parent.uid) for new in group if new.parent]),
+        _LIVE_PARENTS([split_uid(new.parent.uid) for new in group if new.parent]),
     )
     runs = {run.id: run for run in map(run_from, rows)}
     outcomes: list[Created | WorldError] = []
     for new, salt in salted:
-        if run := runs.get(new.id):
-            made = run.uid.startswith(salt)
-            outcomes.append(
-                Created(
-                    run, new=made, lease=Lease(run.uid, run.token) if made and run.held else None
-                )
-            )
+        if new.id in runs:
+            outcomes.append(_created(runs[new.id], salt))
         elif new.parent is None:
             raise database.errors.malformed()
+        elif split_uid(new.parent.uid) in parents:
+            outcomes.append(refusals.past_parent(new.parent))
         else:
-            refusal = (
-                refusals.past_parent if split(new.parent.uid) in parents else refusals.no_parent
-            )
-            outcomes.append(refusal(new.parent))
+            outcomes.append(refusals.no_parent(new.parent))
     return outcomes
 
 
+def _created(run: Run, salt: str) -> Created:
+    """Return the outcome of a create. The run is new if it has the salt that this request chose."""
+    if not run.uid.startswith(salt):
+        return Created(run, new=False)
+    if run.held:
+        return Created(run, new=True, lease=Lease(run.uid, run.token))
+    return Created(run, new=True)
+
+
 def _row(member: int, new: NewRun, salt: str) -> tuple[Value, ...]:
-    parent = (*split(new.parent.uid), new.parent.seq) if new.parent else (None, None, None)
+    parent: tuple[Value, ...] = (None, None, None)
+    if new.parent is not None:
+        parent = (*split_uid(new.parent.uid), new.parent.seq)
     messages = int(new.message is not None)
     return (
         member,
@@ -109,13 +115,13 @@ def _row(member: int, new: NewRun, salt: str) -> tuple[Value, ...]:
 
 async def get(database: Database, id: str) -> Run | None:
     [rows] = await database.read(_BY_ID(id=id))
-    return run_from(rows[0]) if rows else None
+    return next(map(run_from, rows), None)
 
 
 async def get_by_uid(database: Database, uid: str) -> Run | None:
-    number, salt = split(uid)
+    number, salt = split_uid(uid)
     [rows] = await database.read(_BY_UID(number=number, salt=salt))
-    return run_from(rows[0]) if rows else None
+    return next(map(run_from, rows), None)
 
 
 async def list_runs(database: Database, query: RunQuery) -> RunPage:
@@ -127,35 +133,108 @@ async def list_runs(database: Database, query: RunQuery) -> RunPage:
 
 
 def _listing(query: RunQuery) -> Statement:
-    """Walks the first label's index if there is one, else the parent's, else the runs, each in
-    order of creation.
+    """Return a query that walks one index in order of creation.
+
+    That is the index of the first label if the query has one, else the parent's, else the runs.
     """
     tables, order = "@runs", "@runs.number"
     filters: list[tuple[str, Sequence[Value]]] = [("deleted = 0", ())]
-    if labels := list(query.labels.items()):
+    labels = list(query.labels.items())
+    if labels:
         tables, order = "@labels lead CROSS JOIN @runs", "lead.run"
         filters.append(("lead.name = ? AND lead.value = ? AND @runs.number = lead.run", labels[0]))
     for label in labels[1:]:
-        # Not EXISTS, which a planner may turn into a join, of which it takes only so many.
+        # A planner may turn EXISTS into a join, and allows only so many of those.
         filters.append(
             ("(SELECT o.value FROM @labels o WHERE o.run = @runs.number AND o.name = ?) = ?", label)
         )
     if query.parent_uid is not None:
         filters.append(
-            ("parent IS NOT NULL AND parent = ? AND parent_salt = ?", split(query.parent_uid))
+            ("parent IS NOT NULL AND parent = ? AND parent_salt = ?", split_uid(query.parent_uid))
         )
     for column, names in (("definition", query.definitions), ("status", query.statuses)):
         if names is not None:
-            filters.append((f"{column} IN ({marks(len(names))})", names))
+            filters.append((f"{column} IN ({placeholders(len(names))})", names))
+    past, direction = ">", "ASC"
+    if query.newest_first:
+        past, direction = "<", "DESC"
     bounds = {
-        f"{order} {'<' if query.newest_first else '>'} ?": paging.cursor_ordinal(query),
+        f"{order} {past} ?": paging.cursor_ordinal(query),
         "created_at < ?": query.created_before,
         "updated_at < ?": query.updated_before,
     }
     filters += [(condition, [bound]) for condition, bound in bounds.items() if bound is not None]
     return Statement(
         f"SELECT {RUN} FROM {tables} WHERE {' AND '.join(condition for condition, _ in filters)} "
-        f"ORDER BY {order} {'DESC' if query.newest_first else 'ASC'} LIMIT ?",
+        f"ORDER BY {order} {direction} LIMIT ?",
         [*(argument for _, arguments in filters for argument in arguments), query.limit + 1],
         RUN_COLUMNS,
     )
+
+
+_LIVE = Query(f"SELECT parent FROM @runs WHERE {IS_LIVE}", (int | None,))
+_DELETED = Query("SELECT parent FROM @runs WHERE number = :number AND deleted = 1", (int | None,))
+_TOMBSTONE = Query(
+    f"""
+    UPDATE @runs SET deleted = 1, held = 0, due_at = NULL
+    WHERE {IS_LIVE} AND NOT EXISTS (
+        SELECT 1 FROM @runs oldest CROSS JOIN @runs a
+        WHERE oldest.number = :oldest AND a.number = oldest.parent AND a.deleted = 1
+    )
+    """
+)
+_EMPTY_INBOX = Query(
+    "DELETE FROM @messages WHERE run = (SELECT number FROM @runs WHERE number = :number AND "
+    "deleted = 1)"
+)
+_PURGE = Query(
+    """
+    DELETE FROM @runs WHERE number = :number AND deleted = 1
+        AND NOT EXISTS (SELECT 1 FROM @runs f WHERE f.parent IS NOT NULL AND f.parent = :number)
+    """
+)
+_PURGE_CONTENTS = [
+    GroupQuery(
+        "gone",
+        f"""
+        DELETE FROM @{table}
+        WHERE run IN (SELECT gone FROM given
+            WHERE NOT EXISTS (SELECT 1 FROM @runs WHERE number = given.gone))
+        """,
+    )
+    for table in ("labels", "events", "streams", "dropped", "chunks")
+]
+
+
+async def delete(database: Database, uid: str) -> None:
+    """Delete a run, and in the same transaction purge each deleted ancestor that only it kept.
+
+    There is no recursive query, so the transaction must be told the line of deleted ancestors that
+    it may purge. It does nothing if that line stops short of a deleted one. The line is then read,
+    and the transaction is tried again.
+    """
+    number, salt = split_uid(uid)
+    line = [number]
+    while True:
+        *_, live = await database.write(
+            _TOMBSTONE(number=number, salt=salt, oldest=line[-1]),
+            _EMPTY_INBOX(number=number),
+            *(_PURGE(number=member) for member in line),
+            *(purge([(member,) for member in line]) for purge in _PURGE_CONTENTS),
+            _LIVE(number=number, salt=salt),
+        )
+        if not live:
+            return
+        line = [number, *await _deleted_ancestors(database, parent=live[0][0])]
+
+
+async def _deleted_ancestors(database: Database, parent: int | None) -> list[int]:
+    """Return the numbers of `parent` and its ancestors, up to the first that is not deleted."""
+    line = []
+    while parent is not None:
+        [deleted] = await database.read(_DELETED(number=parent))
+        if not deleted:
+            break
+        line.append(parent)
+        parent = deleted[0][0]
+    return line

@@ -1,13 +1,12 @@
-"""A namespace's tables, their format version, and the way from any older version to this one.
+"""A namespace's tables, their migrations, and how a run is found in them and read from its row.
 
 To change a table, add an entry to `_MIGRATIONS`.
 """
 
 from backends import refusals
-from backends.turso.database import Database
-from backends.turso.sql import Query
-from backends.turso.transport import Statement
-from world import Corrupt
+from backends.turso.database import Database, Query
+from backends.turso.transport import Columns, Row, Statement
+from world import Corrupt, Parent, Run
 
 # Times are milliseconds since the epoch. A payload comes last in its row, so reading the rest does
 # not load it.
@@ -44,7 +43,8 @@ _FORMAT_1 = (
         PRIMARY KEY (run, seq)
     )""",
     """CREATE TABLE @messages (
-        run INTEGER NOT NULL, position INTEGER NOT NULL, key TEXT NOT NULL, digest TEXT NOT NULL, payload BLOB,
+        run INTEGER NOT NULL, position INTEGER NOT NULL, key TEXT NOT NULL, digest TEXT NOT NULL, \
+payload BLOB,
         PRIMARY KEY (run, position), UNIQUE (run, key)
     )""",
     """CREATE TABLE @streams (
@@ -71,7 +71,7 @@ _RECORD = Query("INSERT INTO @format (version) VALUES (:version)")
 
 
 async def migrate(database: Database) -> None:
-    """Writes nothing when the format is current, or newer."""
+    """Bring the tables to the current format. This writes nothing if it is current or newer."""
     found = await _stored_format(database)
     while found < FORMAT:
         try:
@@ -82,7 +82,8 @@ async def migrate(database: Database) -> None:
         except Corrupt:
             # Of the processes that take one step at once, all but the first fail to record it, and
             # change nothing.
-            if (latest := await _stored_format(database)) == found:
+            latest = await _stored_format(database)
+            if latest == found:
                 raise
             found = latest
     if found > FORMAT:
@@ -101,3 +102,84 @@ async def _stored_format(database: Database) -> int:
         return 0
     [versions] = await database.read(_VERSIONS())
     return max((version for (version,) in versions), default=0)
+
+
+SALT_BYTES = 10
+
+RUN = """
+    @runs.number, @runs.salt, @runs.id, @runs.definition, @runs.status,
+    @runs.parent, @runs.parent_salt, @runs.parent_seq, @runs.created_at, @runs.updated_at,
+    @runs.last_seq, @runs.inbox_length, @runs.acknowledged,
+    @runs.token, @runs.held, @runs.due_at, @runs.deleted,
+    (SELECT group_concat(l.name || char(31) || l.value, char(31))
+        FROM @labels l WHERE l.run = @runs.number),
+    (SELECT group_concat(s.name || char(31) || s.length, char(31))
+        FROM @streams s WHERE s.run = @runs.number)
+"""
+"""The columns that `run_from` reads. No name holds a control character, so one separates names."""
+RUN_COLUMNS: Columns = (
+    *(int, str, str, str, str),
+    *(int | None, str | None, int | None, int, int),
+    *(int, int, int),
+    *(int, int, int | None, int),
+    *(str | None, str | None),
+)
+
+IS_RUN = "number = :number AND salt = :salt"
+IS_LIVE = f"{IS_RUN} AND deleted = 0"
+IS_HELD = f"{IS_RUN} AND held = 1 AND token = :token"
+HELD_BY_GIVEN = (
+    "@runs.number = given.run AND @runs.salt = given.run_salt AND held = 1 AND @runs.token = "
+    "given.lease"
+)
+
+
+def split_uid(uid: str) -> tuple[int, str]:
+    """Return the run's number and salt, which together are its uid.
+
+    The salt is random, so a uid means nothing in another namespace or database.
+    """
+    return int(uid[2 * SALT_BYTES :], 16), uid[: 2 * SALT_BYTES]
+
+
+def uid_of(number: int, salt: str) -> str:
+    return f"{salt}{number:012x}"
+
+
+def run_from(row: Row) -> Run:
+    number, salt, id, definition, status = row[:5]
+    parent_number, parent_salt, parent_seq, created_at, updated_at = row[5:10]
+    last_seq, inbox_length, acknowledged, token, held, due_at, deleted, labels, streams = row[10:]
+    try:
+        parent = None
+        if parent_number is not None:
+            parent = Parent(uid_of(parent_number, parent_salt), parent_seq)
+        return Run(
+            id=id,
+            uid=uid_of(number, salt),
+            definition=definition,
+            status=status,
+            labels=_pairs(labels),
+            parent=parent,
+            created_at=created_at,
+            updated_at=updated_at,
+            last_seq=last_seq,
+            streams={name: int(length) for name, length in _pairs(streams).items()},
+            inbox_length=inbox_length,
+            acknowledged=acknowledged,
+            token=token,
+            held=bool(held),
+            due_at=due_at,
+            deleted=bool(deleted),
+        )
+    except ValueError:
+        raise Corrupt(
+            f"The record of the run {id!r} is damaged. Inspect its labels and streams."
+        ) from None
+
+
+def _pairs(joined: str | None) -> dict[str, str]:
+    if not joined:
+        return {}
+    items = joined.split("\x1f")
+    return dict(zip(items[::2], items[1::2], strict=True))

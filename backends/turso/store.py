@@ -1,10 +1,10 @@
-"""The `Store`: it owns the connection, and passes each operation to the module that has its SQL."""
+"""The `Store`, which owns the connection and passes each operation to the module with its SQL."""
 
 from collections.abc import Sequence
 
 from backends.durability import require_durable
 from backends.store import Store, StreamWrite
-from backends.turso import claims, deletion, events, inbox, runs, schema, streams
+from backends.turso import events, queue, runs, schema, streams
 from backends.turso.database import Database
 from backends.turso.transport import Statement, Transport
 from world import (
@@ -27,28 +27,27 @@ from world import (
     WorldError,
 )
 
-_RISKS: dict[tuple[str, object], str] = {
-    (
-        "synchronous",
-        0,
-    ): "synchronous off, so a power loss can lose acknowledged writes and corrupt it; set it to FULL",
-    (
-        "synchronous",
-        1,
-    ): "synchronous NORMAL, so a power loss can lose the last acknowledged writes; set it to FULL",
-    (
-        "journal_mode",
-        "off",
-    ): "journal_mode off, so a crash or a failed write can corrupt it; set it to WAL",
-    (
-        "journal_mode",
-        "memory",
-    ): "its journal in memory, so a crash can lose or corrupt it; use a file in WAL mode",
+_RISKS: dict[str, dict[object, str]] = {
+    "synchronous": {
+        0: "synchronous off, so a power loss can lose acknowledged writes and corrupt it; "
+        "set it to FULL",
+        1: "synchronous NORMAL, so a power loss can lose the last acknowledged writes; "
+        "set it to FULL",
+    },
+    "journal_mode": {
+        "off": "journal_mode off, so a crash or a failed write can corrupt it; set it to WAL",
+        "memory": "its journal in memory, so a crash can lose or corrupt it; "
+        "use a file in WAL mode",
+    },
 }
+"""For each pragma, the values that can lose acknowledged writes, and what to say about them."""
 
 
 class TursoStore(Store):
-    """SQLite has no notifications, so other processes' writes are found by polling."""
+    """Keeps each namespace in tables of a SQLite or Turso database.
+
+    SQLite has no notifications, so other processes' writes are found by polling.
+    """
 
     def __init__(self, transport: Transport, timeout: float, allow_data_loss: bool = False) -> None:
         self.location = transport.errors.location
@@ -75,18 +74,14 @@ class TursoStore(Store):
 
     async def warnings(self) -> Sequence[str]:
         found = []
-        for pragma in dict.fromkeys(name for name, _ in _RISKS):
+        for pragma, risks in _RISKS.items():
             try:
                 [rows] = await self._database.read(
                     [Statement(f"PRAGMA {pragma}", (), (int | str,))]
                 )
             except Invalid:
                 continue  # A hosted database may keep its settings to itself.
-            found += [
-                f"The database has {_RISKS[pragma, value]}."
-                for (value,) in rows
-                if (pragma, value) in _RISKS
-            ]
+            found += [f"The database has {risks[value]}." for (value,) in rows if value in risks]
         return found
 
     async def create(self, group: Sequence[NewRun]) -> Sequence[Created | WorldError]:
@@ -102,7 +97,7 @@ class TursoStore(Store):
         return await runs.list_runs(self._database, query)
 
     async def delete(self, uid: str) -> None:
-        await deletion.delete(self._database, uid)
+        await runs.delete(self._database, uid)
 
     async def append(self, group: Sequence[Batch]) -> Sequence[WorldError | None]:
         return await events.append(self._database, group)
@@ -123,19 +118,19 @@ class TursoStore(Store):
         await streams.drop(self._database, lease, name)
 
     async def send(self, uid: str, message: NewMessage) -> Receipt:
-        return await inbox.send(self._database, uid, message)
+        return await queue.send(self._database, uid, message)
 
     async def read_inbox(self, uid: str, after: int, limit: int) -> Sequence[Message]:
-        return await inbox.read(self._database, uid, after, limit)
+        return await queue.read_inbox(self._database, uid, after, limit)
 
     async def claim(self, definitions: Sequence[str], limit: int, lease_ms: int) -> Sequence[Claim]:
-        return await claims.claim(self._database, definitions, limit, lease_ms)
+        return await queue.claim(self._database, definitions, limit, lease_ms)
 
     async def claim_run(self, id: str, lease_ms: int) -> Claim | None:
-        return await claims.claim_run(self._database, id, lease_ms)
+        return await queue.claim_run(self._database, id, lease_ms)
 
     async def renew(self, leases: Sequence[Lease], lease_ms: int) -> Sequence[int | None]:
-        return await claims.renew(self._database, leases, lease_ms)
+        return await queue.renew(self._database, leases, lease_ms)
 
     async def release(self, lease: Lease, release: Release) -> None:
-        await claims.release(self._database, lease, release)
+        await queue.release(self._database, lease, release)

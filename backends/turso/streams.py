@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from backends import refusals
 from backends.store import StreamWrite
 from backends.turso import payloads
-from backends.turso.database import Database
-from backends.turso.records import HELD_BY_GIVEN, IS_HELD, IS_RUN, split
-from backends.turso.sql import GroupQuery, Query
+from backends.turso.database import Database, GroupQuery, Query
+from backends.turso.schema import HELD_BY_GIVEN, IS_HELD, IS_RUN, split_uid
 from world import Chunk, ChunkPage, Lease, WorldError
 
 _HEAD = "run run_salt lease name expected"
 _REFUSAL = f"""
     CASE
         WHEN NOT EXISTS (SELECT 1 FROM @runs WHERE {HELD_BY_GIVEN}) THEN 'lost'
-        WHEN EXISTS (SELECT 1 FROM @dropped d WHERE d.run = given.run AND d.name = given.name) THEN 'dropped'
+        WHEN EXISTS (SELECT 1 FROM @dropped d WHERE d.run = given.run AND d.name = given.name)
+            THEN 'dropped'
         WHEN s.closed = 1 THEN 'closed'
         WHEN coalesce(s.length, 0) <> given.expected THEN 'position'
     END
@@ -45,7 +45,8 @@ _ADVANCE = GroupQuery(
 _IS_DROPPED = "EXISTS (SELECT 1 FROM @dropped WHERE run = :number AND name = :name)"
 _STATE = Query(
     f"""
-    SELECT {_IS_DROPPED}, (SELECT length FROM @streams WHERE run = :number AND name = :name AND closed = 1)
+    SELECT {_IS_DROPPED},
+        (SELECT length FROM @streams WHERE run = :number AND name = :name AND closed = 1)
     FROM @runs WHERE {IS_RUN}
     """,
     (int, int | None),
@@ -57,7 +58,7 @@ _READ = Query(
     """,
     (int, int, *payloads.PAYLOAD_COLUMNS),
 )
-_SLICES = payloads.slicer(
+_SLICES = payloads.slice_query(
     "chunks", "t.run = given.run AND t.name = given.name AND t.position = given.position"
 )
 
@@ -86,7 +87,7 @@ _DROP = [
 
 
 async def write(database: Database, group: Sequence[StreamWrite]) -> Sequence[WorldError | None]:
-    members = [((*split(w.lease.uid), w.lease.token, w.name, w.after), w) for w in group]
+    members = [((*split_uid(w.lease.uid), w.lease.token, w.name, w.after), w) for w in group]
     refused, *_ = await database.write(
         _REFUSED([(*head, member) for member, (head, _) in enumerate(members)]),
         _INSERT(
@@ -95,10 +96,11 @@ async def write(database: Database, group: Sequence[StreamWrite]) -> Sequence[Wo
         _ADVANCE([(*head, len(w.payloads)) for head, w in members]),
     )
     reasons = {row[0]: row[1] for row in refused}
-    return [
-        _refusal(w, reasons[member]) if member in reasons else None
-        for member, w in enumerate(group)
-    ]
+    outcomes: list[WorldError | None] = [None] * len(group)
+    for member, request in enumerate(group):
+        if member in reasons:
+            outcomes[member] = _refusal(request, reasons[member])
+    return outcomes
 
 
 def _refusal(write: StreamWrite, reason: str) -> WorldError:
@@ -113,7 +115,7 @@ def _refusal(write: StreamWrite, reason: str) -> WorldError:
 
 
 async def read(database: Database, uid: str, name: str, after: int, limit: int) -> ChunkPage:
-    number, salt = split(uid)
+    number, salt = split_uid(uid)
     inline = payloads.inline_bytes(database, limit)
     while True:
         state, page = await database.read(
@@ -125,11 +127,10 @@ async def read(database: Database, uid: str, name: str, after: int, limit: int) 
         dropped, final_length = state[0]
         if dropped:
             raise refusals.stream_dropped(uid, name)
-        if (rows := await payloads.completed(database, page, _SLICES, number, name)) is not None:
-            return ChunkPage(
-                [Chunk(*row) for row in rows],
-                final_length is not None and final_length <= after + limit,
-            )
+        rows = await payloads.complete_page(database, page, _SLICES, number, name)
+        if rows is not None:
+            ended = final_length is not None and final_length <= after + limit
+            return ChunkPage([Chunk(*row) for row in rows], ended)
 
 
 async def close(database: Database, lease: Lease, name: str) -> None:
@@ -142,8 +143,8 @@ async def drop(database: Database, lease: Lease, name: str) -> None:
 
 
 async def _end(database: Database, lease: Lease, name: str, *queries: Query) -> bool:
-    """Whether the stream is dropped afterwards."""
-    number, salt = split(lease.uid)
+    """Run the queries under the lease, and return whether the stream is dropped afterwards."""
+    number, salt = split_uid(lease.uid)
     *_, fence = await database.write(
         *(
             query(number=number, salt=salt, token=lease.token, name=name)

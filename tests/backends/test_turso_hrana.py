@@ -8,9 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from backends.turso.errors import Errors
 from backends.turso.hrana import parse_reply
-from backends.turso.transport import Statement
+from backends.turso.transport import Errors, Statement
 from tests.properties.damage import paths, with_change
 from world import Unavailable, WorldError
 

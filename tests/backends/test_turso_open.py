@@ -179,7 +179,8 @@ def test_tursodb_is_fetched_on_a_machine_with_no_npm(monkeypatch, tmp_path):
     programs = tmp_path / "node"
     programs.mkdir()
     (programs / "npm").write_text(
-        '#!/bin/sh\nmkdir package && echo "$npm_config_registry $*" > package/call && tar czf p.tgz package\n'
+        '#!/bin/sh\nmkdir package && echo "$npm_config_registry $*" > package/call '
+        "&& tar czf p.tgz package\n"
     )
     (programs / "npm").chmod(0o755)
     monkeypatch.setenv("DURABLE_WORLD_SERVER_CACHE", str(tmp_path / "cache"))

@@ -20,11 +20,13 @@ from world import NewRun
 
 def connect_and_die_midway(*arguments, connect=sqlite3.connect, **options):
     connection = connect(*arguments, **options)
-    connection.set_trace_callback(lambda sql: "_chunks (" in sql and os.kill(os.getpid(), signal.SIGKILL))
+    connection.set_trace_callback(
+        lambda sql: "_chunks (" in sql and os.kill(os.getpid(), signal.SIGKILL)
+    )
     return connection
 
 async def main(path, name):
-    if name == "doomed":
+    if name == "victim":
         sqlite3.connect = connect_and_die_midway
     world = open_world("turso", url=path)
     print("ready", flush=True)
@@ -92,12 +94,12 @@ async def start(path):
 
 async def test_sixteen_open_a_new_file_and_one_is_killed_while_it_migrates(path, start):
     names = [f"p{number:02}" for number in range(15)]
-    doomed, *others = [await start(OPENER, name) for name in ("doomed", *names)]
-    for process in (doomed, *others):
+    victim, *others = [await start(OPENER, name) for name in ("victim", *names)]
+    for process in (victim, *others):
         await process.stdout.readline()
     # It goes first, as only the process that migrates can die midway.
-    doomed.stdin.write(b"\n")
-    assert await doomed.wait() == -signal.SIGKILL
+    victim.stdin.write(b"\n")
+    assert await victim.wait() == -signal.SIGKILL
     for process in others:
         process.stdin.write(b"\n")
     assert [await process.wait() for process in others] == [0] * 15

@@ -10,9 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backends import open_world
-from backends.turso.errors import Errors
 from backends.turso.hrana import parse_reply
-from backends.turso.transport import Statement
+from backends.turso.transport import Errors, Statement
 from harness.transfer.archive import import_runs, writing
 from harness.transfer.into_world import IntoWorld
 from harness.transfer.out_of_world import move_runs
