@@ -5,9 +5,10 @@ It is also the shortest statement of what a store must do.
 
 import heapq
 import itertools
+import operator
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -46,8 +47,11 @@ def create_world(*, namespace: str, clock: Callable[[], float] = time.time) -> W
 
 @dataclass(slots=True)
 class _Stored:
+    """All that the store holds of one run: its record, log, inbox and streams."""
+
     run: Run
     ordinal: int
+    """The run's place in the order of creation."""
     events: list[Event] = field(default_factory=list)
     inbox: list[Message] = field(default_factory=list)
     receipts: dict[str, Receipt] = field(default_factory=dict)
@@ -55,6 +59,7 @@ class _Stored:
     closed: set[str] = field(default_factory=set)
     dropped: set[str] = field(default_factory=set)
     forks: int = 0
+    """How many direct forks of the run are still stored."""
 
     def receive(self, message: NewMessage) -> None:
         position = len(self.inbox) + 1
@@ -63,7 +68,7 @@ class _Stored:
 
 
 class MemoryStore(Store):
-    """No method awaits, so each is atomic."""
+    """Keeps runs in dictionaries. No method awaits anything, so each one is atomic."""
 
     persistent = False
     location = "memory"
@@ -89,35 +94,39 @@ class MemoryStore(Store):
         return _each(self._create, group)
 
     def _create(self, new: NewRun) -> Created:
-        if existing := self._by_id.get(new.id):
-            return Created(existing.run, new=False)
-        parent = self._by_uid.get(new.parent.uid) if new.parent else None
-        run = transitions.created(
-            new, uuid.uuid4().hex, parent.run if parent else None, self._now()
-        )
+        if new.id in self._by_id:
+            return Created(self._by_id[new.id].run, new=False)
+        parent = None
+        if new.parent is not None:
+            parent = _record(self._by_uid, new.parent.uid)
+        run = transitions.created(new, uuid.uuid4().hex, parent, self._now())
         stored = self._by_uid[run.uid] = self._by_id[run.id] = _Stored(run, next(self._ordinals))
         self._update(stored, run)
-        if parent:
-            parent.forks += 1
+        if parent is not None:
+            self._by_uid[parent.uid].forks += 1
         if new.message:
             stored.receive(new.message)
-        return Created(run, new=True, lease=Lease(run.uid, run.token) if run.held else None)
+        if run.held:
+            return Created(run, new=True, lease=Lease(run.uid, run.token))
+        return Created(run, new=True)
 
     async def get(self, id: str) -> Run | None:
-        return self._by_id[id].run if id in self._by_id else None
+        return _record(self._by_id, id)
 
     async def get_by_uid(self, uid: str) -> Run | None:
-        return self._by_uid[uid].run if uid in self._by_uid else None
+        return _record(self._by_uid, uid)
 
     async def list_runs(self, query: RunQuery) -> RunPage:
         last = paging.cursor_ordinal(query)
+        runs: Iterable[_Stored] = self._by_id.values()
+        is_past = operator.gt
+        if query.newest_first:
+            runs = reversed(self._by_id.values())
+            is_past = operator.lt
         matches = (
             (stored.ordinal, stored.run)
-            for stored in (
-                reversed(self._by_id.values()) if query.newest_first else self._by_id.values()
-            )
-            if last is None
-            or (stored.ordinal < last if query.newest_first else stored.ordinal > last)
+            for stored in runs
+            if last is None or is_past(stored.ordinal, last)
             if transitions.matches(stored.run, query)
         )
         return paging.page(query, list(itertools.islice(matches, query.limit + 1)))
@@ -208,13 +217,12 @@ class MemoryStore(Store):
         return [self._claim(stored, lease_ms) for stored in oldest]
 
     async def claim_run(self, id: str, lease_ms: int) -> Claim | None:
-        if (stored := self._by_id.get(id)) is None:
+        stored = self._by_id.get(id)
+        if stored is None:
             raise refusals.no_run(id)
-        return (
-            self._claim(stored, lease_ms)
-            if transitions.is_unheld(stored.run, self._now())
-            else None
-        )
+        if not transitions.is_unheld(stored.run, self._now()):
+            return None
+        return self._claim(stored, lease_ms)
 
     def _claim(self, stored: _Stored, lease_ms: int) -> Claim:
         self._update(stored, transitions.claimed(stored.run, lease_ms, self._now()))
@@ -246,12 +254,14 @@ class MemoryStore(Store):
             self._with_due_time[run.uid] = stored
 
     def _kept(self, uid: str) -> _Stored:
+        """Return a run that is undeleted, or is deleted and kept for its forks."""
         if uid not in self._by_uid:
             raise refusals.no_run(uid)
         return self._by_uid[uid]
 
     def _live(self, uid: str) -> _Stored:
-        if (stored := self._kept(uid)).run.deleted:
+        stored = self._kept(uid)
+        if stored.run.deleted:
             raise refusals.no_run(uid)
         return stored
 
@@ -259,6 +269,12 @@ class MemoryStore(Store):
         if lease.uid not in self._by_uid:
             raise refusals.lease_lost(lease)
         return self._by_uid[lease.uid]
+
+
+def _record(index: dict[str, _Stored], key: str) -> Run | None:
+    if key not in index:
+        return None
+    return index[key].run
 
 
 def _each(

@@ -40,10 +40,13 @@ from world.requests import Batch, NewMessage, NewRun, Release, RunQuery
 
 
 class Runs(ABC):
+    """The records of runs: creating, finding, listing and deleting them."""
+
     @abstractmethod
     async def create(self, new: NewRun) -> Created:
-        """Store a run with its first message and wake-up, or return the one that has this id,
-        whatever `new` says.
+        """Store a run with its first message and wake-up, or return the one that has this id.
+
+        An existing run is returned untouched, whatever `new` says.
 
         A new fork raises `NotFound` if its parent is missing or deleted, and `Invalid` if the
         parent's log is shorter than the seq. A fork that races the parent's deletion either keeps
@@ -82,6 +85,8 @@ class Runs(ABC):
 
 
 class Events(ABC):
+    """The log of each run: a sequence of events to which only the lease's holder appends."""
+
     @abstractmethod
     async def append(self, batch: Batch) -> None:
         """Store the events at seqs `batch.after + 1` onward, with all else that the batch sets.
@@ -162,6 +167,8 @@ class Streams(ABC):
 
 
 class Queue(ABC):
+    """The inboxes of runs, and the leases by which workers take the runs that are due."""
+
     @abstractmethod
     async def send(self, uid: str, message: NewMessage) -> Receipt:
         """Put a message in the inbox and make the run due, whatever its status.
@@ -183,13 +190,12 @@ class Queue(ABC):
 
     @abstractmethod
     async def claim(self, definitions: Sequence[str], limit: int, lease_ms: int) -> Sequence[Claim]:
-        """Lease up to `limit` (at most `MAX_BATCH`) due runs of these definitions, roughly the
-        longest due first.
+        """Lease up to `limit` due runs of these definitions, roughly the longest due first.
 
-        A run whose lease has expired is due. Each lease has a higher token than the run had before.
-        Fewer than `limit` means that no more were due, but for those that another operation was
-        writing to. If the reply is lost, the leases just expire. The cost does not grow with the
-        runs that are not due.
+        `limit` is at most `MAX_BATCH`. A run whose lease has expired is due. Each lease has a
+        higher token than the run had before. Fewer than `limit` means that no more were due, but
+        for those that another operation was writing to. If the reply is lost, the leases just
+        expire. The cost does not grow with the runs that are not due.
         """
 
     @abstractmethod
@@ -219,13 +225,16 @@ class World(ABC):
     """
 
     runs: Runs
+    """The records of runs."""
     events: Events
+    """The log of each run."""
     streams: Streams
+    """The named streams of each run."""
     queue: Queue
+    """The inboxes and the leases."""
 
     persistent: bool = True
-    """Whether the data outlives this object, so that another World with the same settings sees it.
-    """
+    """Whether the data outlives this object, so that a World with the same settings sees it."""
 
     def __init__(self, namespace: str) -> None:
         check_namespace(namespace)
@@ -262,9 +271,7 @@ class World(ABC):
         return type(self).__name__
 
     async def warnings(self) -> Sequence[str]:
-        """One sentence for each setting of the storage that can lose acknowledged writes, with its
-        remedy.
-        """
+        """Return a sentence, with a remedy, for each setting that can lose acknowledged writes."""
         return ()
 
     async def __aenter__(self) -> Self:

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 DUE = "due"
-"""The topic for: some run may be claimable now."""
+"""The topic that says that some run may be claimable now."""
 
 
 def inbox_topic(uid: str) -> str:
-    """The topic for: this run got a message."""
+    """Return the topic that says that this run got a message."""
     return f"inbox:{uid}"
 
 
 def run_topic(uid: str) -> str:
-    """The topic for: this run's log or one of its streams changed, or it was deleted."""
+    """Return the topic that says that this run's log or a stream changed, or it was deleted."""
     return f"run:{uid}"
 
 
@@ -43,7 +43,9 @@ class WakeUp:
         if not self._is_pending:
             loop = asyncio.get_running_loop()
             self._waiter = loop.create_future()
-            timer = None if timeout is None else loop.call_later(timeout, self.notify)
+            timer = None
+            if timeout is not None:
+                timer = loop.call_later(timeout, self.notify)
             try:
                 await self._waiter
             finally:
@@ -72,7 +74,7 @@ class Hints:
             self.publish(topic)
 
     def topics(self) -> list[str]:
-        """The topics that have a listener now."""
+        """Return the topics that have a listener now."""
         return list(self._listeners)
 
     @contextmanager

@@ -6,16 +6,19 @@ from collections.abc import Mapping, Sequence
 from world.errors import Invalid
 
 MAX_NAME = 200
-"""Characters in an id, key, digest, status, label, definition name or stream name."""
+"""The most characters in an id, key, digest, status, label, definition name or stream name."""
 MAX_LABELS = 64
+"""The most labels that one run can have."""
 MAX_PAYLOAD = 65 * 2**20
-"""Bytes in an event, message or chunk: a 64 MiB value, and room for what is wrapped around it."""
+"""The most bytes in an event, message or chunk: a 64 MiB value, and room for its wrapping."""
 MAX_BATCH = 1000
-"""Payloads in one append, and records in one read."""
+"""The most payloads in one append, and the most records in one read."""
 MAX_BATCH_BYTES = 128 * 2**20
+"""The most bytes in all the payloads of one append."""
 MAX_NUMBER = 10**13
-"""Bound on seqs, positions, times and durations (over 300 years in milliseconds); sums stay exact
-in a double.
+"""The highest seq, position, time or duration.
+
+In milliseconds it is over 300 years, and sums of such numbers stay exact in a double.
 """
 
 _FORBIDDEN = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -23,9 +26,7 @@ _NAMESPACE = re.compile("[a-z0-9_]{1,40}")
 
 
 def check_name(what: str, name: str) -> None:
-    """Raise `Invalid` unless `name` is 1 to 200 characters of valid Unicode, none a control
-    character.
-    """
+    """Raise `Invalid` unless `name` is 1 to 200 valid Unicode characters, with no control ones."""
     if not isinstance(name, str):
         raise Invalid(f"The {what} must be a string, not {type(name).__name__}.")
     if not 1 <= len(name) <= MAX_NAME:

@@ -13,11 +13,14 @@ from world.records import Lease, Parent
 
 @dataclass(frozen=True, slots=True)
 class NewMessage:
+    """A message to put in a run's inbox."""
+
     key: str
+    """The sender's name for the message. An inbox stores only the first with each key."""
     digest: str
-    """The sender's short summary of the payload, by which it can tell a repeat from a reused key.
-    """
+    """A short summary of the payload, by which the sender tells a repeat from a reused key."""
     payload: bytes
+    """The bytes to deliver."""
 
     def __post_init__(self) -> None:
         check_name("message key", self.key)
@@ -27,17 +30,24 @@ class NewMessage:
 
 @dataclass(frozen=True, slots=True)
 class NewRun:
+    """A run to create. If a run has the id already, the other fields are ignored."""
+
     id: str
+    """The caller's name for the run, which is unique among the undeleted runs."""
     definition: str
+    """The name of the code that executes the run."""
     status: str
+    """The run's first status."""
     labels: Mapping[str, str] = field(default_factory=dict)
+    """The run's first labels."""
     message: NewMessage | None = None
     """The first message. With one, the run is due at once; without, it has no wake-up."""
     parent: Parent | None = None
+    """The point to fork from, if the run is a fork."""
     lease_ms: int | None = None
-    """Create the run already leased, for this long."""
+    """If this is set, the run is created already leased, for this many milliseconds."""
     created_at: int | None = None
-    """Keeps the creation time of a run that is moved here.
+    """The creation time to keep, for a run that is moved here from another World.
 
     It does not change the order of listing.
     """
@@ -58,20 +68,20 @@ class NewRun:
 
 @dataclass(frozen=True, slots=True)
 class Release:
-    """How to leave a run.
+    """When a run is to wake after its holder gives up the lease.
 
-    It is due at once if its inbox has a message past `seen`, and else after `delay_ms`.
+    The run is due at once if its inbox has a message past `seen`, and otherwise after `delay_ms`.
     """
 
     seen: int
     """The last inbox position that the holder knows of, acknowledged or not.
 
-    A higher one loses wake-ups.
+    A higher number than that loses wake-ups.
     """
     delay_ms: int | None = None
-    """None means no wake-up.
+    """The milliseconds until the run is due, or None for no wake-up.
 
-    A delay, not a time, so that skew between clocks cannot cause a loop of claims.
+    It is a delay and not a time, so that skew between clocks cannot cause a loop of claims.
     """
 
     def __post_init__(self) -> None:
@@ -85,18 +95,23 @@ class Batch:
     """One or more events, and all that changes with them. A field left at None changes nothing."""
 
     lease: Lease
+    """The lease on the run to append to."""
     after: int
-    """The seq that the writer expects to be the last."""
+    """The seq that the writer expects to be the last in the log, or 0 for an empty log."""
     payloads: Sequence[bytes]
+    """The events, which get the seqs from `after + 1` onward."""
     acknowledge: int | None = None
-    """Acknowledge the inbox up to this position. A lower one than before changes nothing."""
+    """The inbox position to acknowledge up to. A lower one than before changes nothing."""
     status: str | None = None
+    """The run's new status."""
     labels: Mapping[str, str] | None = None
-    """Replaces all the labels."""
+    """The run's new labels, which replace all the old ones."""
     definition: str | None = None
+    """The run's new definition name."""
     release: Release | None = None
+    """If this is set, the same commit ends the lease and sets the run's wake-up."""
     hint: bool = True
-    """False spares the notification, when no reader is in a hurry for these events."""
+    """Whether to notify readers. Set it to False when none is in a hurry for these events."""
 
     def __post_init__(self) -> None:
         check_number("expected seq", self.after)
@@ -119,17 +134,23 @@ class RunQuery:
     """
 
     definitions: Sequence[str] | None = None
+    """The run's definition must be one of these."""
     statuses: Sequence[str] | None = None
+    """The run's status must be one of these."""
     labels: Mapping[str, str] = field(default_factory=dict)
-    """The run has all of these."""
+    """The run must have all of these labels, with these values."""
     parent_uid: str | None = None
+    """The run must be a direct fork of the run with this uid."""
     created_before: int | None = None
-    """Exclusive, like `updated_before`."""
+    """The run's `created_at` must be less than this."""
     updated_before: int | None = None
+    """The run's `updated_at` must be less than this."""
     newest_first: bool = False
+    """Whether to list in the reverse of the order of creation."""
     limit: int = 100
+    """The most runs on one page."""
     cursor: str | None = None
-    """From the previous page of the same query."""
+    """The `cursor` of the previous page of the same query, or None for the first page."""
 
     def __post_init__(self) -> None:
         for what, names in (("definition name", self.definitions), ("status", self.statuses)):

@@ -1,6 +1,6 @@
 """A World on an ordered key-value store.
 
-Written to be read: it scans where a real one has indexes.
+This backend is written to be read, so it scans where a real one would have indexes.
 """
 
 import os
@@ -11,6 +11,7 @@ from world import Invalid, World
 
 
 def create_world(*, namespace: str, path: str | None = None) -> World:
-    if not (path := path or os.environ.get("SHELF_PATH")):
+    path = path or os.environ.get("SHELF_PATH")
+    if not path:
         raise Invalid("Set SHELF_PATH to the file that the runs are to be kept in.")
     return StoreWorld(ShelfStore(path), namespace)

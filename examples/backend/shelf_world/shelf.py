@@ -1,4 +1,4 @@
-"""The database of this example: values under keys of the form (group, number), in an SQLite file."""
+"""The database of this example: an ordered key-value store in a SQLite file."""
 
 import json
 import sqlite3
@@ -11,6 +11,8 @@ from world import Unavailable
 
 
 class Shelf:
+    """One transaction on a namespace. A key is a group and a number; a value is JSON or bytes."""
+
     def __init__(self, connection: sqlite3.Connection, namespace: str) -> None:
         self._execute = connection.execute
         self._namespace = namespace
@@ -44,15 +46,19 @@ class Shelf:
 
 
 def _parse(text: str) -> Any:
-    # No label or stream has NUL for a name.
-    return json.loads(
-        text, object_hook=lambda fields: b64decode(fields["\0"]) if "\0" in fields else fields
-    )
+    return json.loads(text, object_hook=_decode_bytes)
+
+
+def _decode_bytes(fields: dict[str, Any]) -> Any:
+    # No label or stream has NUL for a name, so that key can only mark bytes.
+    if "\0" in fields:
+        return b64decode(fields["\0"])
+    return fields
 
 
 @contextmanager
 def transaction(path: str, namespace: str) -> Iterator[Shelf]:
-    """Alone among all processes, and synced when it ends.
+    """Open a transaction that excludes all other processes, and is synced when it ends.
 
     The driver's errors become the contract's.
     """

@@ -1,9 +1,12 @@
-"""Each operation is one transaction: read the run, let `transitions` apply the contract's rule, and
-write it back.
+"""The `Store` of this example.
+
+Each operation is one transaction. It reads the run, lets `transitions` apply the contract's rule,
+and writes the run back.
 """
 
 import asyncio
 import functools
+import operator
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -19,7 +22,7 @@ FORMAT = 1
 
 
 def atomic(operation: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
-    """Run in a thread, with the transaction as the first argument."""
+    """Make a method async: it runs in a thread, with a transaction as its first argument."""
 
     def run(self: "ShelfStore", *args: Any) -> Any:
         with transaction(self.location, self.namespace) as shelf:
@@ -29,7 +32,7 @@ def atomic(operation: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
 
 
 def grouped(operation: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
-    """One transaction for a group.
+    """Make a method for one request into one for a group, which shares a transaction.
 
     A member that is refused has written nothing, and the others go on.
     """
@@ -44,6 +47,8 @@ def grouped(operation: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
 
 
 class ShelfStore(Store):
+    """Keeps runs on a `Shelf` in the file at `path`."""
+
     def __init__(self, path: str) -> None:
         self.location = str(path)
 
@@ -53,7 +58,8 @@ class ShelfStore(Store):
 
     @atomic
     def _check_format(self, shelf: Shelf) -> None:
-        if (found := shelf.get("format") or FORMAT) > FORMAT:
+        found = shelf.get("format") or FORMAT
+        if found > FORMAT:
             raise refusals.newer_format(self.location, found, FORMAT)
         shelf.put("format", 1, FORMAT)
 
@@ -66,18 +72,19 @@ class ShelfStore(Store):
 
     @grouped
     def create(self, shelf: Shelf, new: world.NewRun) -> world.Created:
-        if run := _by_id(shelf, new.id):
-            return world.Created(run, new=False)
+        existing = _by_id(shelf, new.id)
+        if existing is not None:
+            return world.Created(existing, new=False)
         number = (shelf.get("count") or 0) + 1
-        parent = _by_uid(shelf, new.parent.uid) if new.parent else None
-        run = _save(
-            shelf, transitions.created(new, f"{secrets.token_hex(10)}{number:012x}", parent, _now())
-        )
+        uid = f"{secrets.token_hex(10)}{number:012x}"
+        run = _save(shelf, transitions.created(new, uid, _parent(shelf, new.parent), _now()))
         shelf.put("count", 1, number)
         shelf.put(f"id/{run.id}", 1, run.uid)
         if new.message:
             _receive(shelf, run, new.message)
-        return world.Created(run, new=True, lease=Lease(run.uid, run.token) if run.held else None)
+        if run.held:
+            return world.Created(run, new=True, lease=Lease(run.uid, run.token))
+        return world.Created(run, new=True)
 
     @atomic
     def get(self, shelf: Shelf, id: str) -> Run | None:
@@ -89,19 +96,20 @@ class ShelfStore(Store):
 
     @atomic
     def list_runs(self, shelf: Shelf, query: world.RunQuery) -> world.RunPage:
-        last, sign = paging.cursor_ordinal(query), -1 if query.newest_first else 1
-        runs = [
-            (_number(run.uid), run)
-            for run in _all(shelf)[::sign]
-            if transitions.matches(run, query)
-        ]
-        return paging.page(
-            query, [pair for pair in runs if last is None or sign * pair[0] > sign * last]
-        )
+        last = paging.cursor_ordinal(query)
+        runs = [(_number(run.uid), run) for run in _all(shelf) if transitions.matches(run, query)]
+        is_past = operator.gt
+        if query.newest_first:
+            runs.reverse()
+            is_past = operator.lt
+        if last is not None:
+            runs = [(number, run) for number, run in runs if is_past(number, last)]
+        return paging.page(query, runs)
 
     @atomic
     def delete(self, shelf: Shelf, uid: str) -> None:
-        if (run := _by_uid(shelf, uid)) is None or run.deleted:
+        run = _by_uid(shelf, uid)
+        if run is None or run.deleted:
             return
         shelf.remove(f"id/{run.id}")
         run = _save(shelf, transitions.deleted(run))
@@ -112,7 +120,7 @@ class ShelfStore(Store):
         ):
             shelf.remove("runs", _number(run.uid))
             shelf.clear(run.uid)
-            run = _by_uid(shelf, run.parent.uid) if run.parent else None
+            run = _parent(shelf, run.parent)
 
     @grouped
     def append(self, shelf: Shelf, batch: world.Batch) -> None:
@@ -200,9 +208,12 @@ class ShelfStore(Store):
 
     @atomic
     def claim_run(self, shelf: Shelf, id: str, lease_ms: int) -> world.Claim | None:
-        if (run := _by_id(shelf, id)) is None:
+        run = _by_id(shelf, id)
+        if run is None:
             raise refusals.no_run(id)
-        return _claim(shelf, run, lease_ms) if transitions.is_unheld(run, _now()) else None
+        if not transitions.is_unheld(run, _now()):
+            return None
+        return _claim(shelf, run, lease_ms)
 
     @atomic
     def renew(self, shelf: Shelf, leases: Sequence[Lease], lease_ms: int) -> Sequence[int | None]:
@@ -244,22 +255,34 @@ def _all(shelf: Shelf) -> list[Run]:
 
 def _by_uid(shelf: Shelf, uid: str) -> Run | None:
     fields = shelf.get("runs", _number(uid))
-    return _load(fields) if fields and fields["uid"] == uid else None
+    if fields is None or fields["uid"] != uid:
+        return None
+    return _load(fields)
 
 
 def _by_id(shelf: Shelf, id: str) -> Run | None:
     uid = shelf.get(f"id/{id}")
-    return _by_uid(shelf, uid) if uid else None
+    if uid is None:
+        return None
+    return _by_uid(shelf, uid)
+
+
+def _parent(shelf: Shelf, parent: world.Parent | None) -> Run | None:
+    if parent is None:
+        return None
+    return _by_uid(shelf, parent.uid)
 
 
 def _kept(shelf: Shelf, uid: str) -> Run:
-    if (run := _by_uid(shelf, uid)) is None:
+    run = _by_uid(shelf, uid)
+    if run is None:
         raise refusals.no_run(uid)
     return run
 
 
 def _live(shelf: Shelf, uid: str) -> Run:
-    if (run := _kept(shelf, uid)).deleted:
+    run = _kept(shelf, uid)
+    if run.deleted:
         raise refusals.no_run(uid)
     return run
 
