@@ -7,9 +7,8 @@ each of `CHECKS`.
 from typing import TYPE_CHECKING
 
 from conformance.checks import CHECKS
-from conformance.context import Context, open_context
+from conformance.context import Check, Context, open_context
 from conformance.expect import Violation
-from conformance.registry import Check
 
 if TYPE_CHECKING:
     from conformance.suite import WorldSuite

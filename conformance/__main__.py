@@ -13,10 +13,9 @@ from importlib.util import find_spec
 
 from conformance.checks import CHECKS
 from conformance.checks.model import SEED_VARIABLE
-from conformance.context import open_context
+from conformance.concurrency import can_share
+from conformance.context import Check, open_context
 from conformance.expect import Violation
-from conformance.peers import can_share
-from conformance.registry import Check
 from world import WorldError
 
 _FACETS = {
@@ -58,7 +57,7 @@ def main() -> int:
         try:
             return asyncio.run(_run(options.target, checks, options.x))
         except WorldError as error:
-            print(f"error: {_inert(str(error))}", file=sys.stderr)
+            print(f"error: {_printable(str(error))}", file=sys.stderr)
             return 2
         except KeyboardInterrupt:
             return 130
@@ -66,7 +65,7 @@ def main() -> int:
 
 async def _run(target: str | None, checks: Sequence[Check], stop_early: bool) -> int:
     async with open_context(target, {}) as context:
-        print(f"Testing {_inert(context.world.location)} with {len(checks)} checks.")
+        print(f"Testing {_printable(context.world.location)} with {len(checks)} checks.")
         if not can_share(context.namespace):
             print("It is not persistent, so tasks stand in for other processes.")
     passed: Counter[str] = Counter()
@@ -77,24 +76,28 @@ async def _run(target: str | None, checks: Sequence[Check], stop_early: bool) ->
             await check.run(target, {})
         except Exception as error:
             failed[_facet(check)] += 1
-            unplanned = (
-                f"{check.name}\nOpening, closing or destroying raised {type(error).__name__}: "
-                f"{error}"
-            )
-            failures.append(str(error) if isinstance(error, Violation) else unplanned)
+            failures.append(_describe_failure(check, error))
             print("F", end="", flush=True)
             if stop_early:
                 break
         else:
             passed[_facet(check)] += 1
             print(".", end="", flush=True)
-    print("".join(f"\n\nFAILED {_inert(failure)}" for failure in failures))
+    print("".join(f"\n\nFAILED {_printable(failure)}" for failure in failures))
     print(f"\n{'facet':14}{'passed':>8}{'failed':>8}")
     for facet in dict.fromkeys([*_FACETS, *map(_facet, checks)]):
         if passed[facet] or failed[facet]:
             print(f"{facet:14}{passed[facet]:8}{failed[facet]:8}")
     print(f"{'all':14}{passed.total():8}{failed.total():8}    in {time.monotonic() - began:.0f} s")
-    return 1 if failures else 0
+    if failures:
+        return 1
+    return 0
+
+
+def _describe_failure(check: Check, error: Exception) -> str:
+    if isinstance(error, Violation):
+        return str(error)
+    return f"{check.name}\nOpening, closing or destroying raised {type(error).__name__}: {error}"
 
 
 def _facet(check: Check) -> str:
@@ -102,7 +105,8 @@ def _facet(check: Check) -> str:
     return next((facet for facet, modules in _FACETS.items() if module in modules), module)
 
 
-def _inert(text: str) -> str:
+def _printable(text: str) -> str:
+    """Escape control characters, so that a backend's text cannot drive the terminal."""
     return re.sub(
         "[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text
     )

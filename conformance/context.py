@@ -1,25 +1,29 @@
-"""What a check is given: an open World in a throwaway namespace, and short ways to set runs up and
-look at them.
+"""What a check is, and what it is given: an open World in a throwaway namespace.
+
+`Context` also has short ways to set runs up and to look at them.
 """
 
+import asyncio
+import inspect
 import secrets
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from backends import open_world
 from conformance import expect
+from conformance.expect import Violation
 from world import MAX_BATCH, Batch, Claim, Lease, NewMessage, NewRun, Release, Run, RunQuery, World
 
 HOUR = 3_600_000
-"""A lease or a delay that no check outlasts."""
+"""An hour in milliseconds, for a lease or a delay that no check outlasts."""
 DEFINITION = "job"
 UNKNOWN_UID = "0123456789abcdef" * 2
 
 
 def message(key: str) -> NewMessage:
-    """A message whose digest and payload follow from its key."""
+    """Return a message whose digest and payload follow from its key."""
     return NewMessage(key, f"digest of {key}", key.encode())
 
 
@@ -39,13 +43,13 @@ class Namespace:
     def __init__(self, target: str | None, settings: Mapping[str, Any], name: str) -> None:
         self.target = target
         self.settings = {**settings, "namespace": name}
-        """For `open_world`, with the namespace."""
+        """The arguments for `open_world`, including the namespace."""
         self._latest: World | None = None
 
     def world(self) -> World:
-        """A new, unopened World.
+        """Return a new, unopened World.
 
-        One that is not persistent is all there is of its data, so it is given again.
+        A World that is not persistent is the only holder of its data, so it is returned again.
         """
         if self._latest is None or self._latest.persistent:
             self._latest = open_world(self.target, **self.settings)
@@ -77,33 +81,31 @@ class Context:
         self._cleanup = cleanup
 
     async def connect(self) -> "Context":
-        """Another connection to this namespace, as another process would have."""
+        """Open another connection to this namespace, as another process would."""
         return await self._cleanup.enter_async_context(self.namespace.open())
 
     def spare_namespace(self, name: str | None = None) -> Namespace:
-        """An empty namespace that was never opened, for a check to open, close and destroy as it
-        likes.
-        """
+        """Return an unopened, empty namespace, which a check may open, close and destroy."""
         spare = Namespace(self.namespace.target, self.namespace.settings, name or namespace_name())
         self._cleanup.push_async_callback(spare.destroy)
         return spare
 
     async def neighbour(self, name: str | None = None) -> "Context":
-        """A connection to an empty namespace of the same database."""
+        """Open a connection to an empty namespace of the same database."""
         return await self._cleanup.enter_async_context(self.spare_namespace(name).open())
 
     async def create(self, id: str | None = None, **options: Any) -> Run:
-        """A new run. `options` are fields of `NewRun`."""
+        """Create a run. `options` are fields of `NewRun`."""
         created = await self.runs.create(new_run(id, **options))
         expect.fields(f"the creation of the run {id!r}", created, new=True)
         return created.run
 
     async def due(self, id: str | None = None, **options: Any) -> Run:
-        """A new run that its first message makes due."""
+        """Create a run that its first message makes due."""
         return await self.create(id, message=message("first"), **options)
 
     async def leased(self, id: str | None = None, *, events: int = 0, **options: Any) -> Lease:
-        """The lease on a new run, whose log holds b"1", b"2" and so on."""
+        """Create a leased run whose log holds b"1", b"2" and so on, and return its lease."""
         created = await self.runs.create(new_run(id, **{"lease_ms": HOUR, **options}))
         lease = expect.present("the lease of a run that is created leased", created.lease)
         if events:
@@ -114,7 +116,7 @@ class Context:
         return list(await self.queue.claim([DEFINITION], limit, HOUR))
 
     async def claim_uids(self) -> list[str]:
-        """Claim all that is due. The uids, sorted."""
+        """Claim all the runs that are due, and return their uids, sorted."""
         return sorted(claim.run.uid for claim in await self.claim())
 
     async def hold(self, uid: str) -> Lease:
@@ -131,7 +133,7 @@ class Context:
         return await self.hold(lease.uid)
 
     async def park(self, lease: Lease, delay_ms: int | None = None) -> None:
-        """Release, having seen the whole inbox."""
+        """Release the lease as a holder that has seen the whole inbox."""
         await self.queue.release(lease, Release((await self.get(lease.uid)).inbox_length, delay_ms))
 
     async def get(self, uid: str) -> Run:
@@ -147,7 +149,7 @@ class Context:
         return [entry.payload for entry in await self.queue.inbox(uid)]
 
     async def listed(self, **options: Any) -> list[str]:
-        """The ids on every page of a listing. `options` are fields of `RunQuery`."""
+        """Return the ids on every page of a listing. `options` are fields of `RunQuery`."""
         query = RunQuery(**options)
         ids: list[str] = []
         while True:
@@ -161,9 +163,7 @@ class Context:
             query = replace(query, cursor=page.cursor)
 
     async def now(self) -> int:
-        """The time on the storage server's clock, which the contract shows only as the timestamps
-        of runs.
-        """
+        """Return the time on the storage server's clock, which only a run's timestamps show."""
         probe = await self.create(definition="clock")
         await self.runs.delete(probe.uid)
         return probe.created_at
@@ -221,3 +221,53 @@ async def open_context(target: str | None, settings: Mapping[str, Any]) -> Async
                 yield Context(namespace, world, cleanup)
         finally:
             await world.destroy()
+
+
+Body = Callable[[Context], Awaitable[None]]
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """One rule of the contract, and the code that tests a World against it."""
+
+    name: str
+    """The check's module and function, such as `events.seqs_have_no_gaps`."""
+    rule: str
+    """The rule in words, which is shown when the check fails."""
+    body: Body
+
+    async def run(
+        self, target: str | None, settings: Mapping[str, Any], *, timeout: float = 120
+    ) -> None:
+        """Run in a throwaway namespace, and raise `Violation` if the World breaks the rule.
+
+        A World that cannot be opened at all raises its own error, as that says nothing about the
+        rule.
+        """
+        async with open_context(target, settings) as context:
+            deadline = asyncio.timeout(timeout)
+            try:
+                async with deadline:
+                    await self.body(context)
+            except Exception as error:
+                if isinstance(error, Violation):
+                    finding = str(error)
+                elif deadline.expired():
+                    finding = (
+                        f"Expected the check to finish within {timeout:g} s, and it still ran."
+                    )
+                else:
+                    finding = f"Expected no error, got {type(error).__name__}: {error}"
+                raise Violation(f"{self.name}\nRule: {self.rule}\n{finding}") from error
+
+
+REGISTERED: dict[str, Check] = {}
+
+
+def check(body: Body) -> Body:
+    """Register a check. Its docstring is the rule, and is shown when it fails."""
+    name = f"{body.__module__.rpartition('.')[2]}.{body.__name__}"
+    if name in REGISTERED:
+        raise ValueError(f"Two checks are named {name}; rename one.")
+    REGISTERED[name] = Check(name, " ".join((inspect.getdoc(body) or name).split()), body)
+    return body

@@ -13,8 +13,8 @@ from world import Run
 
 T = TypeVar("T")
 
-PATIENCE = 20.0
-"""Seconds to wait for a condition. Only a World that fails ever takes this long."""
+WAIT_SECONDS = 20.0
+"""How long to wait for a condition. Only a World that fails ever takes this long."""
 
 _SHOWN = 800
 
@@ -48,7 +48,7 @@ def between(what: str, got: int | None, least: int, most: int) -> None:
 
 
 def fields(what: str, record: object, /, **expected: object) -> None:
-    """The record has these values. Only those that differ are shown."""
+    """Expect the record to have these values. A failure shows only those that differ."""
     wrong = [name for name, value in expected.items() if getattr(record, name) != value]
     equal(
         what,
@@ -81,16 +81,20 @@ async def eventually(
 ) -> T:
     """Poll until what `probe` returns holds, and return it."""
     loop = asyncio.get_running_loop()
-    deadline = loop.time() + PATIENCE
+    deadline = loop.time() + WAIT_SECONDS
     pause = 0.001
-    while not holds(got := await probe()):
+    got = await probe()
+    while not holds(got):
         if loop.time() > deadline:
-            raise violation(what, f"it within {PATIENCE:g} s", got)
+            raise violation(what, f"it within {WAIT_SECONDS:g} s", got)
         await asyncio.sleep(pause)
         pause = min(pause * 2, 0.05)
+        got = await probe()
     return got
 
 
 def _show(value: object) -> str:
     text = repr(value)
-    return text if len(text) <= _SHOWN else f"{text[:_SHOWN]}... ({len(text)} characters)"
+    if len(text) <= _SHOWN:
+        return text
+    return f"{text[:_SHOWN]}... ({len(text)} characters)"

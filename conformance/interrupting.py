@@ -18,8 +18,8 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, BinaryIO
 
+from conformance.concurrency import ProcessPeer, can_share, frame
 from conformance.context import Context, Namespace
-from conformance.peers import ProcessPeer, can_share, frame
 
 Write = Callable[[Context], Coroutine[Any, Any, object]]
 Interrupt = Callable[[Write, int | None], Awaitable[int | None]]
@@ -92,6 +92,8 @@ class _Forker(ProcessPeer):
 
 
 class _LineCounter:
+    """A tracer that counts the backend's lines of Python, and kills the process at a chosen one."""
+
     def __init__(self, fatal_line: int | None) -> None:
         self.is_counting = False
         self._fatal_line = fatal_line

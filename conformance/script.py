@@ -1,10 +1,9 @@
-"""A script of operations that any World can play, with replies in a form that is the same on all of
-them.
-"""
+"""Scripts of operations that any World can play, with replies that are the same on all of them."""
 
 import secrets
 import time
 from collections.abc import Awaitable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from conformance.context import HOUR, Context, message
@@ -28,15 +27,20 @@ _DELAYS = (None, 0, HOUR)
 
 
 class Move(NamedTuple):
+    """One step of a script: an operation, its target, and two numbers that vary its arguments."""
+
     operation: str
     which: int
-    """Counts back from the latest run or lease."""
+    """The run or lease to act on, counted back from the latest."""
     a: int
     b: int
 
 
 class Player:
-    """Its ids and its definition are its own, so that many scripts can be played in one namespace."""
+    """Plays one script on a World.
+
+    Its ids and its definition are its own, so that many scripts can be played in one namespace.
+    """
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
@@ -50,7 +54,7 @@ class Player:
         return await _reply(self._play(move))
 
     async def state(self) -> list[object]:
-        """All that can be read."""
+        """Return all that can be read of the script's runs."""
         ctx = self._ctx
         seen: list[object] = [
             [id.partition("/")[2] for id in await ctx.listed(definitions=[self._name], limit=2)]
@@ -79,17 +83,11 @@ class Player:
                 return await self._create(a, b, Parent(run.uid, b % 2))
             case "append":
                 after = (await ctx.get(lease.uid)).last_seq + (a == 5)
-                release = Release(a % 2, _DELAYS[a % 3]) if b == 5 else None
-                batch = Batch(
-                    lease,
-                    after,
-                    payloads,
-                    b % 3 or None,
-                    f"s{a}",
-                    {"b": str(b)} if b else None,
-                    None,
-                    release,
-                )
+                batch = Batch(lease, after, payloads, acknowledge=b % 3 or None, status=f"s{a}")
+                if b:
+                    batch = replace(batch, labels={"b": str(b)})
+                if b == 5:
+                    batch = replace(batch, release=Release(a % 2, _DELAYS[a % 3]))
                 await ctx.events.append(batch)
                 if a == 4:
                     await ctx.events.append(batch)
@@ -108,7 +106,8 @@ class Player:
                 self._leases += leases
                 return [self._index(lease.uid) for lease in leases]
             case "hold":
-                if claim := await ctx.queue.claim_run(run.id, HOUR):
+                claim = await ctx.queue.claim_run(run.id, HOUR)
+                if claim is not None:
                     self._leases.append(claim.lease)
                     return self._view(claim.run)
             case "expire":
@@ -123,14 +122,16 @@ class Player:
         return None
 
     async def _create(self, a: int, b: int, parent: Parent | None) -> object:
-        first, lease_ms = (
-            message("0") if b % 2 else None,
-            HOUR if b < 4 or not self._leases else None,
-        )
-        new = NewRun(f"{self._name}/{a % 4}", self._name, "new", {}, first, parent, lease_ms)
+        new = NewRun(f"{self._name}/{a % 4}", self._name, "new", parent=parent)
+        if b % 2:
+            new = replace(new, message=message("0"))
+        if b < 4 or not self._leases:
+            new = replace(new, lease_ms=HOUR)
         created = await self._ctx.runs.create(new)
-        self._runs += [created.run] * created.new
-        self._leases += [created.lease] if created.lease else []
+        if created.new:
+            self._runs.append(created.run)
+        if created.lease:
+            self._leases.append(created.lease)
         return created.new, self._view(created.run)
 
     async def _record(self, uid: str) -> object:
@@ -144,17 +145,24 @@ class Player:
         view = {name: getattr(run, name) for name in ("status", "last_seq", "held", "deleted")}
         if not run.deleted:
             view |= {"inbox_length": run.inbox_length, "acknowledged": run.acknowledged}
-        later = run.due_at is not None and run.due_at > time.time() * 1000 + HOUR / 2
         return view | {
             "run": self._index(run.uid),
             "parent": run.parent and (self._index(run.parent.uid), run.parent.seq),
             "labels": dict(run.labels),
             "streams": dict(run.streams),
-            "due": "never" if run.due_at is None else "later" if later else "now",
+            "due": _when_due(run),
         }
 
     def _index(self, uid: str) -> int:
         return [run.uid for run in self._runs].index(uid)
+
+
+def _when_due(run: Run) -> str:
+    if run.due_at is None:
+        return "never"
+    if run.due_at > time.time() * 1000 + HOUR / 2:
+        return "later"
+    return "now"
 
 
 async def _reply(operation: Awaitable[object]) -> object:

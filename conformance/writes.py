@@ -21,7 +21,7 @@ class Subject:
     """The run that one trial writes to."""
 
     name: str
-    """Its id, its definition and the name of its label, so that no other run shares an index."""
+    """The run's id, its definition and its label's name, so that no other run shares an index."""
     lease: Lease | None = None
     parent: Parent | None = None
 
@@ -33,6 +33,8 @@ class Subject:
 
 @dataclass(frozen=True)
 class Write:
+    """One kind of write: its description, how to prepare a run for it, and how to perform it."""
+
     what: str
     prepare: Callable[[Context, str], Awaitable[Subject]]
     perform: Callable[[Subject, Context], Coroutine[Any, Any, None]]

@@ -24,6 +24,6 @@ from conformance.checks import (  # noqa: F401
     streams,
     wake_ups,
 )
-from conformance.registry import REGISTERED, Check
+from conformance.context import REGISTERED, Check
 
 CHECKS: Mapping[str, Check] = MappingProxyType(REGISTERED)

@@ -1,15 +1,15 @@
 """Claiming runs and renewing leases."""
 
 from conformance import expect
-from conformance.context import DEFINITION, HOUR, UNKNOWN_UID, Context, message
-from conformance.registry import check
+from conformance.context import DEFINITION, HOUR, UNKNOWN_UID, Context, check, message
 from world import MAX_BATCH, Batch, Lease, NotFound, Release
 
 
 @check
 async def claim_leases_a_due_run(ctx: Context) -> None:
-    """A claim holds the run for the time asked, under a higher token, and shows the run as the
-    lease began.
+    """A claim holds the run for the time asked, under a higher token.
+
+    It shows the run as the lease began.
     """
     old = await ctx.leased(events=2, labels={"team": "ops"}, message=message("first"))
     await ctx.streams.append(old, "out", 0, [b"1"])
@@ -38,8 +38,9 @@ async def claim_takes_only_due_runs(ctx: Context) -> None:
 
 @check
 async def claim_takes_only_named_definitions(ctx: Context) -> None:
-    """A claim takes due runs of the named definitions, each once, however many others have been due
-    for longer.
+    """A claim takes due runs of the named definitions, each once.
+
+    It does so however many others have been due for longer.
     """
     for _ in range(12):
         await ctx.due(definition="other")
@@ -52,8 +53,9 @@ async def claim_takes_only_named_definitions(ctx: Context) -> None:
 
 @check
 async def claim_fills_its_limit(ctx: Context) -> None:
-    """A claim takes `limit` runs in all if so many are due, and leases none that it does not
-    return.
+    """A claim takes `limit` runs in all if so many are due.
+
+    It leases none that it does not return.
     """
     uids = [(await ctx.due(definition="ab"[index % 2])).uid for index in range(7)]
     rounds = [await ctx.queue.claim(["a", "b"], 3, HOUR) for _ in range(4)]
@@ -67,8 +69,9 @@ async def claim_fills_its_limit(ctx: Context) -> None:
 
 @check
 async def longest_due_first(ctx: Context) -> None:
-    """Claims take roughly the longest due first, whatever the order of creation or of the
-    definitions.
+    """Claims take roughly the longest due first.
+
+    The order of creation and the order of the definitions do not matter.
     """
     runs = [await ctx.create(definition=definition) for definition in "aaaabbbbbbcccc"]
     early = [run.uid for run in runs if run.definition == "b"]
@@ -107,8 +110,9 @@ async def expired_lease_is_due(ctx: Context) -> None:
 
 @check
 async def tokens_only_rise(ctx: Context) -> None:
-    """Each lease has a higher token than any before it, across releases, expiry and both kinds of
-    claim.
+    """Each lease has a higher token than any before it.
+
+    That holds across releases, expiry and both kinds of claim.
     """
     lease = await ctx.leased()
     tokens = [lease.token]
@@ -125,8 +129,9 @@ async def tokens_only_rise(ctx: Context) -> None:
 
 @check
 async def claim_run_takes_any_unheld_run(ctx: Context) -> None:
-    """A claim by id leases a run that is due, is due later, has no wake-up, or has an expired
-    lease.
+    """A claim by id leases any run that no unexpired lease holds.
+
+    The run may be due, be due later, have no wake-up, or have an expired lease.
     """
     await ctx.due("due")
     await ctx.create("idle")
@@ -157,8 +162,9 @@ async def claim_run_takes_any_unheld_run(ctx: Context) -> None:
 
 @check
 async def claim_run_leaves_a_held_run(ctx: Context) -> None:
-    """A claim by id returns None for a run that an unexpired lease holds, and raises NotFound for a
-    missing one.
+    """A claim by id returns None for a run that an unexpired lease holds.
+
+    It raises NotFound for a missing run.
     """
     lease = await ctx.leased("a")
     await ctx.queue.send(lease.uid, message("m"))
@@ -171,7 +177,10 @@ async def claim_run_leaves_a_held_run(ctx: Context) -> None:
 
 @check
 async def renew_sets_the_end(ctx: Context) -> None:
-    """Renewing makes a lease end `lease_ms` from now, be that later or sooner, and keeps its token."""
+    """Renewing makes a lease end `lease_ms` from now, be that later or sooner.
+
+    The lease keeps its token.
+    """
     lease = await ctx.leased()
     for lease_ms in (3 * HOUR, HOUR // 2):
         async with ctx.due_in(lease.uid, lease_ms, f"renewing for {lease_ms} ms"):
@@ -191,8 +200,9 @@ async def renew_revives_an_expired_lease(ctx: Context) -> None:
 
 @check
 async def renew_answers_for_each_lease(ctx: Context) -> None:
-    """Renew returns, in order, each run's inbox length, or None for a lost lease, even if a run is
-    named twice.
+    """Renew returns, in order, each run's inbox length, or None for a lost lease.
+
+    It does so even if a run is named twice.
     """
     empty, old, released = (
         await ctx.leased(),

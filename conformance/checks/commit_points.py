@@ -12,10 +12,9 @@ from functools import partial
 
 from conformance import writes
 from conformance.concurrency import background, spin
-from conformance.context import Context
+from conformance.context import Context, check
 from conformance.expect import Violation, violation
 from conformance.interrupting import Interrupt, interrupter
-from conformance.registry import check
 from conformance.writes import Seen, Write, examine, look
 
 _FURTHEST_POINT = 10**8
@@ -85,6 +84,12 @@ async def _interrupt_each(ctx: Context, some: Sequence[Write]) -> None:
 
 @dataclass(frozen=True)
 class _Search:
+    """A binary search for the point at which an interrupted write takes effect.
+
+    `before` and `after` are what is seen of a run without the write and with it. A trial that sees
+    anything else has found half a write.
+    """
+
     ctx: Context
     write: Write
     interrupt: Interrupt

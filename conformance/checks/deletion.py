@@ -2,8 +2,7 @@
 
 from conformance import expect
 from conformance.checks.fencing import expect_lost
-from conformance.context import HOUR, UNKNOWN_UID, Context, message
-from conformance.registry import check
+from conformance.context import HOUR, UNKNOWN_UID, Context, check, message
 from world import NotFound, Receipt, Run
 
 
@@ -33,8 +32,9 @@ async def expect_purged(ctx: Context, uid: str, what: str) -> None:
 
 @check
 async def deleted_run_is_gone(ctx: Context) -> None:
-    """A deleted run with no forks is NotFound to every operation on every connection, and is in no
-    listing.
+    """A deleted run with no forks is NotFound to every operation on every connection.
+
+    It is in no listing.
     """
     other = await ctx.connect()
     lease = await ctx.leased("a", events=2, message=message("first"), labels={"team": "ops"})
@@ -71,8 +71,9 @@ async def delete_leaves_the_queue(ctx: Context) -> None:
 
 @check
 async def delete_frees_the_id(ctx: Context) -> None:
-    """A run that reuses an id has a new uid and place in listings, and nothing of the old run,
-    whose lease is dead.
+    """A run that reuses an id has a new uid and a new place in listings.
+
+    It has nothing of the old run, whose lease is dead.
     """
     old = await ctx.leased("a", events=2, message=message("first"), labels={"old": "yes"})
     await ctx.streams.close(old, "out")
@@ -102,12 +103,12 @@ async def delete_frees_the_id(ctx: Context) -> None:
 @check
 async def delete_touches_nothing_else(ctx: Context) -> None:
     """Delete removes the run with that uid only, and is quiet when there is none."""
-    kept, doomed = [
-        await ctx.leased(id, events=1, message=message("first")) for id in ("kept", "doomed")
+    kept, victim = [
+        await ctx.leased(id, events=1, message=message("first")) for id in ("kept", "victim")
     ]
-    for lease in (kept, doomed):
+    for lease in (kept, victim):
         await ctx.streams.append(lease, "out", 0, [b"1"])
     async with ctx.unchanged(kept.uid, "deleting other runs"):
-        for uid in (doomed.uid, doomed.uid, UNKNOWN_UID, "kept"):
+        for uid in (victim.uid, victim.uid, UNKNOWN_UID, "kept"):
             await ctx.runs.delete(uid)
     expect.equal("the listing", await ctx.listed(), ["kept"])

@@ -1,8 +1,7 @@
 """Appending to a log and reading it."""
 
 from conformance import expect
-from conformance.context import HOUR, UNKNOWN_UID, Context, message
-from conformance.registry import check
+from conformance.context import HOUR, UNKNOWN_UID, Context, check, message
 from world import Batch, Conflict, Event, Invalid, Lease, LeaseLost, NotFound, Release
 
 
@@ -32,8 +31,9 @@ async def seqs_have_no_gaps(ctx: Context) -> None:
 
 @check
 async def read_any_window(ctx: Context) -> None:
-    """A read gives the next `limit` events past `after`, or all that are left, wherever the batches
-    began.
+    """A read gives the next `limit` events past `after`, or all that are left.
+
+    It does not matter where the batches began.
     """
     lease = await ctx.leased()
     log = [b"%d" % seq for seq in range(1, 13)]
@@ -71,8 +71,9 @@ async def logs_are_separate(ctx: Context) -> None:
 
 @check
 async def append_sets_all_at_once(ctx: Context) -> None:
-    """One append stores events, acknowledges, sets status, labels and definition name, and
-    releases.
+    """One append stores events and makes every change that its batch asks for.
+
+    It acknowledges, sets the status, labels and definition name, and releases.
     """
     lease = await ctx.leased(message=message("first"), labels={"old": "label"})
     await ctx.events.append(_everything(lease, 0, 1))
@@ -91,8 +92,9 @@ async def append_sets_all_at_once(ctx: Context) -> None:
 
 @check
 async def none_changes_nothing(ctx: Context) -> None:
-    """A field of a batch that is None changes nothing, and an append neither extends nor ends the
-    lease.
+    """A field of a batch that is None changes nothing.
+
+    Such an append neither extends nor ends the lease.
     """
     lease = await ctx.leased(
         message=message("first"), labels={"team": "ops"}, status="running", definition="d"
@@ -119,8 +121,9 @@ async def labels_are_replaced(ctx: Context) -> None:
 
 @check
 async def wrong_seq_conflicts(ctx: Context) -> None:
-    """An append whose `after` is not the last seq raises Conflict, changes nothing, and leaves the
-    lease standing.
+    """An append whose `after` is not the last seq raises Conflict.
+
+    It changes nothing, and leaves the lease standing.
     """
     lease = await ctx.leased(message=message("first"), events=2)
     async with ctx.unchanged(lease.uid, "appends at wrong seqs"):
@@ -142,8 +145,9 @@ async def acknowledging_past_the_inbox_is_invalid(ctx: Context) -> None:
 
 @check
 async def refusals_come_in_order(ctx: Context) -> None:
-    """An append that is wrong in several ways raises LeaseLost before Conflict, and Conflict before
-    Invalid.
+    """An append that is wrong in several ways raises the errors in a fixed order.
+
+    LeaseLost comes before Conflict, and Conflict before Invalid.
     """
     old = await ctx.leased()
     new = await ctx.take_over(old)

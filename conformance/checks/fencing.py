@@ -1,8 +1,7 @@
 """One writer: which leases may write, for every kind of write."""
 
 from conformance import expect
-from conformance.context import HOUR, UNKNOWN_UID, Context, message
-from conformance.registry import check
+from conformance.context import HOUR, UNKNOWN_UID, Context, check, message
 from world import Batch, Lease, LeaseLost, Release
 
 
@@ -34,8 +33,9 @@ async def _writer(ctx: Context) -> Lease:
 
 @check
 async def taken_over_lease_is_refused(ctx: Context) -> None:
-    """Once another connection has claimed the run, the old lease writes nothing, even after the new
-    one ends.
+    """Once another connection has claimed the run, the old lease writes nothing.
+
+    That holds even after the new lease ends.
     """
     old, other = await _writer(ctx), await ctx.connect()
     new = await other.take_over(old)
@@ -69,8 +69,9 @@ async def releasing_append_kills_the_token(ctx: Context) -> None:
 
 @check
 async def lease_never_given_is_refused(ctx: Context) -> None:
-    """Only the run's latest lease writes: not a higher token, not token 0, and not a lease on a
-    missing run.
+    """Only the run's latest lease writes.
+
+    A higher token, token 0 and a lease on a missing run are all refused.
     """
     held, idle = await _writer(ctx), await ctx.create("idle")
     for lease in (

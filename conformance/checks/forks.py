@@ -6,8 +6,7 @@ from conformance import expect
 from conformance.checks.deletion import expect_deleted, expect_purged
 from conformance.checks.fencing import expect_lost
 from conformance.concurrency import outcome, together
-from conformance.context import UNKNOWN_UID, Context, message, new_run
-from conformance.registry import check
+from conformance.context import UNKNOWN_UID, Context, check, message, new_run
 from world import Batch, Invalid, NotFound, Parent
 
 
@@ -17,8 +16,9 @@ async def _fork(ctx: Context, uid: str, id: str | None = None) -> str:
 
 @check
 async def fork_points_and_copies_nothing(ctx: Context) -> None:
-    """A fork records its parent, starts with nothing of it, has its own log from seq 1, and changes
-    nothing in it.
+    """A fork records its parent, starts with nothing of it, and changes nothing in it.
+
+    The fork has its own log from seq 1.
     """
     parent = await ctx.leased(events=3, message=message("first"), labels={"team": "ops"})
     await ctx.streams.append(parent, "out", 0, [b"1"])
@@ -63,7 +63,10 @@ async def fork_needs_its_seq(ctx: Context) -> None:
 
 @check
 async def fork_needs_a_live_parent(ctx: Context) -> None:
-    """Forking a run that is missing or deleted raises NotFound, even if it is kept for other forks."""
+    """Forking a run that is missing or deleted raises NotFound.
+
+    That holds even if the run is kept for other forks.
+    """
     purged, kept = await ctx.create(), await ctx.create()
     await _fork(ctx, kept.uid, "fork")
     for run in (purged, kept):
@@ -83,8 +86,9 @@ async def fork_needs_a_live_parent(ctx: Context) -> None:
 
 @check
 async def taken_id_comes_before_the_parent(ctx: Context) -> None:
-    """Creating an id that is taken returns its run, even if the parent is deleted since, missing or
-    too short.
+    """Creating a fork under an id that is taken returns the run that has the id.
+
+    It does so even if the parent is deleted since, missing or too short.
     """
     parent, live = await ctx.create(), await ctx.create()
     fork = await _fork(ctx, parent.uid, "fork")
@@ -103,8 +107,9 @@ async def taken_id_comes_before_the_parent(ctx: Context) -> None:
 
 @check
 async def deleted_parent_stays_readable(ctx: Context) -> None:
-    """While a fork descends from a deleted run, its record, whole log and streams can be read by
-    uid.
+    """A deleted run stays readable by uid while a fork descends from it.
+
+    That covers its record, its whole log and its streams.
     """
     parent = await ctx.leased("parent", events=3, labels={"team": "ops"})
     await ctx.streams.append(parent, "out", 0, [b"a", b"b"])
@@ -124,7 +129,10 @@ async def deleted_parent_stays_readable(ctx: Context) -> None:
 
 @check
 async def kept_parent_is_still_deleted(ctx: Context) -> None:
-    """A run that is kept for its forks has no id, lease, inbox, or place in listings or the queue."""
+    """A run that is kept for its forks is still deleted.
+
+    It has no id, lease or inbox, and no place in listings or the queue.
+    """
     parent = await ctx.leased("parent", events=1, message=message("first"))
     await ctx.expire(parent)
     fork = await _fork(ctx, parent.uid)
@@ -142,8 +150,9 @@ async def kept_parent_is_still_deleted(ctx: Context) -> None:
 
 @check
 async def purge_in_any_order(ctx: Context) -> None:
-    """A deleted run is readable just as long as an undeleted fork descends from it, directly or
-    not.
+    """A deleted run is readable just as long as an undeleted fork descends from it.
+
+    The fork may descend from it directly or not.
     """
     parents = {"root": None, "child": "root", "grandchild": "child", "sibling": "root"}
     family = {
@@ -155,7 +164,10 @@ async def purge_in_any_order(ctx: Context) -> None:
     for order in permutations(parents):
         uids: dict[str, str] = {}
         for name, parent in parents.items():
-            uids[name] = await _fork(ctx, uids[parent]) if parent else (await ctx.create()).uid
+            if parent:
+                uids[name] = await _fork(ctx, uids[parent])
+            else:
+                uids[name] = (await ctx.create()).uid
         for done, name in enumerate(order, 1):
             await ctx.runs.delete(uids[name])
             readable = [
@@ -171,8 +183,9 @@ async def purge_in_any_order(ctx: Context) -> None:
 
 @check
 async def purge_climbs_a_long_chain(ctx: Context) -> None:
-    """Deleting the last fork of a chain purges every deleted ancestor, up to the first that is not
-    deleted.
+    """Deleting the last fork of a chain purges every deleted ancestor.
+
+    The purge stops at the first ancestor that is not deleted.
     """
     chain = [(await ctx.leased(events=1)).uid]
     for _ in range(20):
@@ -206,8 +219,9 @@ async def only_real_forks_keep_a_parent(ctx: Context) -> None:
 
 @check
 async def every_fork_keeps_its_parent(ctx: Context) -> None:
-    """Each of the forks that were created at once keeps the parent, however often the others are
-    deleted.
+    """Each of the forks that were created at once keeps the parent.
+
+    It does so however often the others are deleted.
     """
     parent = await ctx.leased(events=1)
     forks = await together(*(_fork(ctx, parent.uid) for _ in range(4)))

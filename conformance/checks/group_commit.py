@@ -1,32 +1,23 @@
 """Writes that are in flight together, and may share a commit, keep their own outcomes."""
 
+from dataclasses import replace
+
 from conformance import expect
 from conformance.concurrency import background, outcome, spin, together
-from conformance.context import HOUR, UNKNOWN_UID, Context, message, new_run
-from conformance.registry import check
+from conformance.context import HOUR, UNKNOWN_UID, Context, check, message, new_run
 from world import Batch, Conflict, Invalid, Lease, LeaseLost, NotFound, Parent, Release
 
 
 @check
 async def appends_keep_their_own_fields(ctx: Context) -> None:
-    """Of many appends at once, each run gets its own events, acknowledgement, status, labels and
-    release.
+    """Many appends at once do not mix.
+
+    Each run gets its own events, acknowledgement, status, labels and release.
     """
     leases = await together(
         *(ctx.leased(message=message("first"), labels={"n": "old"}) for _ in range(32))
     )
-    batches = [
-        Batch(
-            lease,
-            0,
-            [b"%d" % n] * (1 + n % 3),
-            acknowledge=1 if n & 1 else None,
-            status=str(n) if n & 2 else None,
-            labels={"n": str(n)} if n & 4 else None,
-            release=Release(1, HOUR if n & 16 else None) if n & 8 else None,
-        )
-        for n, lease in enumerate(leases)
-    ]
+    batches = [_numbered_batch(n, lease) for n, lease in enumerate(leases)]
     await together(*map(ctx.events.append, batches))
     for n, batch in enumerate(batches):
         uid = batch.lease.uid
@@ -145,8 +136,9 @@ async def one_run_twice_in_flight(ctx: Context) -> None:
 
 @check
 async def cancelled_append_spares_its_neighbours(ctx: Context) -> None:
-    """Cancelling the caller of one append never fails another, and the cancelled one lands whole or
-    not at all.
+    """Cancelling the caller of one append never fails another.
+
+    The cancelled append lands whole or not at all.
     """
     for turns in (1, 2, 3, 5, 10):
         victim, *leases = await together(*(ctx.leased() for _ in range(4)))
@@ -172,3 +164,19 @@ async def cancelled_append_spares_its_neighbours(ctx: Context) -> None:
             "all of it or none",
             state,
         )
+
+
+def _numbered_batch(n: int, lease: Lease) -> Batch:
+    """Return a batch in which each bit of `n` sets one of the optional fields."""
+    batch = Batch(lease, 0, [b"%d" % n] * (1 + n % 3))
+    if n & 1:
+        batch = replace(batch, acknowledge=1)
+    if n & 2:
+        batch = replace(batch, status=str(n))
+    if n & 4:
+        batch = replace(batch, labels={"n": str(n)})
+    if n & 8 and n & 16:
+        batch = replace(batch, release=Release(1, HOUR))
+    elif n & 8:
+        batch = replace(batch, release=Release(1))
+    return batch

@@ -1,8 +1,7 @@
 """Sending messages, reading them and acknowledging them."""
 
 from conformance import expect
-from conformance.context import UNKNOWN_UID, Context, message
-from conformance.registry import check
+from conformance.context import UNKNOWN_UID, Context, check, message
 from world import Batch, Message, NewMessage, NotFound, Receipt
 
 
@@ -24,8 +23,9 @@ async def positions_have_no_gaps(ctx: Context) -> None:
 
 @check
 async def read_any_window(ctx: Context) -> None:
-    """A read gives the next `limit` messages past `after`, or all that are left, acknowledged or
-    not.
+    """A read gives the next `limit` messages past `after`, or all that are left.
+
+    It gives them whether they are acknowledged or not.
     """
     lease = await ctx.leased()
     positions = list(range(1, 12))
@@ -40,8 +40,9 @@ async def read_any_window(ctx: Context) -> None:
 
 @check
 async def repeated_key_returns_the_first_receipt(ctx: Context) -> None:
-    """A key that the inbox has had changes nothing, uses no position, and returns the first
-    position and digest.
+    """A key that the inbox has had changes nothing and uses no position.
+
+    The send returns the first position and digest.
     """
     run = await ctx.create()
     await ctx.queue.send(run.uid, NewMessage("a", "first", b"first"))
@@ -54,8 +55,9 @@ async def repeated_key_returns_the_first_receipt(ctx: Context) -> None:
 
 @check
 async def acknowledging_drops_only_the_payload(ctx: Context) -> None:
-    """An acknowledged message loses its payload, and keeps its position, key and digest, so it
-    still dedupes.
+    """An acknowledged message loses its payload, and keeps its position, key and digest.
+
+    A repeat of its key is therefore still recognised.
     """
     lease = await ctx.leased(message=NewMessage("a", "A", b"a"))
     for key in "bc":

@@ -7,8 +7,7 @@ from contextlib import AsyncExitStack
 from conformance import expect
 from conformance.checks.deletion import expect_purged
 from conformance.concurrency import background, outcome, spin, together
-from conformance.context import HOUR, Context, message, new_run
-from conformance.registry import check
+from conformance.context import HOUR, Context, check, message, new_run
 from world import Batch, Conflict, NotFound, Parent, Receipt, WorldError
 
 _SECRET_IN_URL = re.compile(r"://[^/@\s]*:[^*/@\s][^/@\s]*@|[?&](password|authToken)=[^*&\s]")
@@ -17,8 +16,9 @@ _SECRET_IN_URL = re.compile(r"://[^/@\s]*:[^*/@\s][^/@\s]*@|[?&](password|authTo
 
 @check
 async def data_outlives_the_connection(ctx: Context) -> None:
-    """Once every connection is closed, a new one finds every record, event, chunk, message and key
-    as it was.
+    """Once every connection is closed, a new one finds the data as it was.
+
+    That covers every record, event, chunk, message and key.
     """
     namespace = ctx.spare_namespace()
     async with namespace.open() as before:
@@ -100,8 +100,9 @@ async def world_can_be_opened_again(ctx: Context) -> None:
 
 @check
 async def entering_nests(ctx: Context) -> None:
-    """`async with` gives the World itself, and leaving an inner one or closing another connection
-    leaves it open.
+    """`async with` gives the World itself, and can be nested.
+
+    Leaving an inner block, or closing another connection, leaves the World open.
     """
     async with ctx.world as inner:
         expect.that("what `async with` gives", inner is ctx.world, "the World itself", inner)
@@ -114,8 +115,9 @@ async def entering_nests(ctx: Context) -> None:
 
 @check
 async def many_open_a_new_namespace_at_once(ctx: Context) -> None:
-    """Connections that create the schema at the same time all succeed, and none wipes what another
-    wrote.
+    """Connections that create the schema at the same time all succeed.
+
+    None wipes what another wrote.
     """
     namespace = ctx.spare_namespace()
 
@@ -152,8 +154,9 @@ async def close_leaves_no_task(ctx: Context) -> None:
 
 @check
 async def close_answers_writes_in_flight(ctx: Context) -> None:
-    """An append that is in flight when the World closes ends, stored or with an error of the
-    contract.
+    """An append that is in flight when the World closes comes to an end.
+
+    It is stored, or it raises an error of the contract.
     """
     namespace = ctx.spare_namespace()
     for turns in (1, 2, 5):
@@ -176,8 +179,9 @@ async def close_answers_writes_in_flight(ctx: Context) -> None:
 
 @check
 async def describes_itself_without_secrets(ctx: Context) -> None:
-    """The location and each warning are text for people, and neither they nor the repr hold a URL's
-    password.
+    """The location and each warning are text for people.
+
+    Neither they nor the repr hold a URL's password.
     """
     warnings = await ctx.world.warnings()
     expect.that("the warnings", not isinstance(warnings, str), "a sequence of sentences", warnings)

@@ -7,8 +7,7 @@ from typing import Any
 
 from conformance import expect
 from conformance.concurrency import outcome, together
-from conformance.context import DEFINITION, HOUR, Context, new_run
-from conformance.registry import check
+from conformance.context import DEFINITION, HOUR, Context, check, new_run
 from world import (
     MAX_BATCH,
     MAX_BATCH_BYTES,
@@ -138,8 +137,9 @@ async def awkward_definitions_and_statuses(ctx: Context) -> None:
 
 @check
 async def awkward_labels(ctx: Context) -> None:
-    """Any valid label name and value is stored and filtered by literally, and the two never run
-    together.
+    """Any valid label name and value is stored and filtered by literally.
+
+    The name and the value never run together.
     """
     cases = [{name: "v", "k": name} for name in NAMES]
     cases += [labels for mark in "=:.,/" for labels in ({f"p{mark}q": "r"}, {"p": f"q{mark}r"})]
@@ -184,8 +184,9 @@ async def awkward_stream_names(ctx: Context) -> None:
 
 @check
 async def largest_record(ctx: Context) -> None:
-    """A run can have the most labels, with every name at its longest, from its creation or from an
-    append.
+    """A run can have the most labels, with every name at its longest.
+
+    It can get them at its creation or from an append.
     """
     first, second = (
         {_longest_name(n + start): _longest_name(n) for n in range(MAX_LABELS)}
@@ -227,8 +228,9 @@ async def awkward_payloads(ctx: Context) -> None:
 
 @check
 async def largest_event_and_batch(ctx: Context) -> None:
-    """An event of the largest size is accepted, in a batch of the largest size, and one read
-    returns it all.
+    """An event of the largest size is accepted, in a batch of the largest size.
+
+    One read returns it all.
     """
     lease, largest = await ctx.leased(), _largest_payload()
     payloads = [largest, largest[MAX_PAYLOAD * 2 - MAX_BATCH_BYTES :]]
@@ -261,7 +263,10 @@ async def largest_message(ctx: Context) -> None:
 
 @check
 async def longest_batch(ctx: Context) -> None:
-    """An append takes the most payloads that a batch can have, and a read gives as many by default."""
+    """An append takes the most payloads that a batch can have.
+
+    A read gives as many by default.
+    """
     lease = await ctx.leased()
     payloads = [b"%d" % index for index in range(MAX_BATCH + 1)]
     for after, batch in ((0, payloads[:1]), (1, payloads[1:])):
@@ -290,7 +295,10 @@ async def longest_page_and_claim(ctx: Context) -> None:
 
 @check
 async def largest_numbers(ctx: Context) -> None:
-    """Seqs, positions, tokens, times and durations up to the limit are exact, and never overflow."""
+    """Seqs, positions, tokens, times and durations up to the limit are exact.
+
+    They never overflow.
+    """
     lease = await ctx.leased("a", created_at=MAX_NUMBER, lease_ms=MAX_NUMBER)
     uid = lease.uid
     expect.fields("the run", await ctx.get(uid), created_at=MAX_NUMBER)
@@ -335,8 +343,9 @@ async def _expect_invalid(
 
 @check
 async def bad_names_are_invalid(ctx: Context) -> None:
-    """A name that is empty, too long, not a string, or holds a control character or a lone
-    surrogate is Invalid.
+    """A name that is empty, too long or not a string is Invalid.
+
+    So is one that holds a control character or a lone surrogate.
     """
     lease = await ctx.leased()
     calls: dict[str, Callable[[Any], Awaitable[object]]] = {
@@ -407,8 +416,9 @@ async def bad_numbers_are_invalid(ctx: Context) -> None:
 
 @check
 async def bad_chunks_are_invalid(ctx: Context) -> None:
-    """An append of no chunks, too many, too many bytes, or what is not bytes, is Invalid and stores
-    none of them.
+    """An append of no chunks, too many, too many bytes, or what is not bytes, is Invalid.
+
+    It stores none of them.
     """
     lease = await ctx.leased()
     cases: dict[str, list[Any]] = {

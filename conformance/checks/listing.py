@@ -1,8 +1,7 @@
 """Listing runs: order, filters and paging."""
 
 from conformance import expect
-from conformance.context import UNKNOWN_UID, Context, message
-from conformance.registry import check
+from conformance.context import UNKNOWN_UID, Context, check, message
 from world import Batch, Invalid, Parent, RunQuery
 
 
@@ -15,8 +14,9 @@ async def empty_namespace(ctx: Context) -> None:
 
 @check
 async def pages_follow_creation_order(ctx: Context) -> None:
-    """Runs list in the order of their creation or its reverse, at any page size, whatever happened
-    to them since.
+    """Runs list in the order of their creation or its reverse.
+
+    That holds at any page size, whatever has happened to them since.
     """
     ids = list("mzaqbylcxdwe")
     runs = [await ctx.create(id) for id in ids]
@@ -46,8 +46,9 @@ async def pages_hold_whole_records(ctx: Context) -> None:
 
 @check
 async def filter_by_definition_and_status(ctx: Context) -> None:
-    """A run passes a list of definitions or statuses if it has any of them, so none passes an empty
-    list.
+    """A run passes a list of definitions or statuses if it has any of them.
+
+    No run passes an empty list.
     """
     for id in ("a1", "b2", "c1", "a2", "b3"):
         await ctx.create(id, definition=id[0], status=id[1])
@@ -170,8 +171,9 @@ async def filters_combine(ctx: Context) -> None:
 
 @check
 async def filters_follow_appends(ctx: Context) -> None:
-    """Filters see the status, labels and definition name that the last append set, and not the
-    earlier ones.
+    """Filters see the status, labels and definition name that the last append set.
+
+    They do not see the earlier ones.
     """
     lease = await ctx.leased(
         "a", definition="old", status="old", labels={"age": "old", "old": "old"}
@@ -188,8 +190,9 @@ async def filters_follow_appends(ctx: Context) -> None:
 
 @check
 async def sparse_matches_fill_pages(ctx: Context) -> None:
-    """Only the last page can be short, however many runs between the matches are filtered out or
-    deleted.
+    """Only the last page can be short.
+
+    That holds however many runs between the matches are filtered out or deleted.
     """
     for index in range(40):
         run = await ctx.create(str(index), labels={"wanted": str(index % 6 == 0)})
@@ -206,12 +209,15 @@ async def sparse_matches_fill_pages(ctx: Context) -> None:
 
 @check
 async def cursor_outlives_deletion(ctx: Context) -> None:
-    """A cursor still works, and skips nothing, after every run up to it and the one past it are
-    deleted.
+    """A cursor still works after every run up to it, and the one past it, are deleted.
+
+    It skips nothing.
     """
     for newest_first in (False, True):
         status = str(newest_first)
-        runs = [await ctx.create(status=status) for _ in range(6)][:: -1 if newest_first else 1]
+        runs = [await ctx.create(status=status) for _ in range(6)]
+        if newest_first:
+            runs.reverse()
         page = await ctx.runs.list(RunQuery(statuses=[status], newest_first=newest_first, limit=2))
         for run in runs[:3]:
             await ctx.runs.delete(run.uid)
@@ -225,14 +231,16 @@ async def cursor_outlives_deletion(ctx: Context) -> None:
 
 @check
 async def cursor_outlives_changes(ctx: Context) -> None:
-    """Paging skips no run that matched throughout and yields none twice, while others start and
-    stop matching.
+    """Paging skips no run that matched throughout, and yields none twice.
+
+    That holds while other runs start and stop matching.
     """
     for newest_first in (False, True):
         status = str(newest_first)
         ids = [f"{status} {index}" for index in range(6)]
         leases = {id: await ctx.leased(id, status=status) for id in ids}
-        ids = ids[::-1] if newest_first else ids
+        if newest_first:
+            ids.reverse()
         page = await ctx.runs.list(RunQuery(statuses=[status], newest_first=newest_first, limit=3))
         await ctx.events.append(Batch(leases[ids[0]], 0, [b"1"]))
         await ctx.events.append(Batch(leases[ids[1]], 0, [b"1"], status="done"))

@@ -6,15 +6,15 @@ from typing import Any
 
 from conformance import expect
 from conformance.concurrency import background, spin, together
-from conformance.context import HOUR, Context, message, new_run
-from conformance.registry import check
+from conformance.context import HOUR, Context, check, message, new_run
 from world import Batch, Conflict, LeaseLost, Release
 
 
 @check
 async def repeated_batch_changes_nothing(ctx: Context) -> None:
-    """A batch that is stored already succeeds on any connection and changes nothing, even after
-    later batches.
+    """A batch that is stored already succeeds on any connection, and changes nothing.
+
+    That holds even after later batches.
     """
     lease = await ctx.leased(events=1)
     batch = Batch(
@@ -32,8 +32,9 @@ async def repeated_batch_changes_nothing(ctx: Context) -> None:
 
 @check
 async def repeated_releasing_batch_changes_nothing(ctx: Context) -> None:
-    """A batch that released the lease can be repeated: it loses no later wake-up and ends no later
-    lease.
+    """A batch that released the lease can be repeated.
+
+    The repeat loses no later wake-up, and ends no later lease.
     """
     old = await ctx.leased()
     batch = Batch(old, 0, [b"a"], release=Release(0, HOUR))
@@ -71,8 +72,9 @@ async def other_payloads_are_no_repeat(ctx: Context) -> None:
 
 @check
 async def other_token_is_no_repeat(ctx: Context) -> None:
-    """The same payloads under another token are no repeat, so that two workers never both think
-    they wrote them.
+    """The same payloads under another token are no repeat.
+
+    Two workers therefore never both think that they wrote them.
     """
     old = await ctx.leased(events=1)
     await ctx.streams.append(old, "out", 0, [b"1"])
@@ -88,8 +90,9 @@ async def other_token_is_no_repeat(ctx: Context) -> None:
 
 @check
 async def repeated_chunks_change_nothing(ctx: Context) -> None:
-    """Chunks that are stored already under this token succeed, even once the stream is closed or
-    the lease lost.
+    """Chunks that are stored already under this token succeed.
+
+    They do so even once the stream is closed or the lease is lost.
     """
     lease = await ctx.leased()
     repeat = partial(ctx.streams.append, lease, "out", 0, [b"1", b"2"])
@@ -143,8 +146,9 @@ async def repeat_may_overtake_the_original(ctx: Context) -> None:
 
 @check
 async def cancelled_write_can_be_sent_again(ctx: Context) -> None:
-    """Wherever a caller is cancelled, the World stays usable, and sending the write again stores it
-    once.
+    """Wherever a caller is cancelled, the World stays usable.
+
+    Sending the write again stores it once.
     """
     lease = await ctx.leased()
     keys = [str(turns) for turns in (1, 2, 3, 4, 6, 9, 15, 30, 60, 120)]

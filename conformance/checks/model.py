@@ -6,9 +6,8 @@ import time
 from collections.abc import Callable
 
 from conformance import expect
-from conformance.context import Context, open_context
+from conformance.context import Context, check, open_context
 from conformance.expect import Violation
-from conformance.registry import check
 from conformance.script import OPERATIONS, Move, Player
 
 SEED_VARIABLE = "DURABLE_WORLD_SEED"
@@ -18,8 +17,9 @@ SHRINK_SECONDS = 10
 
 @check
 async def random_scripts_match_the_memory_world(ctx: Context) -> None:
-    """Any sequence of operations gets the replies, and leaves the state, that it does on the memory
-    World.
+    """Any sequence of operations behaves as it does on the memory World.
+
+    It gets the same replies, and leaves the same state.
     """
     loop, seed = asyncio.get_running_loop(), int(os.environ.get(SEED_VARIABLE) or 0)
     failures: list[Exception] = []

@@ -4,8 +4,7 @@ from backends import open_world
 from conformance import expect
 from conformance.checks.deletion import expect_deleted, expect_purged
 from conformance.checks.fencing import expect_lost
-from conformance.context import Context, message, namespace_name
-from conformance.registry import check
+from conformance.context import Context, check, message, namespace_name
 from world import Invalid, NotFound, Parent
 
 
@@ -31,11 +30,12 @@ async def namespaces_share_nothing(ctx: Context) -> None:
 
 @check
 async def similar_names_stay_apart(ctx: Context) -> None:
-    """Any valid name is a namespace of its own, and destroying it spares those whose names extend
-    or resemble it.
+    """Any valid name is a namespace of its own.
+
+    Destroying it spares those whose names extend or resemble it.
     """
     stem = f"0_{namespace_name()}"
-    doomed = ctx.spare_namespace(stem)
+    victim = ctx.spare_namespace(stem)
     names = [
         f"{stem}_runs",
         stem.replace("_", "x", 1),
@@ -46,7 +46,7 @@ async def similar_names_stay_apart(ctx: Context) -> None:
     leases = {
         name: await neighbour.leased(name, events=1) for name, neighbour in neighbours.items()
     }
-    async with doomed.open() as connection:
+    async with victim.open() as connection:
         await connection.create()
         await connection.world.destroy()
     for name, neighbour in neighbours.items():
@@ -57,8 +57,9 @@ async def similar_names_stay_apart(ctx: Context) -> None:
 
 @check
 async def destroy_removes_everything(ctx: Context) -> None:
-    """A namespace that was destroyed opens empty, with nothing of its runs, not even those kept for
-    forks.
+    """A namespace that was destroyed opens empty.
+
+    Nothing is left of its runs, not even of those that were kept for forks.
     """
     namespace = ctx.spare_namespace()
     async with namespace.open() as before:

@@ -4,17 +4,16 @@ import asyncio
 from contextlib import suppress
 
 from conformance import expect
-from conformance.concurrency import background, race, together
-from conformance.context import HOUR, Context, message
-from conformance.peers import Killed, Peer, peers
-from conformance.registry import check
+from conformance.concurrency import Killed, Peer, background, peers, race, together
+from conformance.context import HOUR, Context, check, message
 from world import Batch, Lease, LeaseLost, Release
 
 
 @check
 async def processes_share_the_queue(ctx: Context) -> None:
-    """Across processes, each due run is claimed once, and a send that races a release always leaves
-    the run due.
+    """Across processes, each due run is claimed once.
+
+    A send that races a release always leaves the run due.
     """
     async with peers(ctx.namespace, 2) as (first, second):
         await together(first.call(_create, "warm 1"), second.call(_create, "warm 2"))
@@ -31,8 +30,9 @@ async def processes_share_the_queue(ctx: Context) -> None:
 
 @check
 async def processes_fence_each_other(ctx: Context) -> None:
-    """Processes that keep taking a run from each other leave exactly the acknowledged events, under
-    rising tokens.
+    """Processes that keep taking a run from each other leave exactly the acknowledged events.
+
+    The tokens of those events rise.
     """
     run = await ctx.create()
     async with peers(ctx.namespace, 2) as rivals:
@@ -48,8 +48,9 @@ async def processes_fence_each_other(ctx: Context) -> None:
 
 @check
 async def processes_open_a_new_namespace_at_once(ctx: Context) -> None:
-    """Processes that create the schema at the same time succeed, even if one of them is killed
-    meanwhile.
+    """Processes that create the schema at the same time succeed.
+
+    They do so even if one of them is killed meanwhile.
     """
     namespace = ctx.spare_namespace()
     async with peers(namespace, 3) as (first, second, victim):
@@ -65,8 +66,9 @@ async def processes_open_a_new_namespace_at_once(ctx: Context) -> None:
 
 @check
 async def acknowledged_writes_survive_sigkill(ctx: Context) -> None:
-    """After SIGKILL of a writer, all that it was acknowledged is stored, no batch is partial, and
-    another goes on.
+    """After SIGKILL of a writer, every write that was acknowledged to it is stored.
+
+    No batch is partial, and another writer goes on.
     """
     for pause in (0, 0.002):
         lease, done = await ctx.leased(), 3
@@ -127,7 +129,10 @@ async def _release(ctx: Context, lease: Lease) -> None:
 
 async def _drain(ctx: Context) -> list[str]:
     uids: list[str] = []
-    while len(uids) < 200 and (claims := await ctx.claim(2)):
+    while len(uids) < 200:
+        claims = await ctx.claim(2)
+        if not claims:
+            break
         uids += (claim.run.uid for claim in claims)
     return uids
 
@@ -137,7 +142,8 @@ async def _contend(ctx: Context, id: str, name: bytes) -> list[tuple[int, int, b
     for attempt in range(200):
         if len(written) >= 15:
             break
-        if (claim := await ctx.queue.claim_run(id, 1)) is None:
+        claim = await ctx.queue.claim_run(id, 1)
+        if claim is None:
             await asyncio.sleep(0.001)
             continue
         with suppress(LeaseLost):

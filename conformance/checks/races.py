@@ -5,8 +5,7 @@ from collections.abc import Awaitable
 from conformance import expect
 from conformance.checks.deletion import expect_purged
 from conformance.concurrency import background, outcome, race, spin, together
-from conformance.context import HOUR, Context, message, new_run
-from conformance.registry import check
+from conformance.context import HOUR, Context, check, message, new_run
 from world import Batch, Conflict, LeaseLost, NewMessage, NotFound, Parent, Release
 
 LAPS = 16
@@ -39,7 +38,10 @@ async def one_create_wins(ctx: Context) -> None:
 
 @check
 async def crossed_groups_do_not_deadlock(ctx: Context) -> None:
-    """Connections that write to the same runs at once, in opposite orders, all get their answers."""
+    """Connections that write to the same runs at once all get their answers.
+
+    They do so even if they write in opposite orders.
+    """
     other = await ctx.connect()
     for lap in range(4):
         requests = [new_run(f"{lap} {n}", lease_ms=HOUR) for n in range(12)]
@@ -68,7 +70,10 @@ async def each_due_run_is_claimed_once(ctx: Context) -> None:
 
     async def drain(worker: Context) -> list[str]:
         uids: list[str] = []
-        while len(uids) <= len(runs) and (claims := await worker.claim(3)):
+        while len(uids) <= len(runs):
+            claims = await worker.claim(3)
+            if not claims:
+                break
             uids += (claim.run.uid for claim in claims)
         return uids
 
@@ -95,8 +100,9 @@ async def one_claim_wins(ctx: Context) -> None:
 
 @check
 async def one_append_wins(ctx: Context) -> None:
-    """Of appends that race for a seq or a position, one is stored whole and the others raise
-    Conflict.
+    """Of appends that race for a seq or a position, one is stored whole.
+
+    The others raise Conflict.
     """
     writers, lease = await _connections(ctx), await ctx.leased()
     log: list[bytes] = []
@@ -123,8 +129,9 @@ async def one_append_wins(ctx: Context) -> None:
 
 @check
 async def takeover_fences_writes_in_flight(ctx: Context) -> None:
-    """A write that races a takeover is either refused, or stored before it and shown in the new
-    claim.
+    """A write that races a takeover is either refused, or stored before it.
+
+    If it is stored, the new claim shows it.
     """
     other = await ctx.connect()
     for lap in range(LAPS):
@@ -134,8 +141,13 @@ async def takeover_fences_writes_in_flight(ctx: Context) -> None:
             outcome(ctx.events.append(Batch(lease, 0, [b"1"])), LeaseLost),
             outcome(ctx.streams.append(lease, "out", 0, [b"1"]), LeaseLost),
         )
-        (event, chunk), claim = await race(lap, writes, other.queue.claim_run(str(lap), HOUR))
-        stored = {"last_seq": 0 if event else 1, "streams": {} if chunk else {"out": 1}}
+        refused, claim = await race(lap, writes, other.queue.claim_run(str(lap), HOUR))
+        event_refused, chunk_refused = refused
+        stored: dict[str, object] = {"last_seq": 1, "streams": {"out": 1}}
+        if event_refused:
+            stored["last_seq"] = 0
+        if chunk_refused:
+            stored["streams"] = {}
         expect.fields("the run in the claim", expect.present("the claim", claim).run, **stored)
         expect.fields("the run", await ctx.get(lease.uid), **stored)
 
@@ -148,9 +160,9 @@ async def renewal_or_takeover(ctx: Context) -> None:
         lease = await ctx.leased()
         await ctx.expire(lease)
         lengths, claims = await race(lap, ctx.queue.renew([lease], HOUR), other.claim())
-        holders = [claim.lease.token for claim in claims] + (
-            [] if lengths[0] is None else [lease.token]
-        )
+        holders = [claim.lease.token for claim in claims]
+        if lengths[0] is not None:
+            holders.append(lease.token)
         expect.equal(
             "the tokens that were told they hold the run",
             holders,
@@ -160,25 +172,26 @@ async def renewal_or_takeover(ctx: Context) -> None:
 
 @check
 async def no_wake_up_is_lost(ctx: Context) -> None:
-    """A message that races a release, or a releasing append, leaves the run due whichever lands
-    first.
+    """A message that races a release, or a releasing append, leaves the run due.
+
+    It does not matter which lands first.
     """
     other = await ctx.connect()
     for lap in range(2 * LAPS):
         lease = await ctx.leased()
-        release = (
-            ctx.queue.release(lease, Release(0))
-            if lap < LAPS
-            else ctx.events.append(Batch(lease, 0, [b"1"], release=Release(0, HOUR)))
-        )
+        if lap < LAPS:
+            release = ctx.queue.release(lease, Release(0))
+        else:
+            release = ctx.events.append(Batch(lease, 0, [b"1"], release=Release(0, HOUR)))
         await race(lap, release, other.queue.send(lease.uid, message("m")))
         expect.equal("the due runs", await ctx.claim_uids(), [lease.uid])
 
 
 @check
 async def sends_commit_in_order(ctx: Context) -> None:
-    """Racing messages get gap-free positions, and a reader never sees one before all that precede
-    it.
+    """Racing messages get positions with no gaps.
+
+    A reader never sees one before all that precede it.
     """
     senders, run = await _connections(ctx), await ctx.create()
     positions: dict[str, int] = {}
@@ -251,8 +264,9 @@ async def concurrent_writes_lose_no_update(ctx: Context) -> None:
 
 @check
 async def readers_see_whole_batches(ctx: Context) -> None:
-    """A reader on another connection sees all of a batch or none, and a record never runs ahead of
-    the log.
+    """A reader on another connection sees all of a batch or none of it.
+
+    A record never runs ahead of the log.
     """
     reader, lease = await ctx.connect(), await ctx.leased(status="0")
 
@@ -283,7 +297,10 @@ async def readers_see_whole_batches(ctx: Context) -> None:
 
 @check
 async def ended_means_nothing_follows(ctx: Context) -> None:
-    """A reader that races the last append and the close never sees the end without the last chunk."""
+    """A reader never sees the end of a stream without its last chunk.
+
+    That holds even if it races the last append and the close.
+    """
     reader, lease = await ctx.connect(), await ctx.leased()
 
     async def write(name: str) -> None:
@@ -291,8 +308,10 @@ async def ended_means_nothing_follows(ctx: Context) -> None:
         await ctx.streams.close(lease, name)
 
     async def read(name: str) -> None:
-        while not (page := await reader.streams.read(lease.uid, name)).ended:
+        page = await reader.streams.read(lease.uid, name)
+        while not page.ended:
             await spin(1)
+            page = await reader.streams.read(lease.uid, name)
         expect.equal(
             "the chunks of the page that ended", [chunk.payload for chunk in page.chunks], [b"last"]
         )
@@ -332,8 +351,9 @@ async def close_fences_chunks_in_flight(ctx: Context) -> None:
 
 @check
 async def fork_or_delete(ctx: Context) -> None:
-    """A fork that races its parent's deletion either keeps the parent readable, or raises NotFound
-    and is not made.
+    """A fork that races its parent's deletion keeps the parent readable, or is not made.
+
+    If it is not made, it raises NotFound.
     """
     other = await ctx.connect()
     for lap in range(2 * LAPS):
@@ -351,8 +371,9 @@ async def fork_or_delete(ctx: Context) -> None:
 
 @check
 async def racing_deletes_purge_the_family(ctx: Context) -> None:
-    """When a run and all its descendants are deleted at once, each is purged, whichever delete
-    comes last.
+    """When a run and all its descendants are deleted at once, each is purged.
+
+    It does not matter which delete comes last.
     """
     connections = await _connections(ctx)
     for lap in range(LAPS):
@@ -390,8 +411,9 @@ async def delete_is_final(ctx: Context) -> None:
 
 @check
 async def create_or_delete(ctx: Context) -> None:
-    """A create that races the deletion of its id's run returns the old run, or makes a new one that
-    stays.
+    """A create that races the deletion of its id's run returns the old run or a new one.
+
+    If it makes a new one, that run stays.
     """
     other = await ctx.connect()
     for lap in range(2 * LAPS):
@@ -404,8 +426,9 @@ async def create_or_delete(ctx: Context) -> None:
 
 @check
 async def paging_under_churn(ctx: Context) -> None:
-    """While other connections create and delete runs, paging yields each lasting run once, in
-    order.
+    """Paging yields each lasting run once, in order.
+
+    That holds while other connections create and delete runs.
     """
     other = await ctx.connect()
     lasting, passing = [], []

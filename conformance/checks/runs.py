@@ -3,15 +3,15 @@
 import re
 
 from conformance import expect
-from conformance.context import HOUR, UNKNOWN_UID, Context, message, new_run
-from conformance.registry import check
+from conformance.context import HOUR, UNKNOWN_UID, Context, check, message, new_run
 from world import Batch, Lease, Message, NewRun, NotFound, Receipt, Release
 
 
 @check
 async def create_stores_the_record(ctx: Context) -> None:
-    """A new run has what it was created with, no events, streams, messages, lease or wake-up, and
-    reads back so.
+    """A new run has what it was created with, and reads back so.
+
+    It has no events, streams, messages, lease or wake-up.
     """
     created = await ctx.runs.create(NewRun("a", "report", "waiting", {"team": "ops"}))
     run = created.run
@@ -69,8 +69,9 @@ async def create_stores_the_first_message(ctx: Context) -> None:
 
 @check
 async def create_can_lease(ctx: Context) -> None:
-    """A run that is created leased is held for that long, even with a first message, and its lease
-    writes.
+    """A run that is created leased is held for that long, even with a first message.
+
+    Its lease can write.
     """
     for first in (None, message("first")):
         created = await ctx.runs.create(new_run(message=first, lease_ms=HOUR))
@@ -86,8 +87,9 @@ async def create_can_lease(ctx: Context) -> None:
 
 @check
 async def create_is_idempotent_on_id(ctx: Context) -> None:
-    """Creating an id that is taken returns that run untouched, with no lease, whatever the request
-    says.
+    """Creating an id that is taken returns that run untouched, with no lease.
+
+    It does not matter what the request says.
     """
     run = await ctx.create("a", labels={"team": "ops"})
     other = NewRun("a", "other", "other", {"x": "y"}, message("first"), lease_ms=HOUR, created_at=5)
@@ -117,7 +119,10 @@ async def create_returns_the_run_as_it_is_now(ctx: Context) -> None:
 
 @check
 async def create_keeps_a_given_time(ctx: Context) -> None:
-    """A given creation time is kept, and moves neither the run's place in listings nor its wake-up."""
+    """A given creation time is kept.
+
+    It moves neither the run's place in listings nor its wake-up.
+    """
     future = await ctx.now() + HOUR
     times = {"a": future, "b": 0, "c": 1_000_000_000_123}
     for id, time in times.items():
@@ -182,8 +187,9 @@ async def nothing_else_moves_updated_at(ctx: Context) -> None:
 
 @check
 async def records_are_snapshots(ctx: Context) -> None:
-    """A record is the run at one instant, and a World keeps no hold on the caller's dicts and
-    lists.
+    """A record is the run at one instant.
+
+    A World keeps no hold on the caller's dicts and lists.
     """
     labels, payloads = {"team": "ops"}, [b"1"]
     lease = await ctx.leased(labels=labels)

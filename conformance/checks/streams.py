@@ -4,8 +4,7 @@ from contextlib import aclosing
 
 from conformance import expect
 from conformance.concurrency import background, outcome
-from conformance.context import UNKNOWN_UID, Context
-from conformance.registry import check
+from conformance.context import UNKNOWN_UID, Context, check
 from world import MAX_BATCH, Chunk, Conflict, LeaseLost, NotFound
 
 POLL = 0.01
@@ -80,8 +79,9 @@ async def run_shows_lengths(ctx: Context) -> None:
 
 @check
 async def read_any_window(ctx: Context) -> None:
-    """A read gives the next `limit` chunks, and says `ended` just when the stream is closed and
-    nothing follows.
+    """A read gives the next `limit` chunks.
+
+    It says `ended` just when the stream is closed and nothing follows.
     """
     lease = await ctx.leased()
     chunks = [b"%d" % position for position in range(1, 12)]
@@ -100,8 +100,9 @@ async def read_any_window(ctx: Context) -> None:
 
 @check
 async def unwritten_is_empty_and_open(ctx: Context) -> None:
-    """A stream that was not written yet is empty and open, but one of a missing run raises
-    NotFound.
+    """A stream that was not written yet is empty and open.
+
+    A stream of a missing run raises NotFound.
     """
     run = await ctx.create("a")
     for after in (0, 5):
@@ -113,8 +114,9 @@ async def unwritten_is_empty_and_open(ctx: Context) -> None:
 
 @check
 async def wrong_position_conflicts(ctx: Context) -> None:
-    """An append whose `after` is not the stream's length raises Conflict, and neither changes nor
-    creates it.
+    """An append whose `after` is not the stream's length raises Conflict.
+
+    It neither changes nor creates the stream.
     """
     lease = await ctx.leased()
     await ctx.streams.append(lease, "out", 0, [b"1", b"2"])
@@ -183,8 +185,9 @@ async def lease_lost_comes_first(ctx: Context) -> None:
 
 @check
 async def follow_yields_chunks_as_they_come(ctx: Context) -> None:
-    """A follower on any connection gets each chunk once, in order, before the stream is closed, and
-    ends with it.
+    """A follower on any connection gets each chunk once, in order.
+
+    It gets them before the stream is closed, and ends when the stream does.
     """
     lease = await ctx.leased()
     seen: list[bytes] = []
@@ -209,8 +212,9 @@ async def follow_yields_chunks_as_they_come(ctx: Context) -> None:
 
 @check
 async def follow_resumes_from_any_position(ctx: Context) -> None:
-    """Following a closed stream yields all that is past `after`, over as many reads as it takes,
-    without a poll.
+    """Following a closed stream yields all that is past `after`.
+
+    It takes as many reads as it needs, and never waits for a poll.
     """
     lease = await ctx.leased()
     chunks = [b"%d" % position for position in range(MAX_BATCH + 2)]
@@ -225,7 +229,7 @@ async def follow_resumes_from_any_position(ctx: Context) -> None:
 
 @check
 async def follow_raises_as_read_does(ctx: Context) -> None:
-    """A follower gets NotFound when its run is missing, its stream is dropped or its run is purged."""
+    """A follower gets NotFound when its run is missing or purged, or its stream is dropped."""
     with expect.raises(NotFound, "following a missing run"):
         await _follow(ctx, UNKNOWN_UID, [])
     other = await ctx.connect()
@@ -235,11 +239,10 @@ async def follow_raises_as_read_does(ctx: Context) -> None:
         async with aclosing(other.streams.follow(lease.uid, "out", poll=POLL)) as chunks:
             await anext(chunks)
             async with background(outcome(anext(chunks, None), NotFound)) as waiting:
-                await (
-                    ctx.streams.drop(lease, "out")
-                    if ending == "drop"
-                    else ctx.runs.delete(lease.uid)
-                )
+                if ending == "drop":
+                    await ctx.streams.drop(lease, "out")
+                else:
+                    await ctx.runs.delete(lease.uid)
                 expect.equal(
                     f"what a waiting follower gets after a {ending}", await waiting, NotFound
                 )

@@ -3,8 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from conformance import expect
-from conformance.context import HOUR, Context, message
-from conformance.registry import check
+from conformance.context import HOUR, Context, check, message
 from world import Batch, Lease, Release
 
 
@@ -24,8 +23,9 @@ async def _releases(
 
 @check
 async def send_wakes_whatever_the_status(ctx: Context) -> None:
-    """A message makes a run with no wake-up due at once, whatever its status, and leaves the status
-    alone.
+    """A message makes a run with no wake-up due at once, whatever its status.
+
+    It leaves the status alone.
     """
     for status in ("pending", "completed", "failed", "cancelled", "blocked"):
         run = await ctx.create(status=status)
@@ -46,7 +46,10 @@ async def send_wakes_a_sleeping_run(ctx: Context) -> None:
 
 @check
 async def send_keeps_a_due_runs_place(ctx: Context) -> None:
-    """A message to a run that is due leaves its due time alone, so that a busy run cannot starve."""
+    """A message to a run that is due leaves its due time alone.
+
+    A busy run therefore cannot starve.
+    """
     run = await ctx.due()
     await ctx.tick()
     await ctx.queue.send(run.uid, message("m"))
@@ -71,7 +74,10 @@ async def send_keeps_the_lease(ctx: Context) -> None:
 
 @check
 async def repeated_key_wakes_nothing(ctx: Context) -> None:
-    """A key that the inbox has had wakes neither a parked run nor one that is released afterwards."""
+    """A key that the inbox has had does not wake a parked run.
+
+    Nor does it wake a run that is released afterwards.
+    """
     lease = await ctx.leased(message=message("m"))
     await ctx.queue.send(lease.uid, message("m"))
     await ctx.queue.release(lease, Release(1))
@@ -82,7 +88,10 @@ async def repeated_key_wakes_nothing(ctx: Context) -> None:
 
 @check
 async def release_without_a_delay_parks(ctx: Context) -> None:
-    """A release with no delay leaves the run unheld with no wake-up, even if its lease had expired."""
+    """A release with no delay leaves the run unheld, with no wake-up.
+
+    That holds even if its lease had expired.
+    """
     async for how, lease, release in _releases(ctx):
         await ctx.expire(lease)
         await release(lease, Release(0))
@@ -119,7 +128,10 @@ async def wake_up_comes_and_not_early(ctx: Context) -> None:
 
 @check
 async def unseen_message_overrides_the_release(ctx: Context) -> None:
-    """A message past the last position seen makes the released run due at once, whatever the delay."""
+    """A message past the last position seen makes the released run due at once.
+
+    The delay does not matter then.
+    """
     for delay_ms in (None, HOUR):
         async for how, lease, release in _releases(ctx):
             for key in ("seen", "unseen"):
@@ -134,7 +146,10 @@ async def unseen_message_overrides_the_release(ctx: Context) -> None:
 
 @check
 async def seen_message_wakes_nothing(ctx: Context) -> None:
-    """A message that the holder has seen does not make the run due, even if it is not acknowledged."""
+    """A message that the holder has seen does not make the run due.
+
+    That holds even if it is not acknowledged.
+    """
     async for how, lease, release in _releases(ctx):
         await ctx.queue.send(lease.uid, message("m"))
         await release(lease, Release(1))

@@ -1,16 +1,13 @@
-"""Real, throwaway database servers for tests, on Linux and macOS: `with Postgres() as server: ...
-server.url`.
+"""Real, throwaway database servers for tests, on Linux and macOS.
 
-To add one, subclass `Server` in a module of its own and list it here.
+Enter one to start it, as in `with Postgres() as server:`, and connect to `server.url`. To add one,
+subclass `Server` in a module of its own and list it here.
 """
 
-from conformance.servers.errors import CannotStart
-from conformance.servers.fixtures import running
 from conformance.servers.mongodb import MongoDB
-from conformance.servers.pgbouncer import PgBouncer
-from conformance.servers.postgres import Postgres
+from conformance.servers.postgres import PgBouncer, Postgres
 from conformance.servers.redis import Redis
-from conformance.servers.server import Server
+from conformance.servers.server import CannotStart, Server, running
 from conformance.servers.turso import Turso
 
 __all__ = ["CannotStart", "MongoDB", "PgBouncer", "Postgres", "Redis", "Server", "Turso", "running"]

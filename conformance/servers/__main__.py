@@ -1,6 +1,4 @@
-"""`python -m conformance.servers`: start throwaway servers, and print the variables that reach
-them.
-"""
+"""`python -m conformance.servers`: start throwaway servers, and print their variables."""
 
 import argparse
 import shlex
@@ -26,7 +24,8 @@ def main() -> None:
         "names", nargs="*", metavar="NAME", help=f"of {', '.join(_SERVERS)}; all by default"
     )
     names = list(dict.fromkeys(parser.parse_args().names or _SERVERS))
-    if unknown := set(names) - set(_SERVERS):
+    unknown = set(names) - set(_SERVERS)
+    if unknown:
         parser.error(f"there is no server {min(unknown)!r}; choose from {', '.join(_SERVERS)}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -34,9 +33,8 @@ def main() -> None:
             for name in names:
                 print(f"Starting {name}; the first time, it is downloaded.", file=sys.stderr)
                 kind, variable = _SERVERS[name]
-                print(
-                    f"export {variable}={shlex.quote(stack.enter_context(kind()).url)}", flush=True
-                )
+                server = stack.enter_context(kind())
+                print(f"export {variable}={shlex.quote(server.url)}", flush=True)
             print(f"export WORKFLOW_TARGET_WORLD={names[0]}", flush=True)
             print("Ctrl-C stops the servers and removes their data.", file=sys.stderr)
             signal.pause()

@@ -1,4 +1,4 @@
-"""Installed servers, kept between test runs."""
+"""The directory in which installed servers are kept between test runs."""
 
 import os
 import shutil
@@ -6,21 +6,20 @@ import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from conformance.servers import account
-from conformance.servers.errors import CannotStart
+from conformance.servers.server import CannotStart, is_root
 
 VARIABLE = "DURABLE_WORLD_SERVER_CACHE"
 INSTALL_SECONDS = 600
 
 
 def installed(name: str, command: Callable[[Path], Sequence[str]]) -> Path:
-    """The directory that `command(directory)` filled, once, however many processes ask at the same
-    time.
+    """Return the directory that `command(directory)` filled, running the command if need be.
 
-    Conda writes a directory's path into its files, so it cannot be built aside and renamed. A
-    marker is written last, and a directory without one is built again.
+    The command runs once, however many processes ask at the same time. Conda writes a directory's
+    path into its files, so the directory cannot be built aside and renamed. A marker is written
+    last instead, and a directory without one is built again.
     """
-    import fcntl
+    import fcntl  # Only POSIX has it, and this module must import anywhere.
 
     root = _root()
     prefix = root / name
@@ -57,11 +56,10 @@ def _install(name: str, command: Sequence[str], prefix: Path, lock: int) -> None
 def _root() -> Path:
     # Root's home is closed to the servers' user, and in a shared temporary directory anyone could
     # plant a program.
-    base = Path(
-        "/var/cache"
-        if account.is_root()
-        else os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    )
+    if is_root():
+        base = Path("/var/cache")
+    else:
+        base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     root = Path(os.environ.get(VARIABLE) or base / "durable-world-servers").absolute()
     try:
         _make_public(root)

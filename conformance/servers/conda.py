@@ -1,6 +1,7 @@
-"""Programs from conda-forge.
+"""Installing programs from conda-forge.
 
-The installer is this file run as a script, clear of the tests' event loop and umask.
+The installer is this file, run as a script, so that the tests' event loop and umask do not affect
+it.
 """
 
 import asyncio
@@ -12,14 +13,10 @@ from conformance.servers import cache
 
 
 def install(package: str, version: str) -> Path:
-    """The directory that holds the package's programs."""
-    spec = f"{package} {version}.*"
-    return (
-        cache.installed(
-            f"{package}-{version}", lambda to: [sys.executable, "-P", __file__, spec, str(to)]
-        )
-        / "bin"
-    )
+    """Install the package once, and return the directory that holds its programs."""
+    command = [sys.executable, "-P", __file__, f"{package} {version}.*"]
+    prefix = cache.installed(f"{package}-{version}", lambda to: [*command, str(to)])
+    return prefix / "bin"
 
 
 async def _install(spec: str, prefix: Path) -> None:

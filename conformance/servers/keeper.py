@@ -33,24 +33,26 @@ def main() -> None:
         with suppress(subprocess.TimeoutExpired):
             server.wait(STOP_SECONDS)
     if server.poll() is None:
-        _kill_family(server.pid)
+        _kill_tree(server.pid)
         server.wait()
     if not order:
         shutil.rmtree(settings["popen"]["cwd"], ignore_errors=True)
 
 
-def _kill_family(root: int) -> None:
-    """Postgres gives each child a process group of its own, so they are found by descent, frozen so
-    none is added.
+def _kill_tree(root: int) -> None:
+    """Kill a process and all of its descendants, and wait until they are gone.
+
+    Postgres gives each child a process group of its own, so the children are found by descent. Each
+    process is stopped first, so that it starts no more.
     """
-    family: set[int] = set()
+    tree: set[int] = set()
     found = {root}
     while found:
         _signal(found, signal.SIGSTOP)
-        family |= found
-        found = {pid for pid, parent in _parents().items() if parent in family} - family
-    _signal(family, signal.SIGKILL)
-    while family & _parents().keys():
+        tree |= found
+        found = {pid for pid, parent in _parents().items() if parent in tree} - tree
+    _signal(tree, signal.SIGKILL)
+    while tree & _parents().keys():
         time.sleep(0.01)
 
 
@@ -61,7 +63,7 @@ def _signal(pids: set[int], number: int) -> None:
 
 
 def _parents() -> dict[int, int]:
-    """The parent of each process that is not a zombie."""
+    """Return the parent of each process that is not a zombie."""
     if sys.platform == "linux":
         rows = []
         for process in Path("/proc").glob("[0-9]*"):

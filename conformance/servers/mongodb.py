@@ -5,26 +5,24 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-from conformance.servers import conda, process
-from conformance.servers.container import Container, docker_answers
-from conformance.servers.server import HOST, Runner, Server
+from conformance.servers import conda
+from conformance.servers.server import HOST, Container, Process, Runner, Server, docker_answers
 
 VERSION = "8"
 
 
 class MongoDB(Server):
-    """`options` are arguments of mongod, such as `--auth`.
+    """A throwaway MongoDB server, standalone or as a replica set of one member.
 
-    Without that one, it asks for no password.
+    `options` are arguments of mongod, such as `--auth`. Without that one, it asks for no password.
     """
 
     def __init__(self, *, replica_set: bool = False, options: Sequence[str] = ()) -> None:
         self._replica_set = replica_set
-        self._options = [
-            "--wiredTigerCacheSizeGB=0.5",
-            *(["--replSet=test"] if replica_set else []),
-            *options,
-        ]
+        self._options = ["--wiredTigerCacheSizeGB=0.5"]
+        if replica_set:
+            self._options.append("--replSet=test")
+        self._options += options
 
     @property
     def url(self) -> str:
@@ -46,7 +44,7 @@ class MongoDB(Server):
             "--quiet",
         ]
         # The data is thrown away, and an orderly stop of a replica set takes 15 seconds.
-        return process.Process(
+        return Process(
             [conda.install("mongodb", VERSION) / "mongod", *local, *self._options],
             self.directory,
             stop_signal=signal.SIGKILL,
@@ -56,7 +54,7 @@ class MongoDB(Server):
         from pymongo import MongoClient
         from pymongo.errors import PyMongoError
 
-        # The driver would wait half a second before it knocked again.
+        # The driver would wait half a second before it tried again.
         socket.create_connection((HOST, self.port), timeout=2).close()
         client: MongoClient[Any]
         with MongoClient(self.url, serverSelectionTimeoutMS=2000) as client:

@@ -1,6 +1,6 @@
-"""Programs from npm, fetched by npm itself so that the user's registry and credentials apply.
+"""Installing programs from npm, with npm itself so that the user's registry and login apply.
 
-No script is run.
+No package's install script is run.
 """
 
 import os
@@ -17,12 +17,13 @@ tar -xzf ./*.tgz --no-same-owner --no-same-permissions && rm -rf ./*.tgz downloa
 """
 _INSTALL = """
 export PATH="$1"; shift
-npm install --prefix . --ignore-scripts --no-audit --loglevel=error --cache=downloads "$@" && rm -rf downloads
+npm install --prefix . --ignore-scripts --no-audit --loglevel=error --cache=downloads "$@" &&
+    rm -rf downloads
 """
 
 
 def unpack(package: str, version: str) -> Path:
-    """The directory that holds the package's files.
+    """Fetch one package without its dependencies, and return the directory of its files.
 
     On a machine with no npm, Node comes from conda-forge.
     """
@@ -33,10 +34,8 @@ def unpack(package: str, version: str) -> Path:
             path = f"{conda.install('nodejs', NODE_VERSION)}{os.pathsep}{path}"
         return ["sh", "-c", _UNPACK, "sh", path, f"{package}@{version}"]
 
-    return (
-        cache.installed(f"npm-{package.lstrip('@').replace('/', '-')}-{version}", command)
-        / "package"
-    )
+    name = package.lstrip("@").replace("/", "-")
+    return cache.installed(f"npm-{name}-{version}", command) / "package"
 
 
 def node() -> Path:
@@ -44,15 +43,8 @@ def node() -> Path:
 
 
 def install(name: str, *packages: str) -> Path:
-    """The `node_modules` that has these packages, each given as NAME@VERSION, and what they depend
-    on.
-    """
+    """Install packages, each given as NAME@VERSION, and return their `node_modules`."""
     path = f"{node().parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
-    script = _INSTALL
+    command = ["sh", "-c", _INSTALL, "sh", path, *packages]
     versions = "-".join(package.rpartition("@")[2] for package in packages)
-    return (
-        cache.installed(
-            f"npm-{name}-{versions}", lambda _: ["sh", "-c", script, "sh", path, *packages]
-        )
-        / "node_modules"
-    )
+    return cache.installed(f"npm-{name}-{versions}", lambda _: command) / "node_modules"

@@ -1,21 +1,41 @@
-"""PostgreSQL, with its durability settings left on."""
+"""PostgreSQL with its durability settings left on, and PgBouncer to put in front of it."""
 
 import secrets
+import shutil
 import signal
 import socket
 import struct
 import subprocess
 from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
 
-from conformance.servers import account, conda, process
-from conformance.servers.container import Container, docker_answers
-from conformance.servers.server import HOST, Runner, Server
+from conformance.servers import cache, conda
+from conformance.servers.server import (
+    HOST,
+    CannotStart,
+    Container,
+    Process,
+    Runner,
+    Server,
+    docker_answers,
+    run_as_server,
+    write_file,
+)
 
 VERSION = "18"
+_UNPACK_DEBIAN = """
+apt-get download "$1" $(apt-cache depends "$1" | sed -n 's/^ *Depends: //p' | grep -E "$2") ||
+    { echo 'If the package lists are missing or old, run: apt-get update' >&2; exit 1; }
+for package in *.deb; do dpkg -x "$package" . && rm "$package" || exit 1; done
+"""
 
 
 class Postgres(Server):
-    """`settings` are server parameters, such as `max_connections="20"`."""
+    """A throwaway PostgreSQL server.
+
+    `settings` are server parameters, such as `max_connections="20"`.
+    """
 
     def __init__(self, **settings: str) -> None:
         self.password = secrets.token_hex(12)
@@ -37,12 +57,12 @@ class Postgres(Server):
                 port=self.port,
             )
         programs = conda.install("postgresql", VERSION)
-        account.write_file(self.directory / "password", self.password)
+        write_file(self.directory / "password", self.password)
         initdb = (
             "-D data -U postgres --pwfile=password -A scram-sha-256 -E UTF8 --locale=C --no-sync"
         )
         # Few rounds of password hashing keep connecting cheap.
-        process.run(
+        run_as_server(
             [programs / "initdb", *initdb.split(), "-c", "scram_iterations=16"], self.directory
         )
         # With mmap, shared memory lies in the data directory, so a killed server leaves none in
@@ -52,7 +72,7 @@ class Postgres(Server):
             "--unix_socket_directories=",
             "--dynamic_shared_memory_type=mmap",
         ]
-        return process.Process(
+        return Process(
             [programs / "postgres", "-D", "data", f"--port={self.port}", *local, *options],
             self.directory,
             stop_signal=signal.SIGQUIT,
@@ -73,10 +93,83 @@ class Postgres(Server):
 
 
 def asks_for_password(port: int) -> bool:
-    """A server that is still starting or recovering answers a start-up message with an error
-    instead.
+    """Return whether the server asks for a password, which shows that it takes connections.
+
+    A server that is still starting or recovering answers with an error instead.
     """
     body = b"\0\3\0\0user\0postgres\0database\0postgres\0\0"
     with socket.create_connection((HOST, port), timeout=2) as connection:
         connection.sendall(struct.pack("!i", len(body) + 4) + body)
         return connection.recv(1024).startswith(b"R")
+
+
+class PgBouncer(Server):
+    """A throwaway PgBouncer in transaction mode.
+
+    `upstream` is the `url` of a `Postgres`, and `settings` are lines of pgbouncer.ini.
+    """
+
+    def __init__(self, upstream: str, **settings: str) -> None:
+        self._upstream = urlsplit(upstream)
+        self._settings = settings
+
+    @property
+    def url(self) -> str:
+        upstream = self._upstream
+        return f"postgresql://{upstream.username}:{upstream.password}@{HOST}:{self.port}{upstream.path}"
+
+    def prepare(self) -> Runner:
+        upstream = self._upstream
+        users = write_file(
+            self.directory / "users", f'"{upstream.username}" "{upstream.password}"\n'
+        )
+        settings = {
+            "listen_addr": HOST,
+            "listen_port": self.port,
+            "unix_socket_dir": "",
+            "auth_type": "md5",
+            "auth_file": users,
+            "pool_mode": "transaction",
+            "max_client_conn": 500,
+            "default_pool_size": 5,
+            # Clients then change servers all the time, so that one which relies on its session is
+            # found out.
+            "server_round_robin": 1,
+            **self._settings,
+        }
+        lines = ["[databases]", f"* = host={upstream.hostname} port={upstream.port}", "[pgbouncer]"]
+        lines += [f"{name} = {value}" for name, value in settings.items()]
+        configuration = write_file(self.directory / "pgbouncer.ini", "\n".join(lines) + "\n")
+        program, environment = _pgbouncer()
+        return Process(
+            [program, configuration],
+            self.directory,
+            environment=environment,
+            stop_signal=signal.SIGKILL,
+        )
+
+    def is_ready(self) -> bool:
+        return asks_for_password(self.port)
+
+
+def _pgbouncer() -> tuple[Path, dict[str, str]]:
+    found = shutil.which("pgbouncer")
+    if found:
+        return Path(found), {}
+    # conda-forge has no PgBouncer.
+    root, environment = _unpack_debian("pgbouncer", "^lib(c-?ares|event)")
+    return root / "usr/sbin/pgbouncer", environment
+
+
+def _unpack_debian(package: str, libraries: str) -> tuple[Path, dict[str, str]]:
+    """Unpack a Debian package. Return its root, and the environment that finds its libraries.
+
+    Unlike installing, unpacking needs no root and starts no system service. `libraries` is a
+    pattern for the dependencies to unpack too, as their names differ between Debian's releases.
+    """
+    if shutil.which("apt-get") is None:
+        raise CannotStart(f"There is no {package} on PATH. Install it.")
+    root = cache.installed(
+        f"debian-{package}", lambda _: ["sh", "-c", _UNPACK_DEBIAN, "sh", package, libraries]
+    )
+    return root, {"LD_LIBRARY_PATH": ":".join(map(str, root.glob("usr/lib/*-linux-*")))}

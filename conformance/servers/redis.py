@@ -1,20 +1,22 @@
-"""Redis or Valkey, alone or as a cluster of one node, syncing each write to its append-only file."""
+"""Redis or Valkey, set to sync each write to its append-only file."""
 
 import secrets
 import socket
 from typing import Literal
 
-from conformance.servers import conda, process
-from conformance.servers.container import Container, docker_answers
-from conformance.servers.server import HOST, Runner, Server
+from conformance.servers import conda
+from conformance.servers.server import HOST, Container, Process, Runner, Server, docker_answers
 
 Product = Literal["redis-8", "redis-7.0", "valkey-9"]
 
 _DURABLE = {"appendonly": "yes", "appendfsync": "always", "save": ""}
+_IMAGES = {"redis": "redis", "valkey": "valkey/valkey"}
 
 
 class Redis(Server):
-    """`settings` are server parameters with underscores for hyphens, such as
+    """A throwaway Redis or Valkey server, alone or as a cluster of one node.
+
+    `settings` are server parameters with underscores for hyphens, such as
     `maxmemory_policy="allkeys-lru"`.
     """
 
@@ -42,10 +44,10 @@ class Redis(Server):
         ]
         name, version = self._product.split("-")
         if docker_answers():
-            image = f"valkey/valkey:{version}" if name == "valkey" else f"redis:{version}"
+            image = f"{_IMAGES[name]}:{version}"
             return Container(image, options, environment={}, inner_port=6379, port=self.port)
         programs = conda.install(f"{name}-server", version)
-        return process.Process(
+        return Process(
             [programs / f"{name}-server", "--bind", HOST, "--port", str(self.port), *options],
             self.directory,
         )
@@ -61,7 +63,7 @@ class Redis(Server):
         return b"cluster_state:ok" in state
 
     def _ask(self, command: str) -> bytes:
-        """The reply's first line, or its text if it is a string."""
+        """Send a command, and return the reply's text if it is a string, or else its first line."""
         with (
             socket.create_connection((HOST, self.port), timeout=2) as connection,
             connection.makefile("rb") as replies,
@@ -69,7 +71,9 @@ class Redis(Server):
             connection.sendall(f"AUTH {self.password}\r\n{command}\r\n".encode())
             replies.readline()
             line = replies.readline()
-            return replies.read(int(line[1:])) if line.startswith(b"$") else line
+            if line.startswith(b"$"):
+                return replies.read(int(line[1:]))
+            return line
 
 
 def _free_port() -> int:

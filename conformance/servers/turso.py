@@ -1,16 +1,12 @@
-"""Turso's own engine, `tursodb`, as a Hrana server.
-
-It has no authentication, and serves one request at a time.
-"""
+"""Turso's own engine, `tursodb`, as a Hrana server."""
 
 import http.client
 import platform
 import sys
 from contextlib import closing
 
-from conformance.servers import npm, process
-from conformance.servers.errors import CannotStart
-from conformance.servers.server import HOST, Runner, Server
+from conformance.servers import npm
+from conformance.servers.server import HOST, CannotStart, Process, Runner, Server
 
 VERSION = "0.7.0"
 
@@ -23,6 +19,8 @@ _BUILDS = {
 
 
 class Turso(Server):
+    """A throwaway `tursodb` server. It has no authentication, and serves one request at a time."""
+
     @property
     def url(self) -> str:
         # tursodb has no streams, and fails a whole request that asks to close one.
@@ -35,9 +33,7 @@ class Turso(Server):
                 f"No build of tursodb is known for {sys.platform} on {platform.machine()}."
             )
         program = npm.unpack(f"@tursodatabase/cli-{build}", VERSION) / "tursodb"
-        return process.Process(
-            [program, "data.db", "--sync-server", f"{HOST}:{self.port}"], self.directory
-        )
+        return Process([program, "data.db", "--sync-server", f"{HOST}:{self.port}"], self.directory)
 
     def is_ready(self) -> bool:
         with closing(http.client.HTTPConnection(HOST, self.port, timeout=2)) as connection:

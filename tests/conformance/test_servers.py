@@ -10,7 +10,7 @@ import asyncpg
 import pytest
 
 from conformance.servers import CannotStart, PgBouncer, Server, cache, running
-from conformance.servers.process import Process
+from conformance.servers.server import Process
 
 
 async def query(url, sql):

@@ -1,2 +1,0 @@
-class CannotStart(Exception):
-    """A test server cannot be installed or started on this machine."""
