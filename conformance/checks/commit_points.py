@@ -19,8 +19,11 @@ from conformance.writes import Seen, Write, examine, look
 
 _FURTHEST_POINT = 10**8
 _SETTLING_SECONDS = (0, 0.1, 1)
-"""A dead writer's last request may land while the run is examined, and nothing shows when it has.
-So a trial that finds half a write is made again, with a longer wait before the examination."""
+"""How long each repeat of a trial waits before it examines the run.
+
+A dead writer's last request may land while the run is examined, and nothing shows when it has. So a
+trial that finds half a write is made again, with a longer wait.
+"""
 
 
 @check
