@@ -1,6 +1,4 @@
-"""The Worlds that ship with durable-world, `open_world` to choose one, and the base that a new one
-can build on.
-"""
+"""The built-in backends, `open_world` to choose one, and the base classes for a new one."""
 
 from backends import paging, refusals, transitions
 from backends.select import open_world

@@ -12,6 +12,7 @@ ALLOW_DATA_LOSS = "WORKFLOW_ALLOW_DATA_LOSS"
 
 
 def allows_data_loss(given: bool | None) -> bool:
+    """Return whether the argument, or else WORKFLOW_ALLOW_DATA_LOSS, accepts lost writes."""
     return switch("allow_data_loss", given, ALLOW_DATA_LOSS)
 
 

@@ -55,6 +55,7 @@ def _not_utf_8(path: Path) -> Invalid:
 
 
 def _check(statement: Binding, path: Path) -> None:
+    """Raise `Invalid` if a malformed statement would hide one of the `WORKFLOW_*` variables."""
     text = statement.original.string.lstrip()
     blank_lines = statement.original.string.removesuffix(text).count("\n")
     line = f"Line {statement.original.line + blank_lines} of {path}"

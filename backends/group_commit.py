@@ -1,11 +1,4 @@
-"""Writes that arrive while one is in flight share the next.
-
-There is no timer, so a lone writer never waits.
-
-Many runs that share a commit wake together and come back together, so storage and this process
-would each be idle while the other works. A crowd that keeps coming is written in two halves, which
-then take turns.
-"""
+"""Group commit: the writes that arrive while one commit is in flight share the next."""
 
 import asyncio
 import copy
@@ -19,13 +12,15 @@ Request = TypeVar("Request")
 Reply = TypeVar("Reply")
 
 GROUP_BYTES = 8 * 2**20
-CROWD = 32
-_NEW_BURST = 20
-"""Callers that stay away for this many times their last write were idle, not busy."""
+_LARGE_GROUP = 32
+_IDLE_FACTOR = 20
+"""Callers that stay away for this many times the length of the last commit were idle, not busy."""
 
 
 @dataclass(slots=True)
 class _Waiting(Generic[Request, Reply]):
+    """A queued write, with the future on which its caller waits."""
+
     request: Request
     run: str
     size: int
@@ -33,27 +28,33 @@ class _Waiting(Generic[Request, Reply]):
 
 
 class GroupCommit(Generic[Request, Reply]):
+    """A queue of writes that passes them to `commit` in groups, one group at a time.
+
+    There is no timer, so a lone writer never waits. A group has at most one write for each run.
+    `commit` returns a reply or an error for each write, and each caller gets only its own.
+    """
+
     def __init__(
         self, commit: Callable[[Sequence[Request]], Awaitable[Sequence[Reply | WorldError]]]
     ) -> None:
         self._commit = commit
         self._waiting: list[_Waiting[Request, Reply]] = []
         self._writer: asyncio.Task[None] | None = None
-        self._crowds = 0
-        """How many groups in a row were crowds."""
-        self._wrote_at = self._write_took = 0.0
+        self._large_groups_in_a_row = 0
+        self._last_commit_ended = 0.0
+        self._last_commit_took = 0.0
 
     def submit(self, request: Request, run: str, size: int) -> asyncio.Future[Reply]:
-        """Queue a write.
+        """Queue a write of `size` bytes to a run, and return the future of its reply.
 
-        Requests for one run keep their order. Cancelling the reply disturbs no neighbour.
+        Writes to one run keep their order. Cancelling the future disturbs no other write.
         """
         loop = asyncio.get_running_loop()
         reply: asyncio.Future[Reply] = loop.create_future()
         self._waiting.append(_Waiting(request, run, size, reply))
         if self._writer is None:
-            # Not through the loop's task factory: an eager one would write at once, before the
-            # group has gathered.
+            # This bypasses the loop's task factory, because an eager one would write at once,
+            # before the group has gathered.
             self._writer = asyncio.Task(
                 self._write_all(), loop=loop, name="durable-world group commit"
             )
@@ -61,9 +62,9 @@ class GroupCommit(Generic[Request, Reply]):
 
     async def close(self) -> None:
         """Stop writing. Whoever still waits gets `Unavailable`."""
-        if (writer := self._writer) is not None:
-            writer.cancel()
-            await asyncio.wait([writer])
+        if self._writer is not None:
+            self._writer.cancel()
+            await asyncio.wait([self._writer])
             self._writer = None
         self._fail(self._waiting, _closed())
         self._waiting = []
@@ -71,22 +72,38 @@ class GroupCommit(Generic[Request, Reply]):
     async def _write_all(self) -> None:
         clock = asyncio.get_running_loop().time
         try:
-            # Halves cost a single burst a round trip, and gain nothing where storage is the slower
-            # side.
-            away = clock() - self._wrote_at
-            halve = self._crowds >= 2 and self._write_took < away < _NEW_BURST * self._write_took
-            most = min(max(len(self._waiting), CROWD) // 2, MAX_BATCH) if halve else MAX_BATCH
+            limit = self._first_group_limit(clock())
             while self._waiting:
-                group, most, began = self._next_group(most), MAX_BATCH, clock()
-                if group:
-                    await self._write(group)
-                    self._crowds = self._crowds + 1 if len(group) >= CROWD else 0
-                    self._wrote_at = clock()
-                    self._write_took = self._wrote_at - began
+                group = self._next_group(limit)
+                limit = MAX_BATCH
+                if not group:
+                    continue
+                began = clock()
+                await self._write(group)
+                self._last_commit_ended = clock()
+                self._last_commit_took = self._last_commit_ended - began
+                if len(group) >= _LARGE_GROUP:
+                    self._large_groups_in_a_row += 1
+                else:
+                    self._large_groups_in_a_row = 0
         finally:
             self._writer = None
 
-    def _next_group(self, most: int) -> list[_Waiting[Request, Reply]]:
+    def _first_group_limit(self, now: float) -> int:
+        """Return how many writes the first group may have after the queue was empty.
+
+        Runs that share a commit wake together and come back together, so storage and this process
+        would each be idle while the other works. Splitting them in two lets the halves take turns.
+        That costs a single burst a round trip, and gains nothing where storage is the slower side,
+        so it is done only for large groups that keep coming and are slower than their commit.
+        """
+        pause = now - self._last_commit_ended
+        took = self._last_commit_took
+        if self._large_groups_in_a_row >= 2 and took < pause < _IDLE_FACTOR * took:
+            return min(max(len(self._waiting), _LARGE_GROUP) // 2, MAX_BATCH)
+        return MAX_BATCH
+
+    def _next_group(self, limit: int) -> list[_Waiting[Request, Reply]]:
         group: list[_Waiting[Request, Reply]] = []
         later = []
         runs = set()
@@ -96,7 +113,7 @@ class GroupCommit(Generic[Request, Reply]):
                 continue
             if (
                 waiting.run in runs
-                or len(group) == most
+                or len(group) == limit
                 or (group and size + waiting.size > GROUP_BYTES)
             ):
                 later.append(waiting)
@@ -126,11 +143,13 @@ class GroupCommit(Generic[Request, Reply]):
     @staticmethod
     def _fail(group: list[_Waiting[Request, Reply]], error: Exception) -> None:
         for waiting in group:
-            if not waiting.reply.done():
+            if waiting.reply.done():
+                continue
+            if isinstance(error, WorldError):
                 # One instance raised in many tasks would collect all their tracebacks.
-                waiting.reply.set_exception(
-                    copy.copy(error) if isinstance(error, WorldError) else error
-                )
+                waiting.reply.set_exception(copy.copy(error))
+            else:
+                waiting.reply.set_exception(error)
 
 
 def _closed() -> Unavailable:

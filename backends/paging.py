@@ -10,7 +10,10 @@ _CURSOR = re.compile("[0-9]{1,18}")
 
 
 def cursor_ordinal(query: RunQuery) -> int | None:
-    """The number of the last run on the previous page."""
+    """Return the number of the last run on the previous page, or None for the first page.
+
+    Raises `Invalid` for a cursor that `page` cannot have made.
+    """
     if query.cursor is None:
         return None
     if not _CURSOR.fullmatch(query.cursor):
@@ -19,11 +22,12 @@ def cursor_ordinal(query: RunQuery) -> int | None:
 
 
 def page(query: RunQuery, matches: Sequence[tuple[int, Run]]) -> RunPage:
-    """Make a page of up to `query.limit + 1` numbered runs.
+    """Make a page from the next `query.limit + 1` matching runs, each paired with its number.
 
-    The extra one only shows that more follow.
+    The extra run is not returned. It only shows that another page follows.
     """
-    shown = matches[: query.limit]
-    return RunPage(
-        [run for _, run in shown], str(shown[-1][0]) if len(matches) > query.limit else None
-    )
+    runs = [run for _, run in matches[: query.limit]]
+    if len(matches) <= query.limit:
+        return RunPage(runs, None)
+    last_number, _ = matches[query.limit - 1]
+    return RunPage(runs, str(last_number))

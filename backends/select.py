@@ -5,7 +5,6 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,20 +20,14 @@ NAMESPACE = "WORKFLOW_NAMESPACE"
 _URL_VARIABLE = re.compile(r"WORKFLOW_(?P<word>[A-Z0-9]+)_(\w+_)?UR[LI]")
 
 
-@dataclass(frozen=True)
-class _Builtin:
-    name: str
-    aliases: tuple[str, ...] = ()
-
-
-_BUILTINS = (
-    _Builtin("local", ("@workflow/world-local",)),
-    _Builtin("postgres", ("postgresql", "@workflow/world-postgres")),
-    _Builtin("mongodb", ("mongo", "@workflow-worlds/mongodb")),
-    _Builtin("redis", ("valkey", "@workflow-worlds/redis")),
-    _Builtin("turso", ("libsql", "sqlite", "@workflow-worlds/turso")),
-    _Builtin("memory"),
-)
+_BUILTIN_ALIASES = {
+    "local": ("@workflow/world-local",),
+    "postgres": ("postgresql", "@workflow/world-postgres"),
+    "mongodb": ("mongo", "@workflow-worlds/mongodb"),
+    "redis": ("valkey", "@workflow-worlds/redis"),
+    "turso": ("libsql", "sqlite", "@workflow-worlds/turso"),
+    "memory": (),
+}
 
 
 def open_world(
@@ -63,7 +56,7 @@ def open_world(
     try:
         inspect.signature(factory).bind(namespace=namespace, **settings)
     except ValueError:
-        pass  # It has no signature to check against.
+        pass  # The factory has no signature to check against.
     except TypeError as error:
         raise Invalid(f"The backend {target!r} does not take these settings: {error}.") from None
     world = factory(namespace=namespace, **settings)
@@ -165,26 +158,27 @@ def _factory(target: str) -> Callable[..., object]:
     installed = _installed()
     if name in installed:
         return _import_factory(installed[name])
-    if ":" in target and all(
-        part.isidentifier() for part in target.replace(":", ".", 1).split(".")
-    ):
-        return _import_factory(target)
-    # A URL in the wrong variable may hold a password.
-    problem = "The backend's name is a URL" if ":" in target else f"Unknown backend {target!r}"
-    known = ", ".join([*(builtin.name for builtin in _BUILTINS), *sorted(installed)])
+    problem = f"Unknown backend {target!r}"
+    if ":" in target:
+        if all(part.isidentifier() for part in target.replace(":", ".", 1).split(".")):
+            return _import_factory(target)
+        # A URL in the wrong variable may hold a password, so the error does not quote it.
+        problem = "The backend's name is a URL"
+    known = ", ".join([*_BUILTIN_ALIASES, *sorted(installed)])
     raise Invalid(f"{problem}. Set WORKFLOW_TARGET_WORLD to one of {known}, or to module:factory.")
 
 
 def _builtin_name(name: str) -> str | None:
     """Return the built-in backend that has this name or alias."""
-    for builtin in _BUILTINS:
-        if name.lower() in (builtin.name, *builtin.aliases):
-            return builtin.name
+    for builtin, aliases in _BUILTIN_ALIASES.items():
+        if name.lower() in (builtin, *aliases):
+            return builtin
     return None
 
 
 def _installed() -> dict[str, str]:
-    # It is slow to import, and a built-in backend does not need it.
+    """Return the `module:factory` of each backend that an installed package registers."""
+    # This module is slow to import, and a built-in backend does not need it.
     from importlib.metadata import entry_points
 
     return {point.name.lower(): point.value for point in entry_points(group=ENTRY_POINTS)}

@@ -1,5 +1,6 @@
 """The `WORKFLOW_*` settings: where they are read from, and how to show them without secrets."""
 
+import math
 import os
 import re
 from pathlib import Path
@@ -56,15 +57,22 @@ def switch(argument: str, given: bool | None, variable: str) -> bool:
 
 
 def required_url(given: str | None, variable: str, example: str) -> str:
-    if url := given or setting(variable):
+    """Return the URL that was given, or else the variable's. Raises `Invalid` if there is none."""
+    url = given or setting(variable)
+    if url:
         return url
     raise Invalid(
         f"This backend needs the address of its database. Set {variable}, for example to {example}."
     )
 
 
+def check_timeout(timeout: float) -> None:
+    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise Invalid(f"The timeout must be a positive number of seconds, not {timeout!r}.")
+
+
 def redact(url: str) -> str:
-    """The URL without its credentials and its query, even if it is too malformed to parse."""
+    """Return the URL without its credentials and query, even if it is too malformed to parse."""
     scheme = re.match(r"[\w+.-]+://", url)
     if scheme is None:
         return "(a malformed URL)"

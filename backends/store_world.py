@@ -49,8 +49,11 @@ _is_uid = re.compile("[0-9a-f]{32}").fullmatch
 
 
 class StoreWorld(World):
-    """The store only ever sees well-formed uids, so it may use them as file names or parse them as
-    numbers.
+    """A World that keeps its data in a `Store`. A backend's factory returns one of these.
+
+    It checks arguments, gathers concurrent writes into groups, recognises a repeated append, and
+    publishes hints within the process. The store only ever sees well-formed uids, so it may use
+    them as file names or parse them as numbers.
     """
 
     def __init__(self, store: Store, namespace: str) -> None:
@@ -65,6 +68,7 @@ class StoreWorld(World):
 
     @property
     def store(self) -> Store:
+        """The store. Raises `Invalid` while the World is not open."""
         if not self._is_open:
             raise Invalid(
                 "The World is not open. Use it inside `async with open_world() as world:`."
@@ -94,11 +98,14 @@ class StoreWorld(World):
         return await self.store.warnings()
 
     def publish(self, topics: Iterable[str]) -> None:
+        """Wake the listeners of these topics in this process."""
         for topic in topics:
             self.hints.publish(topic)
 
 
 class _Runs(Runs):
+    """The `runs` of a `StoreWorld`. Concurrent creations share a commit."""
+
     def __init__(self, world: StoreWorld) -> None:
         self._world = world
         self.group: GroupCommit[NewRun, Created] = GroupCommit(
@@ -107,26 +114,30 @@ class _Runs(Runs):
 
     async def create(self, new: NewRun) -> Created:
         if new.parent is not None and not _is_uid(new.parent.uid):
-            if run := await self._world.store.get(new.id):
-                return Created(run, new=False)
-            raise refusals.no_parent(new.parent)
-        created = await self.group.submit(
-            new, new.id, len(new.message.payload) if new.message else 0
-        )
+            existing = await self._world.store.get(new.id)
+            if existing is None:
+                raise refusals.no_parent(new.parent)
+            return Created(existing, new=False)
+        size = 0
+        if new.message is not None:
+            size = len(new.message.payload)
+        created = await self.group.submit(new, new.id, size)
         self._world.publish(create_topics(new))
         return created
 
     async def get(self, id: str) -> Run:
         check_name("run id", id)
-        if run := await self._world.store.get(id):
-            return run
-        raise refusals.no_run(id)
+        run = await self._world.store.get(id)
+        if run is None:
+            raise refusals.no_run(id)
+        return run
 
     async def get_by_uid(self, uid: str) -> Run:
         _check_uid(uid)
-        if run := await self._world.store.get_by_uid(uid):
-            return run
-        raise refusals.no_run(uid)
+        run = await self._world.store.get_by_uid(uid)
+        if run is None:
+            raise refusals.no_run(uid)
+        return run
 
     async def list(self, query: RunQuery) -> RunPage:
         if query.parent_uid is not None and not _is_uid(query.parent_uid):
@@ -141,6 +152,8 @@ class _Runs(Runs):
 
 
 class _Events(Events):
+    """The `events` of a `StoreWorld`. Concurrent appends share a commit."""
+
     def __init__(self, world: StoreWorld) -> None:
         self._world = world
         self.group: GroupCommit[Batch, None] = GroupCommit(lambda group: world.store.append(group))
@@ -166,6 +179,8 @@ class _Events(Events):
 
 
 class _Streams(Streams):
+    """The `streams` of a `StoreWorld`. Concurrent appends share a commit."""
+
     def __init__(self, world: StoreWorld) -> None:
         super().__init__(world.hints)
         self._world = world
@@ -178,10 +193,9 @@ class _Streams(Streams):
         check_number("expected position", after)
         check_payloads(payloads)
         _check_lease(lease)
+        write = StreamWrite(lease, name, after, payloads)
         try:
-            await self.group.submit(
-                StreamWrite(lease, name, after, payloads), lease.uid, sum(map(len, payloads))
-            )
+            await self.group.submit(write, lease.uid, sum(map(len, payloads)))
         except (LeaseLost, Conflict):
             try:
                 stored = (await self.read(lease.uid, name, after, len(payloads))).chunks
@@ -210,6 +224,8 @@ class _Streams(Streams):
 
 
 class _Queue(Queue):
+    """The `queue` of a `StoreWorld`, which passes each checked request straight to the store."""
+
     def __init__(self, world: StoreWorld) -> None:
         self._world = world
 
@@ -224,6 +240,7 @@ class _Queue(Queue):
         return await self._world.store.read_inbox(uid, after, limit)
 
     async def claim(self, definitions: Sequence[str], limit: int, lease_ms: int) -> Sequence[Claim]:
+        # Building a query checks the names and the limit.
         query = RunQuery(definitions=definitions, limit=limit)
         check_number("lease length", lease_ms, 1)
         if not query.definitions:
@@ -255,9 +272,9 @@ class _Queue(Queue):
 
 
 def _is_repeat(stored: Sequence[Event | Chunk], lease: Lease, payloads: Sequence[bytes]) -> bool:
-    return [(entry.token, entry.payload) for entry in stored] == [
-        (lease.token, payload) for payload in payloads
-    ]
+    """Return whether an earlier attempt under this lease stored exactly these payloads."""
+    expected = [(lease.token, payload) for payload in payloads]
+    return [(entry.token, entry.payload) for entry in stored] == expected
 
 
 def _check_uid(uid: str) -> None:

@@ -1,7 +1,4 @@
-"""A thread that runs jobs in order.
-
-An executor would add a second future and its locks to every commit.
-"""
+"""A worker thread for the backends whose storage calls block."""
 
 import asyncio
 import threading
@@ -16,16 +13,23 @@ _Jobs = SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any], bool] | None]
 
 
 class Thread:
+    """A thread that runs blocking jobs one at a time, in the order of their submission.
+
+    It stands in for an executor, which would add a second future and its locks to every commit.
+    """
+
     def __init__(self, name: str) -> None:
         self._jobs: _Jobs = SimpleQueue()
-        # A daemon, so that a World left open does not keep the process alive. Stores survive being
-        # cut off.
+        # The thread is a daemon, so that a World left open does not keep the process alive. That is
+        # safe because a store must survive a crash at any point.
         threading.Thread(target=_serve, args=[self._jobs], name=name, daemon=True).start()
         weakref.finalize(self, self._jobs.put, None)
 
     def submit(self, job: Callable[[], T], *, last: bool = False) -> asyncio.Future[T]:
-        """Cancelling skips a job that has not started, unless it is the `last`, after which the
-        thread ends.
+        """Queue a job, and return the future of its result.
+
+        Cancelling the future skips a job that has not started. A job marked `last` runs even then,
+        and the thread ends after it.
         """
         reply: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._jobs.put((job, reply, last))
@@ -38,8 +42,12 @@ def _serve(jobs: _Jobs) -> None:
 
 
 def _run_next(jobs: _Jobs) -> bool:
-    """A function of its own, so that an idle thread holds on to no job."""
-    if (entry := jobs.get()) is None:
+    """Run one job, and return whether more may follow.
+
+    This is a function of its own so that an idle thread keeps no reference to its last job.
+    """
+    entry = jobs.get()
+    if entry is None:
         return False
     job, reply, last = entry
     if last or not reply.cancelled():

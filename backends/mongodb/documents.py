@@ -1,15 +1,17 @@
-"""The run's document, on which every operation commits.
+"""The layout of a run's document, on which every operation commits.
 
-Beside the run's record it carries the latest writes, so that a small one takes a single update:
+Beside the run's record, the document carries the latest writes, so that a small write takes a
+single update:
 
-- `log` and `chunks`: the latest batches of events and of chunks, as entries (see `payloads`);
-- `inbox`: the messages past position `spilled`. Those up to `freed` have given up their payloads;
-- `streams`: the state of each stream in use, by the hash of its name. The others are shelved among
-  the pieces.
+- `log` and `chunks` have an entry for each of the latest batches of events and of chunks.
+- `inbox` has the messages past the position `spilled`. Earlier messages are among the run's pieces,
+  and those up to the position `freed` no longer have their payloads.
+- `streams` has the state of each stream in use, under the hash of its name. The state of any other
+  stream is *shelved*, which means that it is a piece of its own.
 
-Each write to these adds its weight to `carried`, and sets `mark` to a value of its own. Past `ROOM`
-the document is full: it takes no such write until `spill` has moved what it carries to the run's
-pieces.
+Each write to these fields adds its approximate size in bytes, its *weight*, to `carried`. It also
+sets `mark` to a random value, by which it can be recognised. Once `carried` is past `ROOM`, the
+document is full, and takes no such write until `pieces.spill` has moved its contents out.
 """
 
 import hashlib
@@ -18,18 +20,24 @@ from collections.abc import Mapping
 
 from bson import DatetimeMS
 
-from backends.mongodb.collection import Document
+from backends.mongodb.client import Document
 from world import Lease, Parent, Release, Run
 
 ROOM = 32 * 2**10
 HAS_ROOM = {"carried": {"$lte": ROOM}}
 
-DRAFT, LIVE, DELETED, GONE = "draft", "live", "deleted", "gone"
-"""A run is not created yet; exists; is kept for its forks; has left only a stub, for the sweep."""
+# These are the states of a run's document.
+DRAFT = "draft"
+"""The run is being created, and no reader sees it yet."""
+LIVE = "live"
+DELETED = "deleted"
+"""The run is deleted, and is kept readable for its forks."""
+GONE = "gone"
+"""Only a stub is left, which tells the sweep to check for leftover pieces."""
 READABLE = {"$in": [LIVE, DELETED]}
 
 OPEN, CLOSED, DROPPED = 0, 1, 2
-"""A stream's state only rises."""
+"""The states of a stream, which only ever rise."""
 
 RECORD = {"log": False, "chunks": False, "inbox": False}
 """The projection that `run_from` needs."""
@@ -45,7 +53,7 @@ def new_mark() -> str:
 
 
 def stream_key(name: str) -> str:
-    """A name may hold dots and dollar signs, and a field's name may not."""
+    """Return a field name for a stream, whose own name may hold dots and dollar signs."""
     return hashlib.sha256(name.encode()).hexdigest()[:32]
 
 
@@ -54,16 +62,20 @@ def label_list(labels: Mapping[str, str]) -> list[str]:
 
 
 def from_now(ms: int) -> Document:
+    """Return the expression for a time this many milliseconds ahead of the server's clock."""
     return {"$add": [NOW, ms]}
 
 
 def held_by(key: str, lease: Lease) -> Document:
+    """Return the filter that a run's document passes only while the lease stands."""
     return {"_id": key, "token": lease.token, "held": True}
 
 
 def released(release: Release) -> Document:
-    """The fields that a release sets, for a pipeline."""
-    later = None if release.delay_ms is None else from_now(release.delay_ms)
+    """Return the fields that a release sets, for a pipeline."""
+    later = None
+    if release.delay_ms is not None:
+        later = from_now(release.delay_ms)
     return {
         "held": False,
         "due_at": {"$cond": [{"$gt": ["$inbox_length", release.seen]}, NOW, later]},
@@ -75,7 +87,10 @@ def is_full(document: Document) -> bool:
 
 
 def document_of(run: Run, key: str, namespace: str, ordinal: int) -> Document:
-    """The document of a new run, but for its first message."""
+    """Return the document of a new run, without its first message."""
+    parent = {}
+    if run.parent is not None:
+        parent = {"parent_uid": run.parent.uid, "parent_seq": run.parent.seq}
     return {
         "_id": key,
         "ns": namespace,
@@ -85,10 +100,10 @@ def document_of(run: Run, key: str, namespace: str, ordinal: int) -> Document:
         "definition": run.definition,
         "status": run.status,
         "labels": label_list(run.labels),
-        **({"parent_uid": run.parent.uid, "parent_seq": run.parent.seq} if run.parent else {}),
+        **parent,
         "created_at": run.created_at,
-        # A date, because that is the only form in which an update without a pipeline can read the
-        # server's clock.
+        # This is a date, because an update without a pipeline can store the server's time in no
+        # other form.
         "updated_at": DatetimeMS(run.updated_at),
         "last_seq": 0,
         "inbox_length": run.inbox_length,
@@ -112,7 +127,13 @@ def uid_of(document: Document) -> str:
 
 
 def run_from(document: Document, shelved: Mapping[str, Document] | None = None) -> Run:
-    """`int` is applied throughout because the driver gives large numbers a type of its own."""
+    """Return the record in a document, with the streams that `shelved` has by their keys."""
+    # The driver gives large numbers a type of its own, which is why each goes through `int`.
+    parent, due_at = None, None
+    if "parent_uid" in document:
+        parent = Parent(document["parent_uid"], int(document["parent_seq"]))
+    if document["due_at"] is not None:
+        due_at = int(document["due_at"])
     streams = {**(shelved or {}), **document["streams"]}.values()
     return Run(
         id=document["id"],
@@ -120,9 +141,7 @@ def run_from(document: Document, shelved: Mapping[str, Document] | None = None) 
         definition=document["definition"],
         status=document["status"],
         labels=dict(label.split(_SEPARATOR) for label in document["labels"]),
-        parent=Parent(document["parent_uid"], int(document["parent_seq"]))
-        if "parent_uid" in document
-        else None,
+        parent=parent,
         created_at=int(document["created_at"]),
         updated_at=int(document["updated_at"]),
         last_seq=int(document["last_seq"]),
@@ -135,11 +154,13 @@ def run_from(document: Document, shelved: Mapping[str, Document] | None = None) 
         acknowledged=int(document["acknowledged"]),
         token=int(document["token"]),
         held=document["held"],
-        due_at=None if document["due_at"] is None else int(document["due_at"]),
+        due_at=due_at,
         deleted=document["state"] == DELETED,
     )
 
 
 def live_run(document: Document | None) -> Run | None:
-    """The record to judge a write by. It lacks the shelved streams."""
-    return run_from(document) if document is not None and document["state"] == LIVE else None
+    """Return an undeleted run's record without its shelved streams, or else None."""
+    if document is None or document["state"] != LIVE:
+        return None
+    return run_from(document)

@@ -1,6 +1,6 @@
-"""From the driver's errors to the contract's.
+"""Translating the driver's errors into the contract's.
 
-Only the server's own words are quoted: the driver's may hold the URL.
+A message quotes only the server's own words, because the driver's may hold the URL and password.
 """
 
 from bson.errors import InvalidBSON
@@ -14,9 +14,11 @@ UNAUTHORIZED = 13
 BAD_VALUE = 2
 
 _LOGIN = (18, 334, 8000)  # AuthenticationFailed, MechanismUnavailable, and what Atlas says instead
+# The codes after BadValue are
 # FailedToParse, IllegalOperation, CommandNotFound, InvalidOptions, InvalidNamespace,
 # CommandNotSupported, DocumentValidationFailure, APIStrictError, DatabaseDifferCase
 _UNSUPPORTED = (BAD_VALUE, 9, 20, 59, 72, 73, 115, 121, 323, 13297)
+# The codes after DuplicateKey are
 # TypeMismatch, PathNotViable, IndexOptionsConflict, IndexKeySpecsConflict, DataCorruptionDetected
 _DAMAGED = (DUPLICATE_KEY, 14, 28, 85, 86, 378)
 
@@ -69,9 +71,9 @@ def damaged(location: str, what: str) -> Corrupt:
 
 def _from_server(error: errors.OperationFailure, location: str) -> WorldError:
     details = error.details or {}
-    first = next(
-        iter(details.get("writeErrors") or details.get("writeConcernErrors") or ()), details
-    )
+    # A bulk write lists its failures, and any other request is its own failure.
+    failures = details.get("writeErrors") or details.get("writeConcernErrors") or [details]
+    first = failures[0]
     code = first.get("code")
     # What follows a brace echoes the request, with its payloads.
     said = str(first.get("errmsg", "no reason given")).partition("{")[0][:200].rstrip(". :")

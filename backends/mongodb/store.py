@@ -1,30 +1,16 @@
-"""A `Store` of this package's parts.
-
-It needs no transaction, so a standalone server serves as a replica set does.
-"""
+"""The `Store` for MongoDB, which passes each operation to its module and then sends its hints."""
 
 import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
 from backends.durability import require_durable
-from backends.mongodb import (
-    creation,
-    deletion,
-    durability,
-    events,
-    inbox,
-    queue,
-    records,
-    schema,
-    streams,
-)
-from backends.mongodb.connection import connect
+from backends.listener import cancel_and_wait
+from backends.mongodb import logs, queue, runs
+from backends.mongodb.client import Options, Requests, connect
 from backends.mongodb.documents import READABLE
-from backends.mongodb.options import Options
-from backends.mongodb.relay import Relay
-from backends.mongodb.requests import Requests, end
-from backends.mongodb.space import Space
+from backends.mongodb.listener import MongoListener
+from backends.mongodb.namespace import Namespace
 from backends.store import (
     Store,
     StreamWrite,
@@ -55,6 +41,8 @@ from world import (
 
 
 class MongoStore(Store):
+    """A `Store` in a MongoDB database. While it is open, it also sweeps up after deleted runs."""
+
     def __init__(self, options: Options) -> None:
         self.location = options.location
         self._options = options
@@ -62,87 +50,88 @@ class MongoStore(Store):
     async def open(self, namespace: str, hints: Hints) -> None:
         requests = Requests(self.location, self._options.timeout)
         async with AsyncExitStack() as stack:
-            self._space = Space(await connect(self._options, requests, stack), requests, namespace)
+            database = await connect(self._options, requests, stack)
+            self._namespace = Namespace(database, requests, namespace)
             risks = await self.warnings()
             require_durable(risks, self.location, allow_data_loss=self._options.allow_data_loss)
-            await schema.migrate(self._space)
-            self._relay = Relay(self._space, hints)
-            self._relay.start()
-            stack.push_async_callback(self._relay.close)
+            await self._namespace.migrate()
+            self._listener = MongoListener(self._namespace, hints)
+            self._listener.start()
+            stack.push_async_callback(self._listener.close)
             sweeper = asyncio.create_task(
-                deletion.keep_sweeping(self._space), name="durable-world mongodb sweep"
+                runs.keep_sweeping(self._namespace), name="durable-world mongodb sweep"
             )
-            stack.push_async_callback(end, [sweeper])
+            stack.push_async_callback(cancel_and_wait, [sweeper])
             self._opened = stack.pop_all()
 
     async def close(self) -> None:
         await self._opened.aclose()
 
     async def destroy(self) -> None:
-        await schema.destroy(self._space)
+        await self._namespace.destroy()
 
     async def warnings(self) -> Sequence[str]:
-        return await durability.warnings(self._space)
+        return await self._namespace.warnings()
 
     async def create(self, group: Sequence[NewRun]) -> Sequence[Created | WorldError]:
-        outcomes = await creation.create(self._space, group)
-        self._relay.tell(topic for new in group for topic in create_topics(new))
+        outcomes = await runs.create(self._namespace, group)
+        self._listener.notify(topic for new in group for topic in create_topics(new))
         return outcomes
 
     async def get(self, id: str) -> Run | None:
-        return await records.get(self._space, records.with_id(self._space, id))
+        return await runs.get(self._namespace, self._namespace.with_id(id))
 
     async def get_by_uid(self, uid: str) -> Run | None:
-        return await records.get(self._space, {"_id": self._space.key(uid), "state": READABLE})
+        return await runs.get(self._namespace, {"_id": self._namespace.key(uid), "state": READABLE})
 
     async def list_runs(self, query: RunQuery) -> RunPage:
-        return await records.list_runs(self._space, query)
+        return await runs.list_runs(self._namespace, query)
 
     async def delete(self, uid: str) -> None:
-        await deletion.delete(self._space, uid)
-        self._relay.tell(change_topics(uid))
+        await runs.delete(self._namespace, uid)
+        self._listener.notify(change_topics(uid))
 
     async def append(self, group: Sequence[Batch]) -> Sequence[WorldError | None]:
-        outcomes = await events.append(self._space, group)
-        self._relay.tell(topic for batch in group for topic in append_topics(batch))
+        outcomes = await logs.append(self._namespace, group)
+        self._listener.notify(topic for batch in group for topic in append_topics(batch))
         return outcomes
 
     async def read_events(self, uid: str, after: int, limit: int) -> Sequence[Event]:
-        return await events.read(self._space, uid, after, limit)
+        return await logs.read_events(self._namespace, uid, after, limit)
 
     async def write(self, group: Sequence[StreamWrite]) -> Sequence[WorldError | None]:
-        outcomes = await streams.write(self._space, group)
-        self._relay.tell(topic for write in group for topic in change_topics(write.lease.uid))
+        outcomes = await logs.write_streams(self._namespace, group)
+        self._listener.notify(topic for write in group for topic in change_topics(write.lease.uid))
         return outcomes
 
     async def read_stream(self, uid: str, name: str, after: int, limit: int) -> ChunkPage:
-        return await streams.read(self._space, uid, name, after, limit)
+        return await logs.read_stream(self._namespace, uid, name, after, limit)
 
     async def close_stream(self, lease: Lease, name: str) -> None:
-        await streams.close(self._space, lease, name)
-        self._relay.tell(change_topics(lease.uid))
+        await logs.close_stream(self._namespace, lease, name)
+        self._listener.notify(change_topics(lease.uid))
 
     async def drop_stream(self, lease: Lease, name: str) -> None:
-        await streams.drop(self._space, lease, name)
-        self._relay.tell(change_topics(lease.uid))
+        await logs.drop_stream(self._namespace, lease, name)
+        self._listener.notify(change_topics(lease.uid))
 
     async def send(self, uid: str, message: NewMessage) -> Receipt:
-        receipt = await inbox.send(self._space, uid, message)
-        self._relay.tell(send_topics(uid))
+        receipt = await queue.send(self._namespace, uid, message)
+        self._listener.notify(send_topics(uid))
         return receipt
 
     async def read_inbox(self, uid: str, after: int, limit: int) -> Sequence[Message]:
-        return await inbox.read(self._space, uid, after, limit)
+        return await queue.read_inbox(self._namespace, uid, after, limit)
 
     async def claim(self, definitions: Sequence[str], limit: int, lease_ms: int) -> Sequence[Claim]:
-        return await queue.claim(self._space, definitions, limit, lease_ms)
+        return await queue.claim(self._namespace, definitions, limit, lease_ms)
 
     async def claim_run(self, id: str, lease_ms: int) -> Claim | None:
-        return await queue.claim_run(self._space, id, lease_ms)
+        return await queue.claim_run(self._namespace, id, lease_ms)
 
     async def renew(self, leases: Sequence[Lease], lease_ms: int) -> Sequence[int | None]:
-        return await queue.renew(self._space, leases, lease_ms)
+        return await queue.renew(self._namespace, leases, lease_ms)
 
     async def release(self, lease: Lease, release: Release) -> None:
-        await queue.release(self._space, lease, release)
-        self._relay.tell(release_topics(release))
+        await queue.release(self._namespace, lease, release)
+        self._listener.notify(release_topics(release))

@@ -1,18 +1,25 @@
-"""A World in PostgreSQL, through asyncpg. docs/postgres.md is its manual."""
+"""A World in PostgreSQL, through asyncpg. docs/postgres.md is its manual.
 
-import math
+`store` turns each operation into one call of a stored function in sql/, with arguments that `wire`
+encodes. `database` sends the call, `schema` installs the functions, and `listener` receives hints.
+"""
+
+from urllib.parse import urlsplit
 
 import asyncpg
 
 from backends.durability import allows_data_loss
-from backends.postgres.options import Options, check_url
+from backends.postgres.database import Options
 from backends.postgres.store import PostgresStore
-from backends.settings import required_url, setting
+from backends.settings import check_timeout, required_url, setting
 from backends.store_world import StoreWorld
 from world import Invalid, World
 from world.limits import check_number
 
 __all__ = ["PostgresStore", "create_world"]
+
+_URL = "WORKFLOW_POSTGRES_URL"
+_LISTEN_URL = "WORKFLOW_POSTGRES_LISTEN_URL"
 
 
 def create_world(
@@ -26,19 +33,17 @@ def create_world(
     pooler: bool | None = None,
     allow_data_loss: bool | None = None,
 ) -> World:
-    """A World at `url` (or WORKFLOW_POSTGRES_URL), or on the application's `pool`, which it never
-    closes.
+    """Return a World at `url` (or WORKFLOW_POSTGRES_URL), or on the application's `pool`.
 
-    `listen_url` (or WORKFLOW_POSTGRES_LISTEN_URL) is a direct connection for hints. `timeout` is
-    the seconds that a request may take. `pooler` says whether something like PgBouncer is in
-    between; None finds out. `allow_data_loss` (or WORKFLOW_ALLOW_DATA_LOSS) accepts a server that
-    can lose acknowledged writes.
+    The World never closes the application's pool. `listen_url` (or WORKFLOW_POSTGRES_LISTEN_URL) is
+    a direct connection for hints. `timeout` is the seconds that a request may take. `pooler` says
+    whether something like PgBouncer is in between, and None has the World find out.
+    `allow_data_loss` (or WORKFLOW_ALLOW_DATA_LOSS) accepts a server that can lose acknowledged
+    writes.
     """
     if pool is None:
-        url = required_url(
-            url, "WORKFLOW_POSTGRES_URL", "postgresql://user:password@localhost/database"
-        )
-        check_url("WORKFLOW_POSTGRES_URL", url)
+        url = required_url(url, _URL, "postgresql://user:password@localhost/database")
+        _check_url(_URL, url)
     elif url is not None:
         raise Invalid(
             "Give the Postgres backend a url or a pool, not both. Beside a pool, hints use "
@@ -48,11 +53,30 @@ def create_world(
         raise Invalid(
             f"The pool must come from asyncpg.create_pool, and is a {type(pool).__name__}."
         )
-    if listen_url := listen_url or setting("WORKFLOW_POSTGRES_LISTEN_URL"):
-        check_url("WORKFLOW_POSTGRES_LISTEN_URL", listen_url)
+    listen_url = listen_url or setting(_LISTEN_URL)
+    if listen_url:
+        _check_url(_LISTEN_URL, listen_url)
     check_number("pool_size", pool_size, 1, 10_000)
-    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-        raise Invalid(f"The timeout must be a positive number of seconds, not {timeout!r}.")
+    check_timeout(timeout)
     accepted = allows_data_loss(allow_data_loss)
     options = Options(url, pool, listen_url, pool_size, timeout, pooler, accepted)
     return StoreWorld(PostgresStore(options), namespace)
+
+
+def _check_url(variable: str, url: str) -> None:
+    if not _is_well_formed(url):
+        raise Invalid(
+            f"{variable} must look like postgresql://user:password@host:5432/database. "
+            "Percent-encode any of @ / ? # [ ] in the password."
+        )
+
+
+def _is_well_formed(url: object) -> bool:
+    """Return False also if part of the password could be shown as the host or the database."""
+    if not isinstance(url, str) or not url.startswith(("postgresql://", "postgres://")):
+        return False
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return False
+    return parts.netloc.count("@") <= 1 and "@" not in parts.path and not parts.fragment

@@ -1,56 +1,182 @@
-"""Running one statement as one transaction, within a time limit, whatever lies between us and the
-server.
-"""
+"""Running one statement as one transaction, directly, through a pooler or on the caller's pool."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+import sys
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
 
 import asyncpg
 
-from backends.postgres.errors import translate
-from backends.postgres.options import CLOSE_SECONDS, CONNECT_SECONDS, Options
-from backends.postgres.pools import BorrowedPool, Connection, OwnPool
+from backends.postgres.errors import translate, translate_connect
+from backends.settings import redact
 from world import Invalid, Unavailable
 
 OLDEST_SERVER = 14
+CONNECT_SECONDS = 5.0
+CLOSE_SECONDS = 2.0
+# A firewall may silently forget an idle connection, and the next request on it would hang until its
+# timeout.
+IDLE_SECONDS = 240
 _ATTEMPTS = 3
 _PROBE = """
-SELECT pg_backend_pid(), current_setting('transaction_isolation'), current_setting('server_encoding'),
-    current_setting('server_version_num')::integer / 10000, current_setting('synchronous_commit')
+SELECT pg_backend_pid(), current_setting('transaction_isolation'),
+    current_setting('server_encoding'), current_setting('server_version_num')::integer / 10000,
+    current_setting('synchronous_commit')
 """
 
+Pool: TypeAlias = "asyncpg.Pool[asyncpg.Record]"
+Connection: TypeAlias = "asyncpg.Connection[asyncpg.Record]"
+PooledConnection: TypeAlias = "asyncpg.pool.PoolConnectionProxy[asyncpg.Record]"
 Mode = Literal["cached", "replanned", "script"]
 
 
+@dataclass(frozen=True, slots=True, repr=False)
+class Options:
+    """The checked arguments of `create_world`. Exactly one of `url` and `pool` is set."""
+
+    url: str | None
+    pool: "Pool | None"
+    listen_url: str | None
+    pool_size: int
+    timeout: float
+    pooler: bool | None
+    allow_data_loss: bool
+
+    @property
+    def location(self) -> str:
+        if self.url is None:
+            return "the application's Postgres pool"
+        return redact(self.url)
+
+
+class _BorrowedPool:
+    """The application's pool, which resets, replaces and closes connections by its own rules."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    async def open(self) -> None:
+        """Do nothing, as the application opens its pool."""
+
+    async def acquire(self) -> PooledConnection:
+        return await self._pool.acquire()
+
+    async def release(self, connection: PooledConnection) -> None:
+        await release(self._pool, connection)
+
+    async def discard(self, connection: PooledConnection) -> None:
+        await release(self._pool, connection)
+
+    async def drop_idle(self) -> None:
+        """Do nothing, as the idle connections are the application's."""
+
+    def close(self) -> None:
+        """Do nothing, as the application closes its pool."""
+
+
+class _OwnPool:
+    """An asyncpg pool that connects on demand, with one connection kept out for the next request.
+
+    asyncpg starts a task and a timer for each release, which would add half to the CPU cost of an
+    append. So a connection goes back only if another request waits or one is kept already.
+    """
+
+    def __init__(self, size: int, connect: Callable[[], Awaitable[Connection]]) -> None:
+        self._connect = connect
+        self._pool = asyncpg.create_pool(
+            min_size=0,
+            max_size=size,
+            max_queries=sys.maxsize,
+            max_inactive_connection_lifetime=IDLE_SECONDS,
+            connect=self._connect_unless_closed,
+            reset=_skip_reset,
+        )
+        self._waiters = 0
+        self._kept: PooledConnection | None = None
+        self._kept_at = 0.0
+
+    async def open(self) -> None:
+        await self._pool
+
+    async def acquire(self) -> PooledConnection:
+        kept, self._kept = self._kept, None
+        if kept is not None:
+            # Any call on a connection that was lost raises, as the pool has taken it back.
+            with suppress(asyncpg.InterfaceError):
+                if not kept.is_closed() and time.monotonic() - self._kept_at < IDLE_SECONDS:
+                    return kept
+                kept.terminate()
+        self._waiters += 1
+        try:
+            return await self._pool.acquire()
+        finally:
+            self._waiters -= 1
+
+    async def release(self, connection: PooledConnection) -> None:
+        if self._kept is None and not self._waiters:
+            self._kept, self._kept_at = connection, time.monotonic()
+        else:
+            await release(self._pool, connection)
+
+    async def discard(self, connection: PooledConnection) -> None:
+        await disconnect(connection)
+        await release(self._pool, connection)
+
+    async def drop_idle(self) -> None:
+        # `expire_connections` would close them in tasks that hang on a silent link. The pool lends
+        # its connected ones first, so this neither waits nor connects.
+        kept, self._kept = self._kept, None
+        if kept is not None:
+            with suppress(asyncpg.InterfaceError):
+                kept.terminate()
+        for _ in range(self._pool.get_idle_size()):
+            connection = await self._pool.acquire()
+            connection.terminate()
+
+    def close(self) -> None:
+        self._pool.terminate()
+
+    async def _connect_unless_closed(self, *arguments: Any, **defaults: Any) -> Connection:
+        # A request that waited for a connection while the pool closed would connect anew.
+        if self._pool.is_closing():
+            raise _world_closed()
+        return await self._connect()
+
+
 class Database:
+    """Sends statements to Postgres over an asyncpg pool, which is its own or the application's.
+
+    Each statement is one transaction at READ COMMITTED with a synced commit, whatever the server's
+    defaults are. It has a time limit, and raises only the contract's errors.
+    """
+
     def __init__(self, options: Options) -> None:
         self.location = options.location
         self.behind_pooler = True
+        """Whether something like PgBouncer is in between. That is assumed until `open` knows."""
         self._options = options
         self._needs_begin = False
         self._synchronous_commit = "on"
         """The server's own level, unless that is off: every other level waits for the disk."""
-        self._pool = self._make_pool()
+        self._discarding: set[asyncio.Task[None]] = set()
+        self._closed = False
+        self._pool: _OwnPool | _BorrowedPool
+        if options.pool is None:
+            self._pool = _OwnPool(options.pool_size, self._connect)
+        else:
+            self._pool = _BorrowedPool(options.pool)
 
     async def open(self) -> None:
-        """Learn what the connections can do.
-
-        Until then, they are used as if a pooler were in between.
-        """
+        """Check the server, and find out whether its sessions are ours to configure."""
+        await self._pool.open()
         try:
-            async with asyncio.timeout(CONNECT_SECONDS):
-                connection = await self._pool.acquire()
-                try:
-                    [probed] = await self._send(connection, _PROBE, (), "replanned")
-                    pid, isolation, encoding, version, synchronous_commit = probed
-                    # A pooler greets its client with a process id of its own making.
-                    detected = pid != connection.get_server_pid()
-                finally:
-                    await self._pool.release(connection, reusable=False)
+            probed, greeting_pid = await self._probe()
         except Exception as error:
             raise translate(error, self.location) from None
+        pid, isolation, encoding, version, synchronous_commit = probed
         if version < OLDEST_SERVER:
             raise Invalid(
                 f"The server is Postgres {version} ({self.location}). Upgrade it to "
@@ -63,40 +189,68 @@ class Database:
             )
         if synchronous_commit != "off":
             self._synchronous_commit = synchronous_commit
-        self.behind_pooler = detected if self._options.pooler is None else self._options.pooler
+        if self._options.pooler is None:
+            # A pooler greets its client with a process id of its own making.
+            self.behind_pooler = pid != greeting_pid
+        else:
+            self.behind_pooler = self._options.pooler
         if self._options.pool is None and not self.behind_pooler:
-            await self._pool.close()
-            self._pool = self._make_pool()
+            # The probe's connection lacks the settings that a direct connection starts with.
+            await self._pool.drop_idle()
         else:
             self._needs_begin = isolation != "read committed" or synchronous_commit == "off"
 
     async def close(self) -> None:
-        await self._pool.close()
+        """Close the World's own pool, which fails the requests in flight with `Unavailable`."""
+        self._closed = True
+        try:
+            # Abandoned queries must be cancelled on the server before their sockets close.
+            await asyncio.gather(*self._discarding)
+        finally:
+            self._pool.close()
 
     async def fetch(
         self, sql: str, *arguments: object, mode: Mode = "cached"
     ) -> Sequence[asyncpg.Record]:
-        """`replanned` suits a query whose best plan depends on its arguments; `script` is several
-        statements.
+        """Run a statement and return its rows.
+
+        The mode `replanned` suits a query whose best plan depends on its arguments. The mode
+        `script` takes several statements, and returns no rows.
         """
         try:
             async with asyncio.timeout(self._options.timeout):
                 connection = await self._pool.acquire()
-                reusable = False
                 try:
                     rows = await self._transact(connection, sql, arguments, mode)
-                    reusable = True
-                    return rows
-                finally:
-                    await self._pool.release(connection, reusable=reusable)
+                except BaseException:
+                    self._discard_in_background(connection)
+                    raise
+                await self._pool.release(connection)
+                return rows
         except Exception as error:
+            if self._closed:
+                raise _world_closed() from None
             failure = translate(error, self.location)
             if isinstance(failure, Unavailable):
-                self._pool.drop_idle()
+                # The other connections have probably failed too, and each would cost a request.
+                await self._pool.drop_idle()
             raise failure from None
 
+    async def _probe(self) -> tuple[asyncpg.Record, int]:
+        """Return the server's settings, and the process id with which it greeted the client."""
+        async with asyncio.timeout(CONNECT_SECONDS):
+            connection = await self._pool.acquire()
+            try:
+                [probed] = await self._send(connection, _PROBE, (), "replanned")
+                greeting_pid = connection.get_server_pid()
+            except BaseException:
+                self._discard_in_background(connection)
+                raise
+            await self._pool.release(connection)
+        return probed, greeting_pid
+
     async def _transact(
-        self, connection: Connection, sql: str, arguments: Sequence[object], mode: Mode
+        self, connection: PooledConnection, sql: str, arguments: Sequence[object], mode: Mode
     ) -> Sequence[asyncpg.Record]:
         attempts = 0
         while True:
@@ -106,15 +260,15 @@ class Database:
                 async with _transaction(connection, self._synchronous_commit):
                     return await self._send(connection, sql, arguments, mode)
             except (asyncpg.DeadlockDetectedError, asyncpg.SerializationError) as error:
-                # Both are rolled back whole. The second shows that the default isolation changed
-                # since we opened.
+                # Both are rolled back whole. The second shows that the default isolation level has
+                # changed since the World opened.
                 self._needs_begin |= isinstance(error, asyncpg.SerializationError)
                 attempts += 1
                 if attempts == _ATTEMPTS:
                     raise
 
     async def _send(
-        self, connection: Connection, sql: str, arguments: Sequence[object], mode: Mode
+        self, connection: PooledConnection, sql: str, arguments: Sequence[object], mode: Mode
     ) -> Sequence[asyncpg.Record]:
         if mode == "cached" and not self.behind_pooler:
             return await connection.fetch(sql, *arguments)
@@ -123,23 +277,69 @@ class Database:
             return []
         # The unnamed statement leaves nothing in the session, even if the application's pool caches
         # statements.
-        return await (await connection.prepare(sql, name="")).fetch(*arguments)
+        statement = await connection.prepare(sql, name="")
+        return await statement.fetch(*arguments)
 
-    def _make_pool(self) -> OwnPool | BorrowedPool:
-        options = self._options
-        if options.pool is not None:
-            return BorrowedPool(options.pool)
-        assert options.url is not None
-        return OwnPool(
-            options.url,
-            options.pool_size,
-            direct=not self.behind_pooler,
-            synchronous_commit=self._synchronous_commit,
+    async def _connect(self) -> Connection:
+        assert self._options.url is not None
+        if self.behind_pooler:
+            # A pooler refuses start-up settings, and mixes up named statements.
+            return await connect(self._options.url)
+        settings = {
+            "default_transaction_isolation": "read committed",
+            "synchronous_commit": self._synchronous_commit,
+        }
+        return await connect(self._options.url, cached_statements=100, settings=settings)
+
+    def _discard_in_background(self, connection: PooledConnection) -> None:
+        """Give up the connection of a failed request, without delaying the request's caller."""
+        name = "durable-world postgres disconnect"
+        task = asyncio.create_task(self._pool.discard(connection), name=name)
+        self._discarding.add(task)
+        task.add_done_callback(self._discarding.discard)
+
+
+async def connect(
+    url: str, *, cached_statements: int = 0, settings: dict[str, str] | None = None
+) -> Connection:
+    """Open a connection, which with the default arguments is safe to use through a pooler."""
+    try:
+        return await asyncpg.connect(
+            url,
+            timeout=CONNECT_SECONDS,
+            statement_cache_size=cached_statements,
+            max_cached_statement_lifetime=0,
+            server_settings=settings,
         )
+    except Exception as error:
+        raise translate_connect(error, redact(url)) from None
+
+
+async def disconnect(connection: PooledConnection) -> None:
+    """End the session, and cancel an abandoned query so that it leaves the queue for its lock."""
+    # asyncpg aborts a connection that it cannot close in time.
+    with suppress(Exception):
+        await connection.close(timeout=CLOSE_SECONDS)
+
+
+async def release(pool: Pool, connection: PooledConnection) -> None:
+    # The request's outcome is known by now, and the pool drops a connection that it cannot reset.
+    with suppress(Exception):
+        await pool.release(connection, timeout=CLOSE_SECONDS)
+
+
+async def _skip_reset(connection: object) -> None:
+    """Spare the round trip of asyncpg's reset query. No request leaves state in its session."""
+
+
+def _world_closed() -> Unavailable:
+    return Unavailable("The World was closed before the request was answered.")
 
 
 @asynccontextmanager
-async def _transaction(connection: Connection, synchronous_commit: str) -> AsyncIterator[None]:
+async def _transaction(
+    connection: PooledConnection, synchronous_commit: str
+) -> AsyncIterator[None]:
     """Run a block at READ COMMITTED and sync its commit, leaving no setting in the session.
 
     asyncpg's own transaction would, after a timeout, wait without limit for its ROLLBACK.

@@ -1,6 +1,6 @@
-"""From the driver's errors to the contract's.
+"""Translating asyncpg's errors into the contract's.
 
-Only the server's own words are quoted: the driver's may hold the URL.
+A message quotes only the server's own words, because the driver's may hold the URL and password.
 """
 
 import os
@@ -37,12 +37,11 @@ def translate(error: Exception, location: str) -> WorldError:
             "The application's pool is not open. Await create_pool first, and close the World "
             "before it."
         )
-    number = (error.errno or 0) if isinstance(error, OSError) else 0
-    reason = (
-        os.strerror(number)
-        if number > 0 and not isinstance(error, ssl.SSLError)
-        else type(error).__name__
-    )
+    reason = type(error).__name__
+    if isinstance(error, OSError) and not isinstance(error, ssl.SSLError):
+        number = error.errno or 0
+        if number > 0:
+            reason = os.strerror(number)
     return Unavailable(
         f"Cannot reach Postgres ({location}): {reason}. Check the address, and that the server "
         "runs."
@@ -50,7 +49,7 @@ def translate(error: Exception, location: str) -> WorldError:
 
 
 def translate_connect(error: Exception, location: str) -> WorldError:
-    """While connecting, what the client or the server cannot make sense of is a wrong setting."""
+    """Translate an error from connecting, when anything malformed must be a wrong setting."""
     if isinstance(error, ssl.SSLCertVerificationError) or "rejected SSL upgrade" in str(error):
         return Invalid(
             f"Cannot set up TLS with Postgres ({location}). Check sslmode and sslrootcert in the "

@@ -1,129 +1,93 @@
-"""Hints between processes, by LISTEN and NOTIFY.
-
-A notification is its sender's name and then topics, with spaces.
-"""
+"""Hints between processes, by LISTEN and NOTIFY. The functions in sql/ send the notifications."""
 
 import asyncio
 import logging
-import secrets
-from collections.abc import Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 
+from backends.listener import Listener
+from backends.postgres.database import (
+    CONNECT_SECONDS,
+    Connection,
+    Options,
+    Pool,
+    PooledConnection,
+    connect,
+    disconnect,
+    release,
+)
 from backends.postgres.errors import translate
-from backends.postgres.options import CLOSE_SECONDS, CONNECT_SECONDS, Options
-from backends.postgres.pools import BorrowedPool, Connection, connect
-from world import Hints, Invalid, WakeUp
+from world import Hints, Invalid, WakeUp, WorldError
 
 logger = logging.getLogger("durable_world")
 
 PING_SECONDS = 15.0
-RETRY_SECONDS = (0.05, 5.0)
 SPARE_CONNECTIONS = 4
-"""The application's pool lends a connection for listening only if it has this many more to hand
-out.
-"""
+"""The listener borrows from the application's pool only if that leaves this many connections."""
 
 
-class Listener:
+class PostgresListener(Listener):
+    """Listens on the namespace's channel, over its own connection or one of the application's."""
+
     def __init__(self, options: Options, channel: str, hints: Hints) -> None:
+        super().__init__("Postgres", hints)
         self._options = options
         self._channel = channel
-        self._hints = hints
-        self._sender = secrets.token_hex(6)
-        self._task: asyncio.Task[None] | None = None
 
-    def notification(self, topics: Sequence[str]) -> str | None:
-        return " ".join((self._sender, *topics)) if topics else None
-
-    async def start(self, *, behind_pooler: bool) -> None:
-        """Return once it listens or has failed to. Only a wrong `listen_url` is an error."""
-        # Through a pooler LISTEN succeeds, hears nothing, and stays behind in a session that others
-        # get.
+    async def open(self, *, behind_pooler: bool) -> None:
+        """Start listening, and wait for the first attempt. Only a wrong `listen_url` raises."""
+        # Through a pooler, LISTEN succeeds, hears nothing, and stays behind in a shared session.
         if behind_pooler and self._options.listen_url is None:
             logger.info(
                 "Postgres is behind a pooler, so workers poll. Set WORKFLOW_POSTGRES_LISTEN_URL "
                 "for hints."
             )
             return
-        first: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
-        self._task = asyncio.create_task(
-            self._keep_listening(first), name="durable-world postgres listener"
-        )
-        error = await first
+        self.start()
+        error = await self.first_attempt()
         if isinstance(error, Invalid) and self._options.listen_url is not None:
             raise Invalid(f"WORKFLOW_POSTGRES_LISTEN_URL is wrong. {error}")
 
-    async def close(self) -> None:
-        if self._task is not None:
-            self._task.cancel()
-            await asyncio.wait([self._task])
+    async def _listen(self) -> None:
+        lost = WakeUp()
+        async with AsyncExitStack() as stack:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                connection = await self._connect(stack)
+                if connection is None:
+                    return
+                connection.add_termination_listener(lambda _: lost.notify())
+                await connection.add_listener(self._channel, self._on_notify)
+            self._on_connected()
+            while True:
+                await lost.wait(PING_SECONDS)
+                # A link that has died silently shows only when something is sent.
+                await connection.execute("SELECT 1", timeout=CONNECT_SECONDS)
 
-    async def _keep_listening(self, first: "asyncio.Future[Exception | None]") -> None:
-        shortest, longest = RETRY_SECONDS
-        delay = shortest
-        while True:
-            failure = None
-            try:
-                async with AsyncExitStack() as stack:
-                    lost = WakeUp()
-                    async with asyncio.timeout(CONNECT_SECONDS):
-                        connection = await self._listen(stack, lost)
-                    if connection is not None:
-                        delay = shortest
-                        self._hints.publish_all()
-                        if not first.done():
-                            first.set_result(None)
-                        await _watch(connection, lost)
-            except Exception as error:
-                failure = translate(error, self._options.location)
-                level = logging.WARNING if not first.done() else logging.DEBUG
-                logger.log(level, "Polling until Postgres hints can be heard. %s", failure)
-            if not first.done():
-                first.set_result(failure)
-            await asyncio.sleep(delay)
-            delay = min(delay * 2, longest)
+    def _translate(self, error: Exception) -> WorldError:
+        return translate(error, self._options.location)
 
-    async def _listen(self, stack: AsyncExitStack, lost: WakeUp) -> "Connection | None":
-        def on_loss(connection: object) -> None:
-            lost.notify()
+    def _on_notify(self, connection: object, pid: int, channel: str, payload: object) -> None:
+        self._on_notification(str(payload))
 
-        if url := self._options.listen_url or self._options.url:
-            connection = await connect(url, direct=False)
+    async def _connect(self, stack: AsyncExitStack) -> "Connection | PooledConnection | None":
+        """Return a connection that `stack` closes, or None if the pool cannot spare one."""
+        url = self._options.listen_url or self._options.url
+        if url:
+            connection = await connect(url)
             stack.callback(connection.terminate)
-        else:
-            assert self._options.pool is not None
-            pool = BorrowedPool(self._options.pool)
-            if pool.room <= SPARE_CONNECTIONS:
-                return None
-            connection = await pool.acquire()
-            stack.push_async_callback(pool.release, connection, reusable=True)
-            if pool.room < SPARE_CONNECTIONS:
-                return None
-            # Ending the session is the one way to leave no LISTEN or callback behind, whatever the
-            # pool's reset does.
-            stack.push_async_callback(_end_borrowed, connection)
-        connection.add_termination_listener(on_loss)
-        await connection.add_listener(self._channel, self._on_notification)
-        return connection
-
-    def _on_notification(self, connection: object, pid: int, channel: str, payload: object) -> None:
-        sender, *topics = str(payload).split(" ")
-        # This World's own hints were published when its writes returned.
-        if sender != self._sender:
-            for topic in topics:
-                self._hints.publish(topic)
+            return connection
+        pool = self._options.pool
+        assert pool is not None
+        if _available(pool) <= SPARE_CONNECTIONS:
+            return None
+        borrowed = await pool.acquire()
+        stack.push_async_callback(release, pool, borrowed)
+        if _available(pool) < SPARE_CONNECTIONS:
+            return None
+        # Only ending the session leaves no LISTEN or callback behind, whatever the pool resets.
+        stack.push_async_callback(disconnect, borrowed)
+        return borrowed
 
 
-async def _watch(connection: Connection, lost: WakeUp) -> None:
-    """Raises when the connection is lost.
-
-    A link that died in silence shows only when something is sent.
-    """
-    while True:
-        await lost.wait(PING_SECONDS)
-        await connection.execute("SELECT 1", timeout=CONNECT_SECONDS)
-
-
-async def _end_borrowed(connection: Connection) -> None:
-    with suppress(Exception):
-        await connection.close(timeout=CLOSE_SECONDS)
+def _available(pool: Pool) -> int:
+    """Return how many more connections the pool could hand out now."""
+    return pool.get_max_size() - pool.get_size() + pool.get_idle_size()

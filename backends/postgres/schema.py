@@ -1,5 +1,4 @@
-"""A namespace's schema: its name, its format version, and the way from any older version to this
-one.
+"""Creating, migrating and dropping the Postgres schema that holds a namespace.
 
 To change a table or a function, raise `FORMAT` and add sql/format_N.sql. Every migration replaces
 all the functions.
@@ -23,19 +22,21 @@ _HAS_FORMAT = (
     "'format')"
 )
 
-# One message to the server, so a client that is killed or paused cannot leave it half done or keep
-# the lock.
+# A migration is one message to the server, so a client that is killed or paused cannot leave it
+# half done or keep the lock.
 _MIGRATE = """
 DO $migrate$
 DECLARE
     _found integer;
 BEGIN
-    -- IF NOT EXISTS would demand the right to create schemas, even of a user who was given this one.
+    -- IF NOT EXISTS would demand the right to create schemas, even of a user who owns this one.
     IF NOT EXISTS (SELECT FROM pg_catalog.pg_namespace WHERE nspname = '@schema@') THEN
         CREATE SCHEMA @schema@;
     END IF;
     IF NOT {has_format} THEN
-        CREATE TABLE @schema@.format (version integer PRIMARY KEY, migrated_at timestamptz NOT NULL DEFAULT now());
+        CREATE TABLE @schema@.format (
+            version integer PRIMARY KEY, migrated_at timestamptz NOT NULL DEFAULT now()
+        );
     END IF;
     SELECT coalesce(max(version), 0) INTO _found FROM @schema@.format;
     IF _found < {format} THEN
@@ -50,19 +51,17 @@ _STEP = (
 
 
 def schema_name(namespace: str) -> str:
-    """A namespace has only lower-case letters, digits and underscores, so this is safe in SQL
-    without quotes.
-    """
+    """Return a name that needs no quotes in SQL, as a namespace has only `a-z`, `0-9` and `_`."""
     return f"durable_world_{namespace}"
 
 
 def lock_key(schema: str) -> int:
-    """The advisory lock under which the schema is migrated or dropped."""
+    """Return the key of the advisory lock under which the schema is migrated or dropped."""
     return int.from_bytes(hashlib.sha256(schema.encode()).digest()[:7])
 
 
 async def migrate(database: Database, schema: str) -> None:
-    """Takes no lock and runs no DDL when the schema is current."""
+    """Bring the schema up to `FORMAT` in one transaction. A current one needs no lock or DDL."""
     found = await _stored_format(database, schema)
     if found < FORMAT:
         steps = "".join(
@@ -72,14 +71,14 @@ async def migrate(database: Database, schema: str) -> None:
         script = _MIGRATE.format(
             has_format=_HAS_FORMAT, format=FORMAT, steps=steps, functions=functions
         )
-        await _run_alone(database, schema, script)
+        await _run_locked(database, schema, script)
         found = await _stored_format(database, schema)
     if found > FORMAT:
         raise refusals.newer_format(f"{database.location}, schema {schema},", found, FORMAT)
 
 
 async def destroy(database: Database, schema: str) -> None:
-    await _run_alone(database, schema, "DROP SCHEMA IF EXISTS @schema@ CASCADE")
+    await _run_locked(database, schema, "DROP SCHEMA IF EXISTS @schema@ CASCADE")
 
 
 async def _stored_format(database: Database, schema: str) -> int:
@@ -90,7 +89,7 @@ async def _stored_format(database: Database, schema: str) -> int:
     return int(version)
 
 
-async def _run_alone(database: Database, schema: str, script: str) -> None:
+async def _run_locked(database: Database, schema: str, script: str) -> None:
     key = lock_key(schema)
     locked = (
         f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock({key}); "

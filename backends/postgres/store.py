@@ -1,6 +1,5 @@
 """Each operation of a `Store` as one call of a function in sql/."""
 
-import os
 from collections.abc import Awaitable, Sequence
 from contextlib import AsyncExitStack
 
@@ -9,11 +8,9 @@ import orjson
 
 from backends import paging, refusals
 from backends.durability import require_durable
-from backends.postgres import schema
-from backends.postgres.database import Database
-from backends.postgres.listener import Listener
-from backends.postgres.listing import list_query
-from backends.postgres.options import Options
+from backends.postgres import schema, wire
+from backends.postgres.database import Database, Options
+from backends.postgres.listener import PostgresListener
 from backends.postgres.wire import as_array, as_json, number_of, packed, run_from
 from backends.store import (
     Store,
@@ -47,11 +44,20 @@ from world import (
 _RISKS = {
     "fsync": "a power loss can lose acknowledged writes and corrupt the database",
     "synchronous_commit": "a crash of the server can lose the last acknowledged writes",
-    "full_page_writes": "a power loss can corrupt the database, unless its file system writes pages whole",
+    "full_page_writes": (
+        "a power loss can corrupt the database, unless its file system writes pages whole"
+    ),
 }
+_FORK_REFUSALS = {"no_parent": refusals.no_parent, "past_parent": refusals.past_parent}
 
 
 class PostgresStore(Store):
+    """A `Store` in one Postgres schema.
+
+    Each write, and each group of writes, is one call of a stored function, and so one transaction.
+    A function returns a refusal as a word, and `again` if a race means that it must be repeated.
+    """
+
     def __init__(self, options: Options) -> None:
         self.location = options.location
         self._options = options
@@ -59,7 +65,7 @@ class PostgresStore(Store):
     async def open(self, namespace: str, hints: Hints) -> None:
         self._schema = schema.schema_name(namespace)
         self._database = Database(self._options)
-        self._listener = Listener(self._options, self._schema, hints)
+        self._listener = PostgresListener(self._options, self._schema, hints)
         self._hint = self._listener.notification
         self._append_plain = {
             count: f"SELECT {self._schema}.append_plain($1, $2, $3, $4, {payloads})"
@@ -72,7 +78,7 @@ class PostgresStore(Store):
             risks = await self.warnings()
             require_durable(risks, self.location, allow_data_loss=self._options.allow_data_loss)
             await schema.migrate(self._database, self._schema)
-            await self._listener.start(behind_pooler=self._database.behind_pooler)
+            await self._listener.open(behind_pooler=self._database.behind_pooler)
             self._opened = stack.pop_all()
 
     async def close(self) -> None:
@@ -90,63 +96,46 @@ class PostgresStore(Store):
 
     async def create(self, group: Sequence[NewRun]) -> Sequence[Created | WorldError]:
         payloads = bytearray()
-        news = [self._new_run(member, new, payloads) for member, new in enumerate(group)]
+        members = []
+        for member, new in enumerate(group):
+            fields = wire.new_run_fields(new, payloads)
+            fields["member"] = member
+            topics = create_topics(new)
+            if topics:
+                fields["hint"] = self._hint(topics)
+            members.append(fields)
         parents = [new.parent.uid for new in group if new.parent]
         rows = await self._call(
-            "create_runs($1::text::jsonb, $2, $3)", as_json(news), parents, payloads
+            "create_runs($1::text::jsonb, $2, $3)", as_json(members), parents, payloads
         )
         outcomes: dict[int, Created | WorldError] = {}
         for member, outcome, detail, now in rows:
             new = group[member]
             if outcome == "new":
-                outcomes[member] = _created(new, detail, now)
+                outcomes[member] = wire.created(new, detail, now)
             elif outcome == "exists":
                 outcomes[member] = Created(run_from(detail), new=False)
             elif outcome == "again":
                 [outcomes[member]] = await self.create([new])
             else:
                 assert new.parent is not None
-                outcomes[member] = (
-                    refusals.no_parent if outcome == "no_parent" else refusals.past_parent
-                )(new.parent)
+                outcomes[member] = _FORK_REFUSALS[outcome](new.parent)
         return [outcomes[member] for member in range(len(group))]
 
-    def _new_run(self, member: int, new: NewRun, payloads: bytearray) -> dict[str, object]:
-        fields: dict[str, object] = {
-            "member": member,
-            "salt": os.urandom(10).hex(),
-            "id": new.id,
-            "definition": new.definition,
-            "status": new.status,
-            "labels": dict(new.labels),
-            "lease_ms": new.lease_ms,
-        }
-        if new.created_at is not None:
-            fields["created_at"] = new.created_at
-        if parent := new.parent:
-            fields.update(parent_uid=parent.uid, parent_seq=parent.seq)
-        if message := new.message:
-            fields.update(
-                key=message.key,
-                digest=message.digest,
-                start=len(payloads),
-                size=len(message.payload),
-            )
-            payloads += message.payload
-        if topics := create_topics(new):
-            fields["hint"] = self._hint(topics)
-        return fields
-
     async def get(self, id: str) -> Run | None:
-        [(run,)] = await self._call("get($1)", id)
-        return None if run is None else run_from(run)
+        return await self._get("get($1)", id)
 
     async def get_by_uid(self, uid: str) -> Run | None:
-        [(run,)] = await self._call("get_by_uid($1)", uid)
-        return None if run is None else run_from(run)
+        return await self._get("get_by_uid($1)", uid)
+
+    async def _get(self, call: str, name: str) -> Run | None:
+        [(description,)] = await self._call(call, name)
+        if description is None:
+            return None
+        return run_from(description)
 
     async def list_runs(self, query: RunQuery) -> RunPage:
-        sql, arguments = list_query(self._schema, query)
+        sql, arguments = wire.list_query(self._schema, query)
         rows = await self._database.fetch(sql, *arguments, mode="replanned")
         return paging.page(query, [(number, run_from(run)) for number, run in rows])
 
@@ -155,11 +144,9 @@ class PostgresStore(Store):
 
     async def append(self, group: Sequence[Batch]) -> Sequence[WorldError | None]:
         batch = group[0]
-        if (
-            len(group) == 1
-            and _is_plain(batch)
-            and (sql := self._append_plain.get(len(batch.payloads)))
-        ):
+        # A lone batch of a few events has a cheaper function, which does not say why it refuses.
+        sql = self._append_plain.get(len(batch.payloads))
+        if sql is not None and len(group) == 1 and _is_plain(batch):
             uid, token = batch.lease.uid, batch.lease.token
             [(stored,)] = await self._database.fetch(
                 sql, number_of(uid), uid, token, batch.after, *batch.payloads
@@ -169,26 +156,22 @@ class PostgresStore(Store):
         return await self._append_group(group)
 
     async def _append_group(self, group: Sequence[Batch]) -> Sequence[WorldError | None]:
-        numbers, order = zip(
-            *sorted([(number_of(b.lease.uid), i) for i, b in enumerate(group)]), strict=True
-        )
+        # Runs are locked in the order of their numbers, so that two groups cannot deadlock.
+        numbered = [(number_of(batch.lease.uid), index) for index, batch in enumerate(group)]
+        numbers, order = zip(*sorted(numbered), strict=True)
         uids, heads, changes = [], [], []
         payloads: list[bytes] = []
-        for index in order:
+        for member, index in enumerate(order, 1):
             batch = group[index]
+            first, count = len(payloads) + 1, len(batch.payloads)
             uids.append(batch.lease.uid)
-            heads.append(
-                (
-                    batch.lease.token,
-                    batch.after,
-                    batch.acknowledge or 0,
-                    len(payloads) + 1,
-                    len(batch.payloads),
-                )
-            )
+            heads.append((batch.lease.token, batch.after, batch.acknowledge or 0, first, count))
             payloads += batch.payloads
             if not _is_plain(batch):
-                changes.append(self._change(len(uids), batch))
+                changes.append(wire.change_fields(member, batch, self._hint(append_topics(batch))))
+        changes_json = None
+        if changes:
+            changes_json = as_json(changes)
         [(refused,)] = await self._call(
             "append($1::text::bigint[], $2, $3::text::bigint[], $4::text::integer[], $5, "
             "$6::text::jsonb)",
@@ -196,40 +179,29 @@ class PostgresStore(Store):
             uids,
             as_array(heads),
             *packed(payloads),
-            as_json(changes) if changes else None,
+            changes_json,
         )
         outcomes: list[WorldError | None] = [None] * len(group)
         if refused is not None:
-            for member, refusal in orjson.loads(refused).items():
-                index = order[int(member) - 1]
+            for place, refusal in orjson.loads(refused).items():
+                index = order[int(place) - 1]
                 outcomes[index] = await self._refused(group[index], refusal)
         return outcomes
 
-    def _change(self, member: int, batch: Batch) -> dict[str, object]:
-        fields = {
-            "member": member,
-            "status": batch.status,
-            "labels": None if batch.labels is None else dict(batch.labels),
-            "definition": batch.definition,
-            "seen": batch.release and batch.release.seen,
-            "delay_ms": batch.release and batch.release.delay_ms,
-            "hint": self._hint(append_topics(batch)),
-        }
-        return {name: value for name, value in fields.items() if value is not None}
-
     async def _refused(self, batch: Batch, refusal: str) -> WorldError | None:
+        """Return the error for a refused batch, or the outcome of sending it again."""
         if refusal == "lease_lost":
             return refusals.lease_lost(batch.lease)
         if refusal == "wrong_seq":
             return refusals.wrong_seq(batch.lease.uid, batch.after)
         if refusal == "past_inbox":
             return refusals.past_inbox(batch.lease.uid)
-        return (await self.append([batch]))[0]
+        [outcome] = await self.append([batch])
+        return outcome
 
     async def read_events(self, uid: str, after: int, limit: int) -> Sequence[Event]:
-        rows = await self._call("read_events($1, $2, $3)", uid, after, limit)
-        if not rows:
-            raise refusals.no_run(uid)
+        rows = await self._call_on_run("read_events($1, $2, $3)", uid, after, limit)
+        # The first row only shows that the run exists.
         return [Event(*row) for row in rows[1:]]
 
     async def write(self, group: Sequence[StreamWrite]) -> Sequence[WorldError | None]:
@@ -263,16 +235,12 @@ class PostgresStore(Store):
         ]
 
     async def read_stream(self, uid: str, name: str, after: int, limit: int) -> ChunkPage:
-        rows = await self._call("read_stream($1, $2, $3, $4)", uid, name, after, limit)
-        if not rows:
-            raise refusals.no_run(uid)
+        rows = await self._call_on_run("read_stream($1, $2, $3, $4)", uid, name, after, limit)
         *_, state = rows[0]
         if state == "dropped":
             raise refusals.stream_dropped(uid, name)
-        return ChunkPage(
-            [Chunk(position, token, data) for position, token, data, _ in rows[1:]],
-            state == "ended",
-        )
+        chunks = [Chunk(position, token, payload) for position, token, payload, _ in rows[1:]]
+        return ChunkPage(chunks, state == "ended")
 
     async def close_stream(self, lease: Lease, name: str) -> None:
         await self._end_stream("close_stream($1, $2, $3, $4)", lease, name)
@@ -284,40 +252,31 @@ class PostgresStore(Store):
         [(refusal,)] = await self._call(
             call, lease.uid, lease.token, name, self._hint(change_topics(lease.uid))
         )
-        if error := _stream_refusal(refusal, lease, name):
+        error = _stream_refusal(refusal, lease, name)
+        if error is not None:
             raise error
 
     async def send(self, uid: str, message: NewMessage) -> Receipt:
-        rows = await self._call(
-            "send($1, $2, $3, $4, $5)",
-            uid,
-            message.key,
-            message.digest,
-            message.payload,
-            self._hint(send_topics(uid)),
+        hint = self._hint(send_topics(uid))
+        [receipt] = await self._call_on_run(
+            "send($1, $2, $3, $4, $5)", uid, message.key, message.digest, message.payload, hint
         )
-        if not rows:
-            raise refusals.no_run(uid)
-        return Receipt(*rows[0])
+        return Receipt(*receipt)
 
     async def read_inbox(self, uid: str, after: int, limit: int) -> Sequence[Message]:
-        rows = await self._call("read_inbox($1, $2, $3)", uid, after, limit)
-        if not rows:
-            raise refusals.no_run(uid)
+        rows = await self._call_on_run("read_inbox($1, $2, $3)", uid, after, limit)
+        # The first row only shows that the run exists.
         return [Message(*row) for row in rows[1:]]
 
     async def claim(self, definitions: Sequence[str], limit: int, lease_ms: int) -> Sequence[Claim]:
-        return [
-            _claim(run)
-            for (run,) in await self._call("claim($1, $2, $3)", definitions, limit, lease_ms)
-        ]
+        rows = await self._call("claim($1, $2, $3)", definitions, limit, lease_ms)
+        return [_claim(description) for (description,) in rows]
 
     async def claim_run(self, id: str, lease_ms: int) -> Claim | None:
-        rows = await self._call("claim_run($1, $2)", id, lease_ms)
-        if not rows:
-            raise refusals.no_run(id)
-        [(run,)] = rows
-        return None if run is None else _claim(run)
+        [(description,)] = await self._call_on_run("claim_run($1, $2)", id, lease_ms)
+        if description is None:
+            return None
+        return _claim(description)
 
     async def renew(self, leases: Sequence[Lease], lease_ms: int) -> Sequence[int | None]:
         keys = [f"{lease.uid}{lease.token}" for lease in leases]
@@ -347,34 +306,21 @@ class PostgresStore(Store):
     def _call(self, call: str, *arguments: object) -> Awaitable[Sequence[asyncpg.Record]]:
         return self._database.fetch(f"SELECT * FROM {self._schema}.{call}", *arguments)
 
+    async def _call_on_run(
+        self, call: str, run: str, *arguments: object
+    ) -> Sequence[asyncpg.Record]:
+        """Call a function that takes a run's id or uid first, and gives no row if it is missing."""
+        rows = await self._call(call, run, *arguments)
+        if not rows:
+            raise refusals.no_run(run)
+        return rows
+
 
 def _is_plain(batch: Batch) -> bool:
+    """Return whether the batch only adds events, and gives no hint."""
     return batch.labels is None and not (
         batch.hint or batch.acknowledge or batch.status or batch.definition or batch.release
     )
-
-
-def _created(new: NewRun, uid: str, now: int) -> Created:
-    """The row that create_runs inserted. Building it here spares the server describing it."""
-    held = new.lease_ms is not None
-    run = Run(
-        id=new.id,
-        uid=uid,
-        definition=new.definition,
-        status=new.status,
-        labels=dict(new.labels),
-        parent=new.parent,
-        created_at=now if new.created_at is None else new.created_at,
-        updated_at=now,
-        last_seq=0,
-        streams={},
-        inbox_length=int(new.message is not None),
-        acknowledged=0,
-        token=int(held),
-        held=held,
-        due_at=now + (new.lease_ms or 0) if held or new.message else None,
-    )
-    return Created(run, new=True, lease=Lease(uid, 1) if held else None)
 
 
 def _claim(description: str) -> Claim:

@@ -1,22 +1,24 @@
-"""Arguments and results, as the SQL functions take and give them.
+"""The arguments that the SQL functions take, the results that they give, and the listing query.
 
 Only text, text[], integers, booleans and bytea cross the wire. An application's pool may have its
-own codecs for json and uuid, and for other arrays asyncpg first queries the catalog and sets `jit`
-in the session, which a pooler leaks.
+own codecs for json and uuid. For other arrays, asyncpg first queries the catalog and sets `jit` in
+the session, which a pooler would leak to other clients.
 """
 
+import os
 from collections.abc import Sequence
 from itertools import accumulate
 
 import orjson
 
-from world import Parent, Run
+from backends import paging
+from world import Batch, Created, Lease, NewRun, Parent, Run, RunQuery
 
 _BRACES = bytes.maketrans(b"[]", b"{}")
 
 
 def number_of(uid: str) -> int:
-    """The run's primary key. The rest of the uid must still match."""
+    """Return the run's primary key, which ends its uid. The rest of the uid must still match."""
     return int(uid[20:], 16)
 
 
@@ -26,16 +28,116 @@ def as_json(value: object) -> str:
 
 
 def as_array(numbers: Sequence[int] | Sequence[Sequence[int]]) -> str:
+    """Return the numbers as the text of a Postgres array."""
     return orjson.dumps(numbers).translate(_BRACES).decode()
 
 
 def packed(payloads: Sequence[bytes]) -> tuple[str, bytes]:
-    """Where the payloads begin and end, and all of them in a row."""
-    return as_array(list(accumulate(map(len, payloads), initial=0))), b"".join(payloads)
+    """Return the offsets at which the payloads begin and end, and all their bytes in a row."""
+    offsets = list(accumulate(map(len, payloads), initial=0))
+    return as_array(offsets), b"".join(payloads)
+
+
+def new_run_fields(new: NewRun, payloads: bytearray) -> dict[str, object]:
+    """Return a member of the group that `create_runs` takes, and add its message to `payloads`."""
+    fields: dict[str, object] = {
+        "salt": os.urandom(10).hex(),
+        "id": new.id,
+        "definition": new.definition,
+        "status": new.status,
+        "labels": dict(new.labels),
+        "lease_ms": new.lease_ms,
+    }
+    if new.created_at is not None:
+        fields["created_at"] = new.created_at
+    if new.parent is not None:
+        fields.update(parent_uid=new.parent.uid, parent_seq=new.parent.seq)
+    if new.message is not None:
+        fields.update(key=new.message.key, digest=new.message.digest)
+        fields.update(start=len(payloads), size=len(new.message.payload))
+        payloads += new.message.payload
+    return fields
+
+
+def change_fields(member: int, batch: Batch, hint: str | None) -> dict[str, object]:
+    """Return what a batch changes besides its events, as the function `append` takes it."""
+    fields: dict[str, object] = {
+        "member": member,
+        "status": batch.status,
+        "definition": batch.definition,
+        "hint": hint,
+    }
+    if batch.labels is not None:
+        fields["labels"] = dict(batch.labels)
+    if batch.release is not None:
+        fields.update(seen=batch.release.seen, delay_ms=batch.release.delay_ms)
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def list_query(schema: str, query: RunQuery) -> tuple[str, list[object]]:
+    """Return the SQL and the arguments for a page of runs.
+
+    The SQL holds only the filters in use, so that the planner can pick an index for them.
+    """
+    order, past_cursor = "number", "number > $"
+    if query.newest_first:
+        order, past_cursor = "number DESC", "number < $"
+    filters: dict[str, object] = {
+        past_cursor: paging.cursor_ordinal(query),
+        "parent_uid = $": query.parent_uid,
+        "created_at < $": query.created_before,
+        "updated_at < $": query.updated_before,
+    }
+    if query.definitions is not None:
+        filters["definition = ANY ($::text[])"] = list(query.definitions)
+    if query.statuses is not None:
+        filters["status = ANY ($::text[])"] = list(query.statuses)
+    if query.labels:
+        filters["labels <> '{}' AND labels @> $::text::jsonb"] = as_json(dict(query.labels))
+    conditions = ["NOT deleted"]
+    arguments: list[object] = [query.limit + 1]
+    for condition, argument in filters.items():
+        if argument is not None:
+            arguments.append(argument)
+            conditions.append(condition.replace("$", f"${len(arguments)}"))
+    where = " AND ".join(conditions)
+    page = f"SELECT number, r FROM {schema}.runs r WHERE {where} ORDER BY {order} LIMIT $1"
+    return f"SELECT number, {schema}.describe(r) FROM ({page}) page ORDER BY {order}", arguments
 
 
 def run_from(description: str) -> Run:
+    """Return the record for what the function `describe` gave: the fields of `Run`, in order."""
     fields = orjson.loads(description)
     if fields[5] is not None:
         fields[5] = Parent(*fields[5])
     return Run(*fields)
+
+
+def created(new: NewRun, uid: str, now: int) -> Created:
+    """Return the run that `create_runs` inserted. Building it here spares the server that work."""
+    created_at = new.created_at
+    if created_at is None:
+        created_at = now
+    lease, due_at = None, None
+    if new.lease_ms is not None:
+        lease, due_at = Lease(uid, 1), now + new.lease_ms
+    elif new.message is not None:
+        due_at = now
+    run = Run(
+        id=new.id,
+        uid=uid,
+        definition=new.definition,
+        status=new.status,
+        labels=dict(new.labels),
+        parent=new.parent,
+        created_at=created_at,
+        updated_at=now,
+        last_seq=0,
+        streams={},
+        inbox_length=int(new.message is not None),
+        acknowledged=0,
+        token=int(lease is not None),
+        held=lease is not None,
+        due_at=due_at,
+    )
+    return Created(run, new=True, lease=lease)

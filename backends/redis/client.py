@@ -1,151 +1,240 @@
-"""Sending one command, at most once and within a time limit, to the server that holds the
-namespace.
+"""Connections to the server that holds the namespace: a pool for commands, and one for hints.
 
-The driver's clients send a command again when its reply is lost, so only its connections are used.
-A command is sent twice only when the server says that it did not run it.
+redis-py's clients send a command again when its reply is lost, so only its pool and connections are
+used here. A command is sent twice only when the server says that it did not run it.
 """
 
 import asyncio
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from redis import exceptions
-from redis.asyncio.connection import AbstractConnection, Connection
+from redis.asyncio.connection import AbstractConnection, Connection, ConnectionPool
 
+from backends.listener import Listener
 from backends.redis.errors import translate, translate_connect
-from backends.redis.options import CONNECT_SECONDS, Options
-from world import Unavailable
+from world import Hints, Unavailable, WorldError
 
-# A firewall may forget an idle connection in silence, and the next request on it would hang until
-# its timeout.
+CONNECT_SECONDS = 5.0
+PING_SECONDS = 15.0
+# A firewall may silently forget an idle connection, and the next request on it would hang until its
+# timeout.
 IDLE_SECONDS = 240
 _REDIRECTIONS = 5
+_DEFAULT_PORT = 6379
 
 
-class Client:
+@dataclass(frozen=True, slots=True, repr=False)
+class Options:
+    """The checked arguments of `create_world`."""
+
+    location: str
+    address: Mapping[str, Any]
+    """The driver's arguments for a connection, with the password."""
+    allow_eviction: bool
+    allow_data_loss: bool
+    pool_size: int
+    timeout: float
+
+
+class _Pool(ConnectionPool):
+    """redis-py's pool, made to follow a cluster's redirection and to replace stale connections."""
+
     def __init__(self, options: Options) -> None:
-        self.location = options.location
-        self._options = options
-        self._node: dict[str, Any] = {}
-        """The host and port that a cluster redirected to."""
-        self._slots = asyncio.Semaphore(options.pool_size)
-        self._idle: list[tuple[AbstractConnection, float]] = []
-        self._busy: set[AbstractConnection] = set()
-        self._closed = False
+        super().__init__(
+            **options.address,
+            max_connections=options.pool_size,
+            protocol=2,
+            socket_timeout=None,
+            socket_connect_timeout=None,
+        )
+        self._location = options.location
+        self._host: str | None = None
+        self._port: int | None = None
+        self._usable_until: dict[AbstractConnection, float] = {}
+        """When each connection that was ever lent goes stale."""
 
-    async def connect(self) -> AbstractConnection:
-        """A new connection, which the caller must `disconnect`."""
-        arguments = {**self._options.address, **self._node}
-        kind = arguments.pop("connection_class", Connection)
+    def redirect(self, host: str, port: int) -> None:
+        """Send later commands to another node. An empty host means the one that was asked."""
+        self._expire_connections(host or self._host, port)
+
+    def start_over(self) -> None:
+        """Send later commands to the address in the URL, over new connections."""
+        self._expire_connections(None, None)
+
+    async def abort(self) -> None:
+        """Close every connection. Unlike `disconnect`, this does not wait for a silent server."""
+        for connection in list(self._usable_until):
+            await _disconnect(connection)
+
+    async def connect_unpooled(self) -> AbstractConnection:
+        """Open a connection that does not count against the pool. The caller must close it."""
+        connection = self.make_connection()
+        await self._connect(connection)
+        return connection
+
+    def make_connection(self) -> AbstractConnection:
         try:
-            connection: AbstractConnection = kind(
-                **arguments, protocol=2, socket_timeout=None, socket_connect_timeout=None
-            )
+            return self.connection_class(**self.connection_kwargs)
+        except Exception as error:
+            raise translate_connect(error, self._location) from None
+
+    async def ensure_connection(self, connection: AbstractConnection) -> None:
+        """Make a connection ready for a command. The base class calls this when it lends one."""
+        now = time.monotonic()
+        is_stale = self._usable_until.get(connection, -math.inf) < now
+        # This comes first, so that it cannot undo an expiry during the awaits below.
+        self._usable_until[connection] = now + IDLE_SECONDS
+        if is_stale or await _is_closed(connection):
+            await _disconnect(connection)
+            await self._connect(connection)
+
+    def _expire_connections(self, host: str | None, port: int | None) -> None:
+        self._host, self._port = host, port
+        self._usable_until = dict.fromkeys(self._usable_until, -math.inf)
+
+    async def _connect(self, connection: AbstractConnection) -> None:
+        if isinstance(connection, Connection):
+            connection.host = self._host or self.connection_kwargs["host"]
+            connection.port = self._port or self.connection_kwargs.get("port", _DEFAULT_PORT)
+        try:
             try:
                 async with asyncio.timeout(CONNECT_SECONDS):
                     await connection.connect()  # type: ignore[no-untyped-call]
             except BaseException:
-                await disconnect(connection)
+                await _disconnect(connection)
                 raise
         except Exception as error:
-            raise translate_connect(error, self.location) from None
-        return connection
+            raise translate_connect(error, self._location) from None
 
-    async def ask(self, command: Sequence[bytes], source: bytes | None = None) -> Any:
-        """The reply to a command.
+
+class Client:
+    """Sends each command at most once, within a time limit, and raises only the contract's errors.
+
+    On a cluster it follows the redirection to the node that holds the namespace.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self.location = options.location
+        self.pool = _Pool(options)
+        self._timeout = options.timeout
+        # This serves waiters in order. BlockingConnectionPool lets a caller that has just released
+        # a connection take it again, so that busy callers would starve the renewal of leases.
+        self._turns = asyncio.Semaphore(options.pool_size)
+        self._kept: AbstractConnection | None = None
+        """A connection kept out of the pool, whose bookkeeping adds a fifth to an append's CPU."""
+        self._closed = False
+
+    async def execute(self, command: Sequence[bytes], source: bytes | None = None) -> Any:
+        """Return the reply to a command.
 
         `source` is the script to send if the server does not know an EVALSHA's digest.
         """
         try:
-            return await self._ask(command, source)
+            return await self._execute(command, source)
         except Exception as error:
             raise translate(error, self.location) from None
 
-    async def ask_if_allowed(self, *command: bytes) -> Any:
-        """The reply, or None where the command is disabled or forbidden, as on hosted servers."""
+    async def execute_if_allowed(self, *command: bytes) -> Any:
+        """Return the reply, or None if the command is disabled, as it is on many hosted servers."""
         try:
-            return await self._ask(command, None)
+            return await self._execute(command, None)
         except Exception as error:
             if isinstance(error, exceptions.ResponseError) and not str(error).startswith("BUSY"):
                 return None
             raise translate(error, self.location) from None
 
     async def close(self) -> None:
+        """Close every connection, which fails the requests in flight with `Unavailable`."""
         self._closed = True
-        await self._drop_idle()
-        for connection in list(self._busy):
-            await disconnect(connection)
+        await self.pool.abort()
 
-    async def _ask(self, command: Sequence[bytes], source: bytes | None) -> Any:
+    async def _execute(self, command: Sequence[bytes], source: bytes | None) -> Any:
         try:
-            async with asyncio.timeout(self._options.timeout), self._slots:
+            async with asyncio.timeout(self._timeout), self._turns:
                 for _ in range(_REDIRECTIONS):
                     try:
-                        return await self._exchange(command)
+                        return await self._round_trip(command)
                     except exceptions.NoScriptError:
                         assert source is not None
                         command = [b"EVAL", source, *command[2:]]
                     except exceptions.MovedError as moved:
-                        # An empty host stands for the one that was asked.
-                        self._node = {**self._node, "port": moved.port} | (
-                            {"host": moved.host} if moved.host else {}
-                        )
-                        await self._drop_idle()
+                        self.pool.redirect(moved.host, moved.port)
         except (exceptions.ConnectionError, exceptions.ReadOnlyError, TimeoutError, Unavailable):
             # After a failover, the address in the URL leads to the new primary, and open
             # connections do not.
-            self._node = {}
-            await self._drop_idle()
+            self.pool.start_over()
             raise
         raise Unavailable(
             f"The nodes of the Redis cluster disagree on who holds the data ({self.location}). "
             "Retry."
         )
 
-    async def _exchange(self, command: Sequence[bytes]) -> Any:
-        node = self._node
-        connection = await self._take_idle() or await self.connect()
-        self._busy.add(connection)
-        reusable = False
+    async def _round_trip(self, command: Sequence[bytes]) -> Any:
+        kept, self._kept = self._kept, None
+        connection = kept or await self.pool.get_connection()  # type: ignore[no-untyped-call]
         try:
+            if kept is not None:
+                await self.pool.ensure_connection(kept)
             if self._closed:
+                await _disconnect(connection)
                 raise Unavailable("The World was closed before the request was sent.")
+            # If either call is interrupted, the driver disconnects. So no reply is left unread for
+            # the next request to find.
             await connection.send_packed_command(_pack(command), check_health=False)
-            reply = await connection.read_response()
-            reusable = True
-            return reply
-        except exceptions.ResponseError:
-            reusable = True
-            raise
+            return await connection.read_response()
         finally:
-            self._busy.discard(connection)
-            if reusable and node is self._node and not self._closed:
-                self._idle.append((connection, time.monotonic()))
+            if self._kept is None:
+                self._kept = connection
             else:
-                await disconnect(connection)
-
-    async def _take_idle(self) -> AbstractConnection | None:
-        while self._idle:
-            connection, since = self._idle.pop()
-            if time.monotonic() - since < IDLE_SECONDS and not await _was_closed(connection):
-                return connection
-            await disconnect(connection)
-        return None
-
-    async def _drop_idle(self) -> None:
-        while self._idle:
-            await disconnect(self._idle.pop()[0])
+                await self.pool.release(connection)
 
 
-async def disconnect(connection: AbstractConnection) -> None:
+class RedisListener(Listener):
+    """Subscribes to the namespace's channel, on which the scripts publish hints."""
+
+    def __init__(self, client: Client, channel: str, hints: Hints) -> None:
+        super().__init__("Redis", hints)
+        self._client = client
+        self._channel = channel
+
+    async def _listen(self) -> None:
+        connection = await self._client.pool.connect_unpooled()
+        try:
+            await _request(connection, "SUBSCRIBE", self._channel)
+            self._on_connected()
+            while True:
+                reply = await connection.read_response(timeout=PING_SECONDS)
+                if reply is None:
+                    # A link that has died silently shows only when something is sent.
+                    reply = await _request(connection, "PING")
+                if reply[0] == b"message":
+                    self._on_notification(reply[2].decode(errors="replace"))
+        finally:
+            await _disconnect(connection)
+
+    def _translate(self, error: Exception) -> WorldError:
+        return translate(error, self._client.location)
+
+
+async def _request(connection: AbstractConnection, *command: str) -> Any:
+    async with asyncio.timeout(CONNECT_SECONDS):
+        await connection.send_command(*command)
+        return await connection.read_response()
+
+
+async def _disconnect(connection: AbstractConnection) -> None:
     await connection.disconnect(nowait=True)
 
 
-async def _was_closed(connection: AbstractConnection) -> bool:
-    """An idle connection that the server has closed is readable, or raises. redis-py 8 renamed the
-    method.
-    """
+async def _is_closed(connection: AbstractConnection) -> bool:
+    """Return whether either side has closed an idle connection."""
+    if not connection.is_connected:
+        return True
+    # A connection that the server has closed is readable, or raises. redis-py 8 renamed the method.
     can_read = getattr(connection, "can_read", None) or connection.can_read_destructive
     try:
         return bool(await can_read())
@@ -154,7 +243,7 @@ async def _was_closed(connection: AbstractConnection) -> bool:
 
 
 def _pack(command: Sequence[bytes]) -> bytes:
-    """The driver's packer would check and encode each argument, and these are bytes already."""
+    """Encode a command. The driver's packer is slower, as it checks and converts each argument."""
     pieces = [b"*%d" % len(command)]
     for word in command:
         pieces += (b"$%d" % len(word), word)

@@ -1,23 +1,23 @@
-"""What the server's settings mean for acknowledged writes.
-
-Hosted servers often disable CONFIG, and some INFO too.
-"""
+"""Reading the server's settings, and judging whether they can lose acknowledged writes."""
 
 from collections.abc import Mapping
 
 from backends.durability import require_durable
 from backends.redis.client import Client
-from backends.redis.options import ALLOW_EVICTION
 from world import Invalid
 
+ALLOW_EVICTION = "WORKFLOW_REDIS_ALLOW_EVICTION"
 OLDEST_SERVER = 7
 
 Settings = Mapping[str, str]
 
 
 async def read_settings(client: Client) -> Settings:
-    """Those that the server shows, by their names in its configuration, and its `version`."""
-    text = (await client.ask_if_allowed(b"INFO") or b"").decode(errors="replace")
+    """Return the settings that the server shows, by their configuration names, and `version`.
+
+    Hosted servers often disable CONFIG, and some disable INFO too, so any of them may be missing.
+    """
+    text = (await client.execute_if_allowed(b"INFO") or b"").decode(errors="replace")
     info = dict(line.split(":", 1) for line in text.splitlines() if ":" in line)
     shown = {
         "version": info.get("redis_version"),
@@ -25,10 +25,11 @@ async def read_settings(client: Client) -> Settings:
         "appendonly": {"0": "no", "1": "yes"}.get(info.get("aof_enabled", "")),
     }
     names = (b"maxmemory-policy", b"appendonly", b"appendfsync", b"no-appendfsync-on-rewrite")
-    words = [word.decode() for word in await client.ask_if_allowed(b"CONFIG", b"GET", *names) or ()]
-    return {name: value for name, value in shown.items() if value} | dict(
-        zip(words[::2], words[1::2], strict=True)
-    )
+    reply = await client.execute_if_allowed(b"CONFIG", b"GET", *names)
+    words = [word.decode() for word in reply or ()]
+    settings = {name: value for name, value in shown.items() if value}
+    settings.update(zip(words[::2], words[1::2], strict=True))
+    return settings
 
 
 def check(
@@ -57,6 +58,7 @@ def check(
 
 
 def risks(settings: Settings) -> list[str]:
+    """Return a sentence, with the remedy, for each way in which the server can lose writes."""
     return _eviction_risks(settings) + _sync_risks(settings)
 
 

@@ -1,6 +1,7 @@
-"""From the driver's errors to the contract's.
+"""Translating redis-py's errors into the contract's.
 
-Only the server's own words are quoted, and never those on a login.
+A message quotes only the server's own words, and never its reply to a login, which may hold the
+password.
 """
 
 import os
@@ -8,8 +9,9 @@ import ssl
 
 from redis import exceptions
 
-from backends.redis.options import URL
 from world import Invalid, Unavailable, WorldError
+
+URL = "WORKFLOW_REDIS_URI"
 
 
 def translate(error: Exception, location: str) -> WorldError:
@@ -23,21 +25,25 @@ def translate(error: Exception, location: str) -> WorldError:
         return Unavailable(
             f"Redis did not answer in time ({location}). Check the server's load and the network."
         )
-    cause = error.__cause__ or error.__context__ or error
-    number = (cause.errno or 0) if isinstance(cause, OSError) else 0
-    if "max number of clients" in str(error):
-        reason = "it has too many clients"
-    elif number > 0 and not isinstance(cause, ssl.SSLError):
-        reason = os.strerror(number)
-    else:
-        reason = type(cause).__name__
     return Unavailable(
-        f"Cannot reach Redis ({location}): {reason}. Check the address, and that the server runs."
+        f"Cannot reach Redis ({location}): {_reason(error)}. Check the address, and that the "
+        "server runs."
     )
 
 
+def _reason(error: Exception) -> str:
+    if "max number of clients" in str(error):
+        return "it has too many clients"
+    cause = error.__cause__ or error.__context__ or error
+    if isinstance(cause, OSError) and not isinstance(cause, ssl.SSLError):
+        number = cause.errno or 0
+        if number > 0:
+            return os.strerror(number)
+    return type(cause).__name__
+
+
 def translate_connect(error: Exception, location: str) -> WorldError:
-    """While connecting, what the client or the server cannot make sense of is a wrong setting."""
+    """Translate an error from connecting, when anything malformed must be a wrong setting."""
     cause = error.__cause__ or error.__context__
     if isinstance(cause, ssl.SSLCertVerificationError):
         return Invalid(
@@ -80,9 +86,7 @@ def _from_server(error: exceptions.RedisError, location: str) -> WorldError:
         return Invalid(
             f"Redis refused the request ({location}): {said}. Check the server's settings."
         )
-    remedy = (
-        "Connect to a primary that takes writes."
-        if isinstance(error, exceptions.ReadOnlyError)
-        else "Retry."
-    )
+    remedy = "Retry."
+    if isinstance(error, exceptions.ReadOnlyError):
+        remedy = "Connect to a primary that takes writes."
     return Unavailable(f"Redis cannot serve the request now ({location}): {said}. {remedy}")

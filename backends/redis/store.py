@@ -5,16 +5,14 @@ import logging
 import secrets
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from typing import Any
+from typing import Any, Literal
 
 import orjson
 
 from backends import paging
-from backends.redis import durability, scripts, wire
-from backends.redis.client import Client
+from backends.redis import durability, scripts
+from backends.redis.client import CONNECT_SECONDS, Client, Options, RedisListener
 from backends.redis.errors import translate
-from backends.redis.listener import Listener
-from backends.redis.options import CONNECT_SECONDS, Options
 from backends.redis.scripts import Script
 from backends.store import (
     Store,
@@ -49,6 +47,12 @@ logger = logging.getLogger("durable_world")
 
 
 class RedisStore(Store):
+    """A `Store` in the keys of one Redis namespace.
+
+    Each write, and each group of writes, is one call of a Lua script, which Redis runs atomically.
+    Work that could keep the server busy for long is split over several calls.
+    """
+
     def __init__(self, options: Options) -> None:
         self.location = options.location
         self._options = options
@@ -58,20 +62,22 @@ class RedisStore(Store):
         prefix = f"durable_world:{{{namespace}}}:"
         self._names_key = f"{prefix}names".encode()
         self._client = Client(self._options)
-        self._listener = Listener(self._client, f"{prefix}hints", hints)
+        self._listener = RedisListener(self._client, f"{prefix}hints", hints)
         async with AsyncExitStack() as on_failure:
             on_failure.push_async_callback(self.close)
             await self._check_server()
+            # The script names a `destroy` that was cut short, which must be finished first.
             while destruction := await self._run(scripts.OPEN, {}):
                 await self._sweep(destruction.decode())
-            await self._listener.start()
+            self._listener.start()
+            await self._listener.first_attempt()
             on_failure.pop_all()
 
     async def _check_server(self) -> None:
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 # On a cluster this leads to the node whose settings count.
-                await self._client.ask([b"EXISTS", self._names_key])
+                await self._client.execute([b"EXISTS", self._names_key])
         except TimeoutError as error:
             raise translate(error, self.location) from None
         settings = await durability.read_settings(self._client)
@@ -90,12 +96,16 @@ class RedisStore(Store):
 
     async def destroy(self) -> None:
         destruction = secrets.token_hex(8)
-        await self._run(scripts.CONDEMN, {"destruction": destruction})
+        await self._run(scripts.BEGIN_DESTROY, {"destruction": destruction})
         await self._sweep(destruction)
 
     async def _sweep(self, destruction: str) -> None:
+        """Remove the keys of a namespace that is being destroyed, a few at a time."""
         request = {"destruction": destruction, "cursor": "0"}
-        while (cursor := await self._run(scripts.SWEEP, request)) != b"0":
+        while True:
+            cursor = await self._run(scripts.SWEEP, request)
+            if cursor == b"0":
+                return
             request["cursor"] = cursor.decode()
 
     async def warnings(self) -> Sequence[str]:
@@ -105,7 +115,7 @@ class RedisStore(Store):
         uids = [secrets.token_hex(16) for _ in group]
         reply = await self._run(
             scripts.CREATE,
-            list(map(wire.create_request, group, uids)),
+            list(map(scripts.create_request, group, uids)),
             list({topic for new in group for topic in create_topics(new)}),
             [new.message.payload for new in group if new.message],
         )
@@ -113,11 +123,13 @@ class RedisStore(Store):
 
     def _created(self, outcome: str | list[Any], uid: str) -> Created | WorldError:
         if isinstance(outcome, str):
-            return wire.refusal(outcome, self.location)
-        run = wire.run_from(outcome)
+            return scripts.refusal(outcome, self.location)
+        run = scripts.run_from(outcome)
         if run.uid != uid:
             return Created(run, new=False)
-        return Created(run, new=True, lease=Lease(uid, run.token) if run.held else None)
+        if run.held:
+            return Created(run, new=True, lease=Lease(uid, run.token))
+        return Created(run, new=True)
 
     async def get(self, id: str) -> Run | None:
         return await self._one_run(scripts.GET, {"id": id})
@@ -129,28 +141,29 @@ class RedisStore(Store):
         last = paging.cursor_ordinal(query)
         matches: list[tuple[int, Run]] = []
         while True:
-            request = wire.list_request(query, last, wanted=query.limit + 1 - len(matches))
+            request = scripts.list_request(query, last, wanted=query.limit + 1 - len(matches))
             last, *found = orjson.loads(await self._run(scripts.LIST, request))
-            matches += ((number, wire.run_from(fields)) for number, fields in found)
+            matches += ((number, scripts.run_from(fields)) for number, fields in found)
             if not last:
                 return paging.page(query, matches)
 
     async def delete(self, uid: str) -> None:
+        # The script says whether it has more deleted ancestors to remove.
         while await self._run(scripts.DELETE, {"uid": uid}, change_topics(uid)):
             pass
 
     async def append(self, group: Sequence[Batch]) -> Sequence[WorldError | None]:
         requests, topics, entries = [], [], []
         for batch in group:
-            requests.append(wire.append_request(batch))
+            requests.append(scripts.append_request(batch))
             topics += append_topics(batch)
-            entries += wire.entries(batch.lease, batch.payloads)
+            entries += scripts.entries(batch.lease, batch.payloads)
         return self._refusals(await self._run(scripts.APPEND, requests, topics, entries))
 
     async def read_events(self, uid: str, after: int, limit: int) -> Sequence[Event]:
         entries, _ = await self._read(scripts.READ_EVENTS, {"uid": uid}, after, limit)
         return [
-            Event(seq, *wire.token_and_payload(entry))
+            Event(seq, *scripts.token_and_payload(entry))
             for seq, entry in enumerate(entries, after + 1)
         ]
 
@@ -158,48 +171,40 @@ class RedisStore(Store):
         requests, topics, entries = [], [], []
         for write in group:
             details = {"name": write.name, "after": write.after, "count": len(write.payloads)}
-            requests.append(wire.lease_request(write.lease) | details)
+            requests.append(scripts.lease_request(write.lease) | details)
             topics += change_topics(write.lease.uid)
-            entries += wire.entries(write.lease, write.payloads)
+            entries += scripts.entries(write.lease, write.payloads)
         return self._refusals(await self._run(scripts.WRITE, requests, topics, entries))
 
     async def read_stream(self, uid: str, name: str, after: int, limit: int) -> ChunkPage:
         entries, ended = await self._read(
             scripts.READ_STREAM, {"uid": uid, "name": name}, after, limit
         )
-        return ChunkPage(
-            [
-                Chunk(at, *wire.token_and_payload(entry))
-                for at, entry in enumerate(entries, after + 1)
-            ],
-            ended,
-        )
+        chunks = [
+            Chunk(position, *scripts.token_and_payload(entry))
+            for position, entry in enumerate(entries, after + 1)
+        ]
+        return ChunkPage(chunks, ended)
 
     async def close_stream(self, lease: Lease, name: str) -> None:
-        await self._run(
-            scripts.CLOSE_STREAM,
-            wire.lease_request(lease) | {"name": name},
-            change_topics(lease.uid),
-        )
+        request = scripts.lease_request(lease) | {"name": name}
+        await self._run(scripts.CLOSE_STREAM, request, change_topics(lease.uid))
 
     async def drop_stream(self, lease: Lease, name: str) -> None:
-        await self._run(
-            scripts.DROP_STREAM,
-            wire.lease_request(lease) | {"name": name},
-            change_topics(lease.uid),
-        )
+        request = scripts.lease_request(lease) | {"name": name}
+        await self._run(scripts.DROP_STREAM, request, change_topics(lease.uid))
 
     async def send(self, uid: str, message: NewMessage) -> Receipt:
         request = {"uid": uid, "key": message.key, "digest": message.digest}
         position, stored = await self._run(
             scripts.SEND, request, send_topics(uid), [message.payload]
         )
-        return Receipt(position, wire.key_and_digest(stored)[1])
+        return Receipt(position, scripts.key_and_digest(stored)[1])
 
     async def read_inbox(self, uid: str, after: int, limit: int) -> Sequence[Message]:
         messages, _ = await self._read(scripts.READ_INBOX, {"uid": uid}, after, limit)
         return [
-            Message(position, *wire.key_and_digest(stored), payload)
+            Message(position, *scripts.key_and_digest(stored), payload)
             for position, (stored, payload) in enumerate(messages, after + 1)
         ]
 
@@ -209,24 +214,29 @@ class RedisStore(Store):
         for outcome in orjson.loads(await self._run(scripts.CLAIM, request))[1:]:
             if isinstance(outcome, str):
                 logger.error(
-                    "A due run was taken out of the queue. %s", wire.refusal(outcome, self.location)
+                    "A due run was taken out of the queue. %s",
+                    scripts.refusal(outcome, self.location),
                 )
             else:
-                claims.append(_claim_of(wire.run_from(outcome)))
+                claims.append(_claim_of(scripts.run_from(outcome)))
         return claims
 
     async def claim_run(self, id: str, lease_ms: int) -> Claim | None:
         run = await self._one_run(scripts.CLAIM_RUN, {"id": id, "lease_ms": lease_ms})
-        return None if run is None else _claim_of(run)
+        if run is None:
+            return None
+        return _claim_of(run)
 
     async def renew(self, leases: Sequence[Lease], lease_ms: int) -> Sequence[int | None]:
         reply = await self._run(
-            scripts.RENEW, {"leases": list(map(wire.lease_request, leases)), "lease_ms": lease_ms}
+            scripts.RENEW,
+            {"leases": list(map(scripts.lease_request, leases)), "lease_ms": lease_ms},
         )
+        # A Lua array cannot hold nil, so the script gives false for a lost lease.
         return [None if length is False else length for length in orjson.loads(reply)]
 
     async def release(self, lease: Lease, release: Release) -> None:
-        request = wire.lease_request(lease) | {"release": wire.release_request(release)}
+        request = scripts.lease_request(lease) | {"release": scripts.release_request(release)}
         await self._run(scripts.RELEASE, request, release_topics(release))
 
     async def _run(
@@ -236,32 +246,27 @@ class RedisStore(Store):
         topics: Sequence[str] = (),
         payloads: Sequence[bytes] = (),
     ) -> Any:
-        """The script's reply. Raises its refusal."""
-        hint = self._listener.message(topics)
-        command = [
-            b"EVALSHA",
-            script.digest,
-            b"1",
-            self._names_key,
-            orjson.dumps(request),
-            hint,
-            *payloads,
-        ]
-        reply = await self._client.ask(command, script.source)
+        """Call a script, and return its reply or raise its refusal."""
+        hint = self._listener.notification(topics) or ""
+        arguments = [orjson.dumps(request), hint.encode(), *payloads]
+        command = [b"EVALSHA", script.digest, b"1", self._names_key, *arguments]
+        reply = await self._client.execute(command, script.source)
         if isinstance(reply, bytes) and reply.startswith(b"!"):
-            raise wire.refusal(reply.decode(), self.location)
+            raise scripts.refusal(reply.decode(), self.location)
         return reply
 
-    async def _one_run(self, script: Script, request: wire.Request) -> Run | None:
+    async def _one_run(self, script: Script, request: scripts.Request) -> Run | None:
         fields = orjson.loads(await self._run(script, request))
-        return wire.run_from(fields) if fields else None
+        if not fields:
+            return None
+        return scripts.run_from(fields)
 
     async def _read(
-        self, script: Script, request: wire.Request, after: int, limit: int
+        self, script: Script, request: scripts.Request, after: int, limit: int
     ) -> tuple[list[Any], bool]:
-        """The next `limit` items, and whether they end a closed stream.
+        """Return the next `limit` items, and whether they end a closed stream.
 
-        Large ones take several calls.
+        A script stops early once it has read a few MiB, so large items take several calls.
         """
         items: list[Any] = []
         while True:
@@ -274,10 +279,12 @@ class RedisStore(Store):
                 return items, False
 
     def _refusals(self, reply: bytes) -> list[WorldError | None]:
-        return [
-            wire.refusal(outcome, self.location) if outcome else None
-            for outcome in orjson.loads(reply)
-        ]
+        return [self._refusal(outcome) for outcome in orjson.loads(reply)]
+
+    def _refusal(self, outcome: str | Literal[False]) -> WorldError | None:
+        if not outcome:
+            return None
+        return scripts.refusal(outcome, self.location)
 
 
 def _claim_of(run: Run) -> Claim:

@@ -7,7 +7,7 @@ import pytest
 from pymongo import AsyncMongoClient, monitoring
 
 from backends import open_world
-from backends.mongodb.space import HINTS, PIECES, RUNS, under
+from backends.mongodb.namespace import HINTS, PIECES, RUNS, under
 from world import NewMessage, NewRun
 
 LARGE = bytes(range(256)) * 64

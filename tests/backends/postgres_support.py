@@ -96,6 +96,30 @@ async def exercise(world, id="run"):
     assert await world.warnings() == []
 
 
+async def renews_beside_busy_callers(world, callers=4):
+    """Check that a lease can be renewed while other requests keep every connection in use."""
+    lease = await leased(world)
+    reads = 0
+    is_done = False
+
+    async def keep_reading():
+        nonlocal reads
+        while not is_done:
+            await world.runs.get("run")
+            reads += 1
+
+    readers = asyncio.gather(*(keep_reading() for _ in range(callers)))
+    try:
+        await until(lambda: reads > callers)
+        for _ in range(20):
+            before = reads
+            assert await world.queue.renew([lease], 60_000) == [0]
+            assert reads - before <= 5 * callers
+    finally:
+        is_done = True
+        await readers
+
+
 class Link:
     """A network link to a test server, which counts round trips and can fall silent."""
 

@@ -96,14 +96,14 @@ class Link:
 
     async def _serve(self, reader, writer):
         self._tasks.add(asyncio.current_task())
-        doomed = False
+        cutting = False
 
         async def pump(source, sink, asks):
-            nonlocal doomed
+            nonlocal cutting
             with suppress(OSError):
-                while (data := await source.read(2**16)) and (asks or not doomed):
+                while (data := await source.read(2**16)) and (asks or not cutting):
                     if asks and self.cut_after and self.cut_after in data:
-                        doomed, self.cut_after = True, None
+                        cutting, self.cut_after = True, None
                     if self.silent:
                         self.swallowed += data
                     else:

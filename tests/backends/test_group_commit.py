@@ -51,7 +51,7 @@ async def test_closing_leaves_nobody_waiting():
     ("writers", "write_time", "sizes"),
     [(100, 1, [100, 100, 50, 50]), (100, 9, [100] * 3), (100, 0.01, [100] * 3), (20, 1, [20] * 3)],
 )
-async def test_a_crowd_is_halved_only_if_it_keeps_coming_and_is_slower_than_storage(
+async def test_a_large_group_is_halved_only_if_it_keeps_coming_and_is_slower_than_storage(
     monkeypatch, writers, write_time, sizes
 ):
     now, groups = [0], []

@@ -5,9 +5,10 @@ import signal
 import sys
 
 import pytest
-from pymongo import AsyncMongoClient
+from pymongo import AsyncMongoClient, ReplaceOne
 
-from backends.mongodb import creation, spill
+from backends.mongodb.documents import is_full
+from backends.mongodb.pieces import spill
 from conformance.servers import running
 from conformance.servers.mongodb import MongoDB
 from tests.backends.mongodb_support import (  # noqa: F401
@@ -108,11 +109,11 @@ async def test_nothing_is_acknowledged_on_the_word_of_a_write_that_is_not_journa
 DYING = """
 import asyncio, os, signal, sys
 from backends import open_world
-from backends.mongodb import deletion, payloads
+from backends.mongodb import pieces, runs
 from world import *
 
 url, namespace, uid, token, operation = sys.argv[1:]
-lease, large, stage = Lease(uid, int(token)), b"dead" * 10_000, payloads.stage
+lease, large, stage = Lease(uid, int(token)), b"dead" * 10_000, pieces.stage
 
 async def die(*arguments):
     os.kill(os.getpid(), signal.SIGKILL)
@@ -122,7 +123,7 @@ async def stage_and_die(*arguments):
     await die()
 
 async def main():
-    payloads.stage, deletion._purge = stage_and_die, die
+    pieces.stage, runs._purge = stage_and_die, die
     async with open_world("mongodb", url=url, namespace=namespace) as world:
         await eval(operation)
 
@@ -131,7 +132,7 @@ asyncio.run(main())
 
 
 async def dies_in(operation, url, world, lease):
-    """Run it in a process that is killed once it has staged its payload, or committed its delete."""
+    """Run it in a process that is killed once it has staged a payload or committed a delete."""
     arguments = url, world.namespace, lease.uid, str(lease.token), operation
     process = await asyncio.create_subprocess_exec(sys.executable, "-c", DYING, *arguments)
     assert await process.wait() == -signal.SIGKILL
@@ -227,11 +228,11 @@ async def test_a_parent_deleted_just_before_the_forks_commit_calls_it_off(
     world, stored, monkeypatch
 ):
     parent = await leased(world)
-    runs = world.store._space.runs
+    runs = world.store._namespace.runs
     write_unique = runs.write_unique
 
     async def after_the_delete(operations):
-        assert isinstance(operations[0], creation.ReplaceOne)
+        assert isinstance(operations[0], ReplaceOne)
         await world.runs.delete(parent.uid)
         return await write_unique(operations)
 
@@ -242,20 +243,20 @@ async def test_a_parent_deleted_just_before_the_forks_commit_calls_it_off(
 
 
 async def test_a_spill_that_a_paused_writer_makes_late_harms_nothing(world, stored):
-    old, space = await leased(world), world.store._space
+    old, namespace = await leased(world), world.store._namespace
     for after in range(8):
         await world.streams.append(old, "out", after, [SMALL])
     [full] = await stored.runs()
-    assert spill.is_full(full)
+    assert is_full(full)
 
     await world.queue.release(old, Release(0))
     new = (await world.queue.claim_run("run", 60_000)).lease
     for after in range(8, 20):
         await world.streams.append(new, "out", after, [SMALL])
     before = await stored.runs(), await stored.pieces()
-    await spill.spill(space, [dict(full)])
+    await spill(namespace, [dict(full)])
     assert (await stored.runs(), await stored.pieces()) == before
 
     await world.runs.delete(old.uid)
-    await spill.spill(space, [dict(full)])
+    await spill(namespace, [dict(full)])
     assert await stored.pieces() == []

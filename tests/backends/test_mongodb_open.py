@@ -13,8 +13,7 @@ from motor.motor_asyncio import AsyncIOMotorClient
 from pymongo import AsyncMongoClient, MongoClient
 
 from backends import open_world
-from backends.mongodb import connection
-from backends.mongodb.space import HINTS, NAMESPACES, PIECES, RUNS
+from backends.mongodb.namespace import HINTS, NAMESPACES, PIECES, RUNS
 from conformance.servers import running
 from conformance.servers.mongodb import MongoDB
 from tests.backends.mongodb_support import LARGE, leased, log, message, mongodb, unique, watched
@@ -109,7 +108,7 @@ async def test_a_user_with_read_write_is_enough_and_a_wrong_login_shows_no_passw
 
 @pytest.mark.parametrize("listens", [False, True], ids=["dead", "silent"])
 async def test_a_server_that_does_not_answer_fails_the_opening_briefly(listens, monkeypatch):
-    monkeypatch.setattr(connection, "CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("backends.mongodb.client.CONNECT_SECONDS", 0.2)
     password = unique()
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
@@ -225,7 +224,8 @@ from backends import open_world
 from world import NewRun
 
 async def main():
-    async with open_world("mongodb", url=sys.argv[1], database=sys.argv[2], namespace="first") as world:
+    _, url, database = sys.argv
+    async with open_world("mongodb", url=url, database=database, namespace="first") as world:
         for id in (str(os.getpid()), "shared"):
             await world.runs.create(NewRun(id, "flow", "pending"))
 
@@ -233,7 +233,8 @@ async def die(*arguments):
     os.write(gate, b"x" * 15)
     os.kill(os.getpid(), signal.SIGKILL)
 
-# Forking spares sixteen imports. The first dies halfway through the schema, as it lets the others start.
+# Forking spares sixteen imports.
+# The first dies halfway through the schema, as it lets the others start.
 waiting, gate = os.pipe()
 for n in range(16):
     if os.fork() == 0:

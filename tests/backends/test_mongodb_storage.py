@@ -6,8 +6,8 @@ import random
 import bson
 import pytest
 
-from backends.mongodb import commit, documents, payloads
-from backends.mongodb.space import PIECES, RUNS
+from backends.mongodb import documents, logs, pieces
+from backends.mongodb.namespace import PIECES, RUNS
 from conformance.checks import CHECKS
 from harness import Runtime, step, workflow
 from tests.backends.mongodb_support import (  # noqa: F401
@@ -80,8 +80,8 @@ async def test_the_contract_holds_when_almost_every_write_spills_and_shelves(
 ):
     monkeypatch.setattr(documents, "ROOM", 300)
     monkeypatch.setitem(documents.HAS_ROOM, "carried", {"$lte": 300})
-    monkeypatch.setattr(payloads, "INLINE_BYTES", 2)
-    monkeypatch.setattr("backends.mongodb.spill.STREAMS_KEPT", 1)
+    monkeypatch.setattr(pieces, "INLINE_BYTES", 2)
+    monkeypatch.setattr(pieces, "STREAMS_KEPT", 1)
     await CHECKS[check].run("mongodb", {"url": mongodb_url})
 
 
@@ -154,13 +154,13 @@ async def test_a_write_that_landed_keeps_its_blob_when_a_later_one_hides_its_mar
     world, monkeypatch
 ):
     lease, stale = await leased(world), await leased(world, "stale")
-    unmarked = commit._unmarked
+    unmarked = logs._unmarked
 
-    async def after_a_message(space, changes):
+    async def after_a_message(namespace, changes):
         await world.queue.send(lease.uid, message())
-        return await unmarked(space, changes)
+        return await unmarked(namespace, changes)
 
-    monkeypatch.setattr(commit, "_unmarked", after_a_message)
+    monkeypatch.setattr(logs, "_unmarked", after_a_message)
     landed, refused = await asyncio.gather(
         world.events.append(Batch(lease, 0, [LARGE])),
         world.events.append(Batch(stale, 7, [b"event"])),
@@ -185,7 +185,7 @@ async def test_a_missing_piece_is_an_error_and_never_a_short_read(world, stored,
             await read(lease.uid)
 
 
-async def test_a_small_append_is_one_journalled_update_and_so_is_a_group_whatever_the_clients_concerns(
+async def test_a_small_append_or_a_group_is_one_journalled_update_whatever_the_clients_concerns(
     mongodb_url,
 ):
     async with watched(mongodb_url, w=0, readPreference="secondary") as (world, _, commands):

@@ -15,6 +15,7 @@ from tests.backends.postgres_support import (
     message,
     new_database,
     postgres,
+    renews_beside_busy_callers,
     schema,
     until,
 )
@@ -69,6 +70,33 @@ async def test_a_pool_lends_listeners_only_while_it_has_room_and_gets_them_back(
         assert pool.get_size() == pool.get_idle_size()
 
 
+async def test_busy_callers_do_not_starve_a_renewal(postgres_url):
+    async with postgres(postgres_url, pool_size=1) as world:
+        await renews_beside_busy_callers(world)
+
+
+async def test_connections_that_the_server_closed_or_that_sat_idle_cost_no_request(
+    postgres_url, monkeypatch
+):
+    _, url = await new_database(postgres_url)
+    ours = """
+        SELECT pid FROM pg_stat_activity WHERE datname = current_database()
+            AND pid <> pg_backend_pid() AND backend_type = 'client backend'
+    """
+    async with postgres(url, listen_url=postgres_url) as world, admin(url) as sql:
+        await exercise_at_once(world)
+        await sql.execute(f"SELECT pg_terminate_backend(pid, 30000) FROM ({ours}) ours")
+        await leased(world)
+        [idle] = await sql.fetch(ours)
+        monkeypatch.setattr("backends.postgres.database.IDLE_SECONDS", 0)
+        await world.runs.get("run")
+
+        async def was_replaced():
+            return idle not in await sql.fetch(ours)
+
+        await until(was_replaced)
+
+
 async def test_a_pool_that_is_closed_or_exhausted_is_named(postgres_url):
     pool = asyncpg.create_pool(postgres_url, min_size=1, max_size=1)
     async with pool, postgres(pool=pool, timeout=1) as world, pool.acquire():
@@ -112,7 +140,9 @@ async def test_pgbouncer_needs_no_setting_and_is_left_no_session_state(bouncer_u
                 state = await sql.fetch("""
                     SELECT name FROM pg_prepared_statements UNION SELECT pg_listening_channels()
                     UNION SELECT name FROM pg_settings WHERE source = 'session'
-                        AND name NOT IN ('client_encoding', 'application_name', 'transaction_isolation')
+                        AND name NOT IN (
+                            'client_encoding', 'application_name', 'transaction_isolation'
+                        )
                 """)
                 assert state == []
 

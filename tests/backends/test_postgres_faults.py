@@ -133,7 +133,8 @@ async def test_the_error_of_a_full_disk_is_unavailable_and_leaves_no_half_append
         lease = await leased(world)
         await sql.execute(f"""
             SET search_path = {schema(world)};
-            CREATE FUNCTION no_room() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END';
+            CREATE FUNCTION no_room() RETURNS trigger LANGUAGE plpgsql
+                AS 'BEGIN RAISE disk_full; END';
             CREATE TRIGGER no_room BEFORE INSERT ON events EXECUTE FUNCTION no_room()
         """)
         with pytest.raises(Unavailable, match="disk space"):

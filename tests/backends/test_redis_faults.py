@@ -5,9 +5,10 @@ import itertools
 
 import pytest
 
-from backends.redis import listener
+from backends.redis import client
 from conformance.servers import running
 from conformance.servers.redis import Redis
+from tests.backends.postgres_support import renews_beside_busy_callers
 from tests.backends.redis_support import (
     Link,
     admin,
@@ -223,6 +224,32 @@ async def test_a_request_that_timed_out_or_was_cancelled_leaves_no_reply_for_the
         assert (await world.runs.get("b")).id == "b"
 
 
+async def test_busy_callers_do_not_starve_a_renewal(redis_url):
+    async with world_at(redis_url, pool_size=1) as world:
+        await renews_beside_busy_callers(world)
+
+
+async def test_closing_fails_the_requests_in_flight(redis_url):
+    async with Link(redis_url) as link:
+        async with world_at(link.url, pool_size=1) as world:
+            link.silent = True
+            reads = asyncio.gather(*map(world.runs.get, "ab"), return_exceptions=True)
+            await until(lambda: link.swallowed)
+            link.silent = False
+        assert [type(outcome) for outcome in await reads] == [Unavailable, Unavailable]
+
+
+async def test_a_connection_that_sat_idle_is_replaced(redis_url, monkeypatch):
+    async with Link(redis_url) as link, world_at(link.url) as world:
+        logins = link.sent.count(b"AUTH")
+        await leased(world)
+        monkeypatch.setattr(client, "IDLE_SECONDS", -1)
+        await world.runs.get("run")
+        assert link.sent.count(b"AUTH") == logins
+        await world.runs.get("run")
+        assert link.sent.count(b"AUTH") == logins + 1
+
+
 async def test_flushed_scripts_and_closed_connections_cost_no_request(redis_url):
     async with world_at(redis_url) as world, admin(redis_url) as server:
         await exercise(world)
@@ -278,8 +305,8 @@ async def test_a_killed_server_loses_nothing_acknowledged_and_hints_resume():
 
 
 async def test_a_listener_whose_link_fell_silent_connects_again(redis_url, monkeypatch):
-    monkeypatch.setattr(listener, "PING_SECONDS", 0.02)
-    monkeypatch.setattr(listener, "CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(client, "PING_SECONDS", 0.02)
+    monkeypatch.setattr(client, "CONNECT_SECONDS", 0.2)
     async with Link(redis_url) as link, world_at(link.url) as world:
         await until(lambda: link.sent.count(b"PING") >= 2)
         heard = []

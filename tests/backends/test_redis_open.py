@@ -239,9 +239,9 @@ async def test_a_newer_format_is_refused_even_by_a_world_that_is_open(redis_url)
 
 async def test_opening_finishes_a_destruction_that_was_cut_short(redis_url):
     async with Link(redis_url) as link, world_at(link.url) as world, admin(redis_url) as server:
-        await server.script_load(scripts.CONDEMN.source)
+        await server.script_load(scripts.BEGIN_DESTROY.source)
         lease = await leased(world)
-        link.cut_after = scripts.CONDEMN.digest
+        link.cut_after = scripts.BEGIN_DESTROY.digest
         with pytest.raises(Unavailable):
             await world.destroy()
         assert await server.exists(key(world, f"run:{lease.uid}"))

@@ -15,7 +15,7 @@ local READ_BYTES = 4 * 2 ^ 20
 
 -- Refusals
 
--- Ends the operation. wire.py makes an error of the reason and its details.
+-- Ends the operation. scripts.py makes an error of the reason and its details.
 local function refuse(...)
   error('!' .. table.concat({ ... }, '\n'), 0)
 end
@@ -103,7 +103,7 @@ local function check_streams(uid, count)
   if call('HLEN', streams_key(uid)) ~= count then refuse('lost', uid, streams_key(uid)) end
 end
 
--- In the order that wire.run_from reads.
+-- In the order that scripts.run_from reads.
 local function describe(uid)
   local f = call(
     'HMGET', run_key(uid), 'streams', 'id', 'definition', 'status', 'labels', 'parent', 'parent_seq', 'created',

@@ -29,7 +29,7 @@ local function open()
 end
 
 -- The commit point of a destruction: every other script refuses from here on.
-local function condemn(request)
+local function begin_destroy(request)
   call('UNLINK', NAMES, INDEX, DUE)
   call('HSET', NAMES, 'destroying', request.destruction)
 end

@@ -1,0 +1,236 @@
+"""Connecting to MongoDB, and sending requests through PyMongo or motor with a time limit."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from bson.codec_options import CodecOptions, DatetimeConversion
+from pymongo import AsyncMongoClient, ReadPreference, ReturnDocument, UpdateOne, WriteConcern
+from pymongo.errors import BulkWriteError
+from pymongo.read_concern import ReadConcern
+
+from backends.listener import cancel_and_wait
+from backends.mongodb.errors import DUPLICATE_KEY, translate
+from backends.settings import redact
+from world import Invalid, Unavailable
+
+CONNECT_SECONDS = 4.0
+CLOSE_SECONDS = 1.0
+DEFAULT_DATABASE = "durable_world"
+_OLDEST_WIRE_VERSION = 21  # MongoDB 7.0
+
+Document = dict[str, Any]
+Reply = TypeVar("Reply")
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Options:
+    """The checked arguments of `create_world`. Exactly one of `url` and `client` is set."""
+
+    url: str | None
+    client: Any
+    database: str | None
+    timeout: float
+    allow_data_loss: bool
+
+    @property
+    def location(self) -> str:
+        server = "the application's MongoDB client"
+        if self.url is not None:
+            server = redact(self.url)
+        if self.database is None:
+            return server
+        return f"{server}, database {self.database}"
+
+
+class Requests:
+    """Runs the driver's requests with a time limit, and raises only the contract's errors.
+
+    Each request has a task of its own, and runs on if its caller is cancelled. That is because
+    PyMongo answers a cancellation by closing the connection, which a second one would cut short.
+    """
+
+    def __init__(self, location: str, timeout: float) -> None:
+        self.location = location
+        self.closed = False
+        self._timeout = timeout
+        self._in_flight: set[asyncio.Task[Any]] = set()
+
+    async def send(
+        self, request: Callable[[], Awaitable[Reply]], timeout: float | None = None
+    ) -> Reply:
+        if not self.closed:
+            task = asyncio.create_task(
+                self._run(request, timeout or self._timeout), name="durable-world mongodb"
+            )
+            self._in_flight.add(task)
+            task.add_done_callback(self._forget)
+            await asyncio.wait([task])
+            if not task.cancelled():
+                return task.result()
+        raise Unavailable("The World was closed before the request was answered.")
+
+    async def close(self) -> None:
+        self.closed = True
+        if self._in_flight:
+            await asyncio.wait(self._in_flight, timeout=CLOSE_SECONDS)
+        await cancel_and_wait(self._in_flight)
+
+    async def _run(self, request: Callable[[], Awaitable[Reply]], timeout: float) -> Reply:
+        try:
+            async with asyncio.timeout(timeout):
+                return await request()
+        except Exception as error:
+            raise translate(error, self.location) from None
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._in_flight.discard(task)
+        if not task.cancelled():
+            # Unless it is retrieved, asyncio logs the error of a request whose caller has left.
+            task.exception()
+
+
+class Update(NamedTuple):
+    """A filter, and the operators or the pipeline to apply to a document that passes it."""
+
+    where: Document
+    change: Document | list[Document]
+
+
+class Collection:
+    """The operations that this backend needs of a collection, on either driver."""
+
+    def __init__(self, driver: Any, requests: Requests) -> None:
+        self.driver = driver
+        self._send = requests.send
+
+    async def find(
+        self, where: Document, fields: Document | None = None, **options: Any
+    ) -> list[Document]:
+        # By default the first reply stops at 101 documents.
+        found: list[Document] = await self._send(
+            lambda: self.driver.find(where, fields, batch_size=10_000, **options).to_list(None)
+        )
+        return found
+
+    async def find_one(self, where: Document, fields: Document | None = None) -> Document | None:
+        found: Document | None = await self._send(lambda: self.driver.find_one(where, fields))
+        return found
+
+    async def exists(self, where: Document) -> bool:
+        return await self.find_one(where, {"_id": True}) is not None
+
+    async def update_and_get(
+        self, update: Update, fields: Document | None = None
+    ) -> Document | None:
+        """Update one document, and return it as the update left it, or None if none matched."""
+        after = ReturnDocument.AFTER
+        found: Document | None = await self._send(
+            lambda: self.driver.find_one_and_update(*update, fields, return_document=after)
+        )
+        return found
+
+    async def update(self, *updates: Update) -> int:
+        """Apply each update to one document, in one round trip, and return how many matched."""
+        if len(updates) == 1:
+            result = await self._send(lambda: self.driver.update_one(*updates[0]))
+        else:
+            operations = [UpdateOne(*update) for update in updates]
+            result = await self._send(lambda: self.driver.bulk_write(operations, ordered=False))
+        return int(result.matched_count)
+
+    async def update_all(self, update: Update) -> int:
+        """Update every document that matches, and return how many did."""
+        result = await self._send(lambda: self.driver.update_many(*update))
+        return int(result.matched_count)
+
+    async def delete_all(self, where: Document) -> None:
+        await self._send(lambda: self.driver.delete_many(where))
+
+    async def insert(self, documents: Sequence[Document]) -> None:
+        await self._send(lambda: self.driver.insert_many(documents, ordered=False))
+
+    async def write(self, operations: Sequence[object]) -> None:
+        """Apply the driver's operations in order."""
+        await self._send(lambda: self.driver.bulk_write(operations))
+
+    async def write_unique(self, operations: Sequence[object]) -> tuple[int, set[int]]:
+        """Apply the driver's operations in any order, going on past duplicate keys.
+
+        Returns how many matched, and the position of each one that a unique index refused.
+        """
+        return await self._send(lambda: self._write_unique(operations))
+
+    async def _write_unique(self, operations: Sequence[object]) -> tuple[int, set[int]]:
+        try:
+            result = await self.driver.bulk_write(operations, ordered=False)
+        except BulkWriteError as error:
+            refused = error.details["writeErrors"]
+            other_failures = [failure for failure in refused if failure["code"] != DUPLICATE_KEY]
+            if other_failures or error.details["writeConcernErrors"]:
+                # The first failure is the one reported, and a duplicate would read as damage.
+                refused[:] = other_failures
+                raise
+            return error.details["nMatched"], {failure["index"] for failure in refused}
+        return result.matched_count, set()
+
+
+async def connect(options: Options, requests: Requests, stack: AsyncExitStack) -> Any:
+    """Return the driver's database, once the server has answered.
+
+    The database has this backend's concerns and codec, whatever the client or the URL says. A
+    client that is made here is closed with `stack`.
+    """
+    client = options.client
+    try:
+        if options.url is not None:
+            client = _new_client(options.url)
+            stack.push_async_callback(_close, client)
+        name = options.database or client.get_default_database(DEFAULT_DATABASE).name
+    except Exception:
+        raise Invalid(
+            f"Cannot use the MongoDB URL ({options.location}). Check its port, database and "
+            "options, and percent-encode the password."
+        ) from None
+    stack.push_async_callback(requests.close)
+    hello = await requests.send(lambda: client.admin.command("hello"), CONNECT_SECONDS)
+    if hello["maxWireVersion"] < _OLDEST_WIRE_VERSION:
+        raise Invalid(
+            f"The server is too old ({options.location}). Upgrade it to MongoDB 7.0 or later."
+        )
+    write_concern = WriteConcern("majority", j=True)
+    is_replica_set = "setName" in hello or "isreplicaset" in hello
+    if not is_replica_set and hello.get("msg") != "isdbgrid":
+        # Asked for a majority, a standalone server answers before its journal is flushed, even with
+        # j set (seen on 8.3).
+        write_concern = WriteConcern(1, j=True)
+    if name == "admin" and options.database is None:
+        # In a URL, admin only says where the user is defined.
+        name = DEFAULT_DATABASE
+    return client.get_database(
+        name,
+        codec_options=CodecOptions(datetime_conversion=DatetimeConversion.DATETIME_MS),
+        read_preference=ReadPreference.PRIMARY,
+        write_concern=write_concern,
+        read_concern=ReadConcern("majority"),
+    )
+
+
+def _new_client(url: str) -> AsyncMongoClient[Any]:
+    # The contract makes every write safe to send again, so the server need not record each for the
+    # driver's retries.
+    settings: dict[str, Any] = {"retryWrites": False}
+    if "serverselectiontimeoutms=" not in url.lower():
+        settings["serverSelectionTimeoutMS"] = int(CONNECT_SECONDS * 750)
+    return AsyncMongoClient(url, **settings)
+
+
+async def _close(client: AsyncMongoClient[Any]) -> None:
+    # The driver first asks the server to end its sessions, and would wait for one that is gone.
+    with suppress(TimeoutError):
+        async with asyncio.timeout(CLOSE_SECONDS):
+            await client.close()
+            return
+    await client.close()
