@@ -1,12 +1,15 @@
--- Each operation is one call of one function, and so one round trip and one transaction. They keep these rules:
+-- Each operation is one call of one function, and so one round trip and one transaction. They keep
+-- these rules:
 --
--- 1. A write locks its run's row first. Under READ COMMITTED each later statement then sees all that the lock's
---    earlier holders wrote, which a single statement would not.
--- 2. Rows are locked in the order of their numbers, and new ids are inserted after that, in their own order.
--- 3. A session keeps a function's plans, which may date from empty tables. So no statement joins a table, each
---    condition fits one index only, and the settings in schema.py leave the planner no scan but that index's.
--- 4. A refusal is returned, not raised, as it must not undo its neighbours. 'again' means that the run changed between
---    two looks at it, and nothing was written.
+-- 1. A write locks its run's row first. Under READ COMMITTED each later statement then sees all
+--    that the lock's earlier holders wrote, which a single statement would not.
+-- 2. Rows are locked in the order of their numbers, and new ids are inserted after that, in their
+--    own order.
+-- 3. A session keeps a function's plans, which may date from empty tables. So no statement joins a
+--    table, each condition fits one index only, and the settings in schema.py leave the planner no
+--    scan but that index's.
+-- 4. A refusal is returned, not raised, as it must not undo its neighbours. 'again' means that the
+--    run changed between two looks at it, and nothing was written.
 
 CREATE OR REPLACE FUNCTION @schema@.now_ms() RETURNS bigint LANGUAGE sql AS $$
     SELECT floor(date_part('epoch', clock_timestamp()) * 1000)::bigint
@@ -31,7 +34,8 @@ BEGIN
     RETURN FOUND;
 END $$;
 
--- The fields of world.Run, in order. Being STABLE, it reads the streams in its caller's snapshot.
+-- Returns the fields of world.Run, in order. Being STABLE, it reads the streams in its caller's
+-- snapshot.
 CREATE OR REPLACE FUNCTION @schema@.describe(r @schema@.runs) RETURNS text LANGUAGE plpgsql STABLE @planning@ AS $$
 BEGIN
     RETURN json_build_array(

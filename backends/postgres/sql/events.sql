@@ -1,7 +1,8 @@
--- Members are sorted by number, so width_bucket finds a row's member by binary search, and the index scan locks in
--- order. A member's head is {token, expected seq, position to acknowledge, first payload, count of payloads}.
--- Payload p is the bytes from _bounds[p] to _bounds[p + 1]. _changes holds all that is not a plain append.
--- Returns NULL if all were stored, and else the refusals by member.
+-- Members are sorted by number, so width_bucket finds a row's member by binary search, and the
+-- index scan locks in order. A member's head is {token, expected seq, position to acknowledge,
+-- first payload, count of payloads}. Payload p is the bytes from _bounds[p] to _bounds[p + 1].
+-- _changes holds all that is not a plain append. Returns NULL if all were stored, and else the
+-- refusals by member.
 CREATE OR REPLACE FUNCTION @schema@.append(
     _numbers bigint[], _uids text[], _heads bigint[], _bounds integer[], _payloads bytea, _changes jsonb
 ) RETURNS text LANGUAGE plpgsql @planning@ AS $$
@@ -76,7 +77,8 @@ BEGIN
     );
 END $$;
 
--- A lone writer's step: a few events and nothing else. It does less than append, and does not say why it refuses.
+-- Appends a few events to one run and changes nothing else. It does less than append, and does not
+-- say why it refuses.
 CREATE OR REPLACE FUNCTION @schema@.append_plain(
     _number bigint, _uid text, _token bigint, _after bigint, VARIADIC _payloads bytea[]
 ) RETURNS boolean LANGUAGE plpgsql @planning@ AS $$

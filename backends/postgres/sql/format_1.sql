@@ -1,10 +1,11 @@
--- Times are milliseconds since the epoch. There are no foreign keys: their triggers would run for every event, and
--- each write holds the lock on its run's row already.
+-- Times are milliseconds since the epoch. There are no foreign keys: their triggers would run for
+-- every event, and each write holds the lock on its run's row already.
 
 CREATE SEQUENCE @schema@.run_numbers MAXVALUE 281474976710655;
 
--- No index holds a column that a plain append changes, and pages keep room, so that its update is heap-only.
--- A claim steps over the dead entries of runs_due. By default, vacuum would allow more of them the more runs there are.
+-- No index holds a column that a plain append changes, and pages keep room, so that its update is
+-- heap-only. A claim steps over the dead entries of runs_due. By default, vacuum would allow more
+-- of them the more runs there are.
 CREATE TABLE @schema@.runs (
     number bigint PRIMARY KEY,
     created_at bigint NOT NULL,
@@ -50,7 +51,8 @@ CREATE TABLE @schema@.messages (
     PRIMARY KEY (run, position)
 );
 
--- With (run, key), a plan made on an empty table may take either index for either search, and read a whole inbox.
+-- With (run, key), a plan made on an empty table may take either index for either search, and read
+-- a whole inbox.
 CREATE UNIQUE INDEX messages_by_key ON @schema@.messages ((run::text || ' ' || key));
 
 CREATE TABLE @schema@.streams (
@@ -61,7 +63,8 @@ CREATE TABLE @schema@.streams (
     PRIMARY KEY (run, name)
 ) WITH (fillfactor = 70);
 
--- Apart from streams, so that reading a run does not slow down as its dropped streams add up.
+-- Dropped streams have a table of their own, so that reading a run does not slow down as its
+-- dropped streams add up.
 CREATE TABLE @schema@.dropped_streams (
     run bigint,
     name text COLLATE "C",

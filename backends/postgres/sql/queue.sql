@@ -1,4 +1,4 @@
--- The receipt, or no row if there is no such run.
+-- Returns the receipt, or no row if there is no such run.
 CREATE OR REPLACE FUNCTION @schema@.send(_uid text, _key text, _new_digest text, _payload bytea, _hint text)
 RETURNS TABLE (_position bigint, _digest text) LANGUAGE plpgsql @planning@ AS $$
 DECLARE
@@ -40,8 +40,8 @@ BEGIN
     END IF;
 END $$;
 
--- Looks first and locks after. Locking the oldest of each definition would hide from other workers more runs than
--- this one takes.
+-- Finds the due runs first, and locks them afterwards. Locking the oldest of each definition would
+-- hide from other workers more runs than this one takes.
 CREATE OR REPLACE FUNCTION @schema@.claim(_definitions text[], _limit bigint, _lease_ms bigint)
 RETURNS SETOF text LANGUAGE plpgsql @planning@ AS $$
 DECLARE
@@ -76,7 +76,7 @@ BEGIN
     END LOOP;
 END $$;
 
--- The run, NULL if it is held, or no row if there is none.
+-- Returns the leased run, NULL if it is held, or no row if there is no such run.
 CREATE OR REPLACE FUNCTION @schema@.claim_run(_id text, _lease_ms bigint)
 RETURNS TABLE (_run text) LANGUAGE plpgsql @planning@ AS $$
 DECLARE
@@ -93,7 +93,7 @@ BEGIN
     RETURN NEXT;
 END $$;
 
--- The keys of _leases are a uid followed by a token. One row for each lease that stands.
+-- The keys of _leases are a uid followed by a token. Returns a row for each lease that stands.
 CREATE OR REPLACE FUNCTION @schema@.renew(_numbers bigint[], _leases jsonb, _lease_ms bigint)
 RETURNS TABLE (_lease text, _inbox_length bigint) LANGUAGE plpgsql @planning@ AS $$
 BEGIN
@@ -102,7 +102,8 @@ BEGIN
     RETURNING uid || token::text, inbox_length;
 END $$;
 
--- An UPDATE that waited for a send is worked out again on the row that the send left, so it sees that message.
+-- An UPDATE that waited for a send is worked out again on the row that the send left, so it sees
+-- that message.
 CREATE OR REPLACE FUNCTION @schema@.release(_uid text, _token bigint, _seen bigint, _delay_ms bigint, _hint text)
 RETURNS boolean LANGUAGE plpgsql @planning@ AS $$
 BEGIN

@@ -8,7 +8,8 @@ BEGIN
     RETURN (SELECT @schema@.describe(r) FROM @schema@.runs r WHERE number = @schema@.number_of(_uid) AND uid = _uid);
 END $$;
 
--- One row a member: 'new' with its uid, 'exists' with the run that has the id, or a refusal.
+-- Returns a row for each member: 'new' with its uid, 'exists' with the run that has the id, or a
+-- refusal.
 CREATE OR REPLACE FUNCTION @schema@.create_runs(_news jsonb, _parents text[], _payloads bytea)
 RETURNS TABLE (_member integer, _outcome text, _detail text, _now bigint) LANGUAGE plpgsql @planning@ AS $$
 DECLARE
@@ -27,8 +28,9 @@ BEGIN
     _now := @schema@.now_ms();
 
     FOR _member, _detail IN
-        -- Numbers are drawn in the group's order, before the sort by id. Known ids are left out here because
-        -- ON CONFLICT would wait for whoever is writing to those runs, against the order of locks.
+        -- Numbers are drawn in the group's order, before the sort by id. Known ids are left out
+        -- here because ON CONFLICT would wait for whoever is writing to those runs, against the
+        -- order of locks.
         WITH asked AS MATERIALIZED (
             SELECT n.*, nextval('@schema@.run_numbers') AS number
             FROM jsonb_to_recordset(_news) n (
@@ -91,7 +93,8 @@ DECLARE
     _next text := _uid;
     _run @schema@.runs;
 BEGIN
-    -- A purge climbs from fork to parent, against the order of locks, so the whole line is locked beforehand.
+    -- A purge climbs from fork to parent, against the order of locks, so the whole line is locked
+    -- beforehand.
     WHILE _next IS NOT NULL LOOP
         _chain := _chain || @schema@.number_of(_next);
         SELECT parent_uid INTO _next FROM @schema@.runs WHERE number = @schema@.number_of(_next) AND uid = _next;

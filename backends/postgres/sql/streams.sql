@@ -5,7 +5,7 @@ BEGIN
 END $$;
 
 -- Members are sorted by number. Payload p is the bytes from _bounds[p] to _bounds[p + 1].
--- One row a member, in order: its refusal, or NULL.
+-- Returns a row for each member, in order: its refusal, or NULL.
 CREATE OR REPLACE FUNCTION @schema@.write_streams(_writes jsonb, _bounds integer[], _payloads bytea)
 RETURNS TABLE (_refusal text) LANGUAGE plpgsql @planning@ AS $$
 DECLARE

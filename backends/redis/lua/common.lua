@@ -1,10 +1,11 @@
--- The start of every script. docs/redis.md describes the keys.
+-- This file is the start of every script. docs/redis.md describes the keys.
 --
--- A script has no rollback, so an operation reads each key that it will write, and refuses, before its first write.
--- Names hold no control character, so tabs and newlines can separate them. Numbers stay below 10^14, up to which
--- Lua and cjson print them exactly.
+-- A script has no rollback, so an operation reads each key that it will write, and refuses, before
+-- its first write. Names hold no control character, so tabs and newlines can separate them. Numbers
+-- stay below 10^14, up to which Lua and cjson print them exactly.
 --
--- KEYS[1] is the namespace's `names`. ARGV is the request as JSON, the hint to publish, and then the payloads.
+-- KEYS[1] is the namespace's `names`. ARGV is the request as JSON, the hint to publish, and then
+-- the payloads.
 
 local call = redis.call
 local NAMES = KEYS[1]
@@ -20,7 +21,7 @@ local function refuse(...)
   error('!' .. table.concat({ ... }, '\n'), 0)
 end
 
--- Whether the operation succeeded, and its result or refusal.
+-- Returns whether the operation succeeded, and its result or refusal.
 local function attempt(operation, ...)
   local ok, result = pcall(operation, ...)
   if ok then return true, result end
@@ -37,7 +38,8 @@ local function main(operation)
   return result
 end
 
--- An outcome for each member of a group, as JSON. A member's `count` is how many of the payloads are its own.
+-- Returns an outcome for each member of a group, as JSON. A member's `count` is how many of the
+-- payloads are its own.
 local function each(group, operation)
   local outcomes, first = {}, FIRST_PAYLOAD
   for i, member in ipairs(group) do
@@ -72,7 +74,7 @@ local function run_key(uid) return PREFIX .. 'run:' .. uid end
 local function streams_key(uid) return PREFIX .. 'streams:' .. uid end
 local function chunks_key(uid, name) return PREFIX .. 'chunks:' .. uid .. ':' .. name end
 
--- What writes decide by, or nil if there is no such run.
+-- Returns the fields of a run that a write must check, or nil if there is no such run.
 local function find(uid)
   local key = run_key(uid)
   local f = call(
@@ -103,7 +105,7 @@ local function check_streams(uid, count)
   if call('HLEN', streams_key(uid)) ~= count then refuse('lost', uid, streams_key(uid)) end
 end
 
--- In the order that scripts.run_from reads.
+-- Returns a run's fields in the order in which scripts.run_from reads them.
 local function describe(uid)
   local f = call(
     'HMGET', run_key(uid), 'streams', 'id', 'definition', 'status', 'labels', 'parent', 'parent_seq', 'created',
@@ -119,13 +121,15 @@ local function describe(uid)
   return f
 end
 
--- Sorted sets. All scores are 0, and a member is a prefix, a padded number and a uid, so each prefix is a range.
+-- In the sorted sets, all scores are 0, and a member is a prefix, a padded number and a uid, so
+-- each prefix is a range.
 
 local function padded(number) return string.format('%014d', number) end
 local function number_and_uid(member) return tonumber(member:sub(-46, -33)), member:sub(-32) end
 local function due_member(run) return run.definition .. '\n' .. padded(run.due) .. run.uid end
 
--- The prefixes under which the index holds a run that has this parent and these labels. Either may be ''.
+-- Returns the prefixes under which the index holds a run that has this parent and these labels.
+-- Either may be ''.
 local function index_prefixes(parent, labels)
   local prefixes = { 'all\n' }
   if parent ~= '' then prefixes[2] = 'parent\n' .. parent .. '\n' end
@@ -145,7 +149,7 @@ local function unindex(uid, number, parent, labels)
   end
 end
 
--- The one place that changes what the queue knows of a run. `due` is nil for no wake-up.
+-- This is the one place that changes what the queue knows of a run. `due` is nil for no wake-up.
 local function schedule(run, held, due, definition)
   if run.due then call('ZREM', DUE, due_member(run)) end
   run.held, run.due, run.definition = held, due, definition or run.definition
@@ -178,7 +182,8 @@ local function add_entries(fields, write, first)
   return fields
 end
 
--- Stops early once it holds READ_BYTES, so that large payloads do not keep the server. The client asks again.
+-- Stops early once it holds READ_BYTES, so that large payloads do not keep the server. The client
+-- asks again.
 local function read_entries(key, length, request)
   local entries, bytes = {}, 0
   for number = request.after + 1, math.min(request.after + request.limit, length) do

@@ -1,10 +1,10 @@
--- Deleting is one commit. Freeing a long chain of ancestors takes several calls, so the runs that wait for it are
--- noted in the index, where the next deletion finds them if this client dies.
+-- Deleting is one commit. Freeing a long chain of ancestors takes several calls, so the runs that
+-- wait for it are noted in the index, where the next deletion finds them if this client dies.
 
 local PURGE_STEP = 200
 local TO_PURGE = 'purge\n'
 
--- The run's number, its parent's uid or '', and its id. Nothing if it was purged.
+-- Returns the run's number, its parent's uid or '', and its id, or nothing if it was purged.
 local function registered(uid)
   return (call('HGET', NAMES, 'uid:' .. uid) or ''):match('^(%d+)\n(%x*)\n(.+)$')
 end
@@ -16,7 +16,7 @@ local function purge_if_unneeded(uid)
   end
 end
 
--- Gives the number of keys that it freed.
+-- Returns the number of keys that it freed.
 local function purge(uid)
   local _, parent = registered(uid)
   -- A key that was overwritten must not hold up every later deletion.
@@ -56,7 +56,7 @@ local function tombstone(uid)
   purge_if_unneeded(uid)
 end
 
--- Gives 1 if more may be left to purge.
+-- Returns 1 if more may be left to purge.
 local function delete(request)
   check_namespace()
   tombstone(request.uid)

@@ -9,7 +9,8 @@ end
 
 local function matches(uid, query)
   local f = call('HMGET', run_key(uid), 'definition', 'status', 'labels', 'parent', 'created', 'updated')
-  -- `find` refuses a run that is lost. One that was deleted after that leaves its labels in the index.
+  -- `find` refuses a run that is lost. One that was deleted after that leaves its labels in the
+  -- index.
   if not f[1] then return find(uid) end
   if query.definitions and not query.definitions[f[1]] then return false end
   if query.statuses and not query.statuses[f[2]] then return false end
@@ -32,7 +33,8 @@ local function narrowest_prefix(query)
   return best
 end
 
--- Looks at no more than SCAN_STEP runs past the number `last`. Gives where to go on from, or false, then the matches.
+-- Looks at no more than SCAN_STEP runs past the number `last`. Returns where to go on from, or
+-- false, then the matches.
 local function list(query)
   check_namespace()
   query.definitions, query.statuses = set_of(query.definitions), set_of(query.statuses)

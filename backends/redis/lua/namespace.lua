@@ -1,4 +1,5 @@
--- While a namespace is being destroyed, `names` holds only the field `destroying`, which names that destruction.
+-- While a namespace is being destroyed, `names` holds only the field `destroying`, which names that
+-- destruction.
 
 local SWEEP_STEP = '1000'
 
@@ -15,7 +16,7 @@ local function check_rights()
   end
 end
 
--- Gives the name of a destruction that must be finished first, if there is one.
+-- Returns the name of a destruction that must be finished first, if there is one.
 local function open()
   check_rights()
   local destruction = call('HGET', NAMES, 'destroying')
@@ -28,13 +29,13 @@ local function open()
   check_namespace()
 end
 
--- The commit point of a destruction: every other script refuses from here on.
+-- This is the commit point of a destruction: every other script refuses from here on.
 local function begin_destroy(request)
   call('UNLINK', NAMES, INDEX, DUE)
   call('HSET', NAMES, 'destroying', request.destruction)
 end
 
--- Gives the next cursor, which is '0' at the end.
+-- Returns the next cursor, which is '0' at the end.
 local function sweep(request)
   -- Another client may have finished the job, and opened the namespace anew.
   if call('HGET', NAMES, 'destroying') ~= request.destruction then return '0' end

@@ -25,7 +25,7 @@ local function claim_one(entry, lease_ms)
   return run and run.due == entry.due and lease(run, lease_ms)
 end
 
--- Gives false and then, for each run, its record or the refusal that says how it is damaged.
+-- Returns false and then, for each run, its record or the refusal that says how it is damaged.
 local function claim(request)
   check_namespace()
   local reply, wanted = { false }, request.limit

@@ -1,5 +1,5 @@
--- A run's `streams` hash has each stream's length, followed by a full stop once it is closed. A dropped stream leaves
--- that hash for a field of the run's own, which only a look-up by name reads.
+-- A run's `streams` hash has each stream's length, followed by a full stop once it is closed. A
+-- dropped stream leaves that hash for a field of the run's own, which only a look-up by name reads.
 
 local function is_dropped(run, name)
   return call('HEXISTS', run.key, 'dropped:' .. name) == 1
