@@ -9,8 +9,10 @@ import signal
 import socket
 import sys
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, suppress
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
 from typing import Any, Self, TypeAlias
@@ -35,17 +37,31 @@ from harness.errors import logger, summarise
 from harness.log.classes import noting_imports
 from harness.log.events import Started
 from harness.runs.encryption import with_keys
+from harness.runs.lifecycle import FINISHED, Status, is_open
 from harness.runs.storage import Storage, random_id, refuse_workflow_code
+from harness.runs.views import RunInfo
 from harness.schedules import Schedule, ScheduleDriver
-from harness.worker.execution import DriverFactory
+from harness.worker.execution import DriverFactory, why_it_would_block
 from harness.worker.signals import plain_signals_in_children
 from harness.worker.worker import HAND_BACK_SECONDS, ExecutionTask, Served, Worker
 from harness.workflows.definition import Workflow
 from harness.workflows.driver import WorkflowDriver, workflow_cache
-from world import Created, Invalid, WakeUp, World
+from world import Created, Invalid, NotFound, RunQuery, WakeUp, World
 from world.limits import check_number
 
 Deps: TypeAlias = AbstractAsyncContextManager[Any] | Callable[[], AbstractAsyncContextManager[Any]]
+
+
+@dataclass(slots=True)
+class CheckReport:
+    """What `Runtime.check` found."""
+
+    checked: int = 0
+    """How many runs were replayed."""
+    blocked: list[tuple[RunInfo, str]] = field(default_factory=list)
+    """Each run that this code would block, with the reason."""
+    unknown: Counter[str] = field(default_factory=Counter)
+    """How many open runs each definition has that the runtime lacks, as after a renaming."""
 
 
 class Runtime(Client):
@@ -126,6 +142,22 @@ class Runtime(Client):
         if self._world is None:
             self._world = open_world()
         return self._world
+
+    @property
+    def is_entered(self) -> bool:
+        """Whether the runtime is inside its `async with` block, or entering or leaving it."""
+        return self._stack is not None
+
+    @property
+    def is_working(self) -> bool:
+        """Whether it has a worker that takes runs now."""
+        return self._worker is not None and not self._worker.is_stopped
+
+    def as_client(self) -> "Runtime":
+        """Return a runtime with the same definitions, World and keys, and no worker."""
+        return Runtime(
+            *self.definitions, world=self._world, worker=False, encryption_keys=self._keys
+        )
 
     async def __aenter__(self) -> Self:
         refuse_workflow_code()
@@ -222,6 +254,29 @@ class Runtime(Client):
             await worker.stop(min(self._grace, cut_off - asyncio.get_running_loop().time()))
         return True
 
+    async def check(self) -> CheckReport:
+        """Replay the open runs against this runtime's code, to learn whether a deploy is safe.
+
+        This takes no lease, writes nothing and runs no step.
+        """
+        storage = self._storage
+        report = CheckReport()
+        open_statuses = [status.value for status in Status if status not in FINISHED]
+        async with AsyncExitStack() as stack:
+            drivers = Drivers(stack, ProjectionSlots({}, 0), cached_workflows=0)
+            async for run in storage.all_runs(RunQuery(statuses=open_statuses)):
+                definition = self._definitions.get(run.definition)
+                if definition is None and is_open(run):
+                    report.unknown[run.definition] += 1
+                # An idle entity is checked too, since every read of it runs the user's code.
+                elif definition is not None and (is_open(run) or isinstance(definition, Entity)):
+                    with suppress(NotFound):
+                        reason = await why_it_would_block(storage, run, drivers.factory(definition))
+                        report.checked += 1
+                        if reason is not None:
+                            report.blocked.append((RunInfo.of(run), reason))
+        return report
+
     async def _create_workflow_run(
         self, definition: str, create: Callable[..., Awaitable[Created]], started: Started
     ) -> tuple[Created, ExecutionTask | None]:
@@ -248,7 +303,7 @@ class Runtime(Client):
         stack.push_async_callback(self._stop_worker)
 
     async def _stop_worker(self) -> None:
-        if self._worker is not None and not self._worker.is_stopped:
+        if self._worker is not None and self.is_working:
             await self._worker.stop(self._grace)
 
     async def _enter_deps(self, stack: AsyncExitStack) -> object:
@@ -276,7 +331,9 @@ class Runtime(Client):
 class Drivers:
     """Gives each kind of definition its driver, and owns what the drivers of one worker share."""
 
-    def __init__(self, stack: AsyncExitStack, slots: ProjectionSlots, cached_workflows: int) -> None:
+    def __init__(
+        self, stack: AsyncExitStack, slots: ProjectionSlots, cached_workflows: int
+    ) -> None:
         self._stack = stack
         self._slots = slots
         self._states: RunCache[Folded[Any]] = RunCache()

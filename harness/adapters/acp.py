@@ -14,6 +14,7 @@ import signal
 import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack, cast
 
@@ -23,12 +24,12 @@ from harness.adapters.recorded import (
     End,
     ForeignCall,
     Link,
+    LinkFactory,
     Options,
-    RecordedAgent,
+    recorded_agent,
 )
-from harness.agent.agent import Agent
+from harness.agents.agent import Agent
 from harness.errors import summarise
-from harness.host import Host
 from harness.models import Image, Message, ModelError, ToolResult, Usage
 from harness.models.protocol import Stop
 from world import Invalid
@@ -60,43 +61,30 @@ def acp_agent(
     """
     if isinstance(command, str) or not command:
         raise Invalid('acp_agent takes a command as a list of words, such as ["opencode", "acp"].')
-    return _AcpAgent(
-        name, list(map(str, command)), Path(cwd).absolute(), dict(env or {}), approval, options
-    )
+    serve = partial(_serve, name, list(map(str, command)), Path(cwd).absolute(), dict(env or {}))
+    return recorded_agent(name, "acp", serve, (), approval, options)
 
 
-class _AcpAgent(RecordedAgent):
-    def __init__(
-        self,
-        name: str,
-        command: list[str],
-        cwd: Path,
-        env: dict[str, str],
-        approval: Approval,
-        options: Options,
-    ) -> None:
-        super().__init__(name, "acp", (), approval, options)
-        self._command, self._cwd, self._env = command, cwd, env
+@asynccontextmanager
+async def _serve(
+    name: str, command: list[str], cwd: Path, env: dict[str, str]
+) -> AsyncIterator[LinkFactory]:
+    if importlib.util.find_spec("acp") is None:
+        raise Invalid("acp_agent needs its extra: pip install 'durable-world[acp]'")
+    if not cwd.is_dir():
+        raise Invalid(f"The cwd= of the agent {name!r} is not a directory: {cwd}")
 
-    async def prepare(self, host: Host) -> None:
-        if importlib.util.find_spec("acp") is None:
-            raise Invalid("acp_agent needs its extra: pip install 'durable-world[acp]'")
-        if not self._cwd.is_dir():
-            raise Invalid(f"The cwd= of the agent {self.name!r} is not a directory: {self._cwd}")
-        self._program()
-        await asyncio.to_thread(importlib.import_module, "acp")
-        await super().prepare(host)
-
-    def link(self, host: Host, session: str | None) -> Link:
-        return _AcpLink(session, [self._program(), *self._command[1:]], str(self._cwd), self._env)
-
-    def _program(self) -> str:
-        if (found := shutil.which(self._command[0], path=self._env.get("PATH"))) is None:
+    def program() -> str:
+        found = shutil.which(command[0], path=env.get("PATH"))
+        if found is None:
             raise Invalid(
-                f"Cannot find {self._command[0]!r}, the program of the agent {self.name!r}. Give "
-                "its path."
+                f"Cannot find {command[0]!r}, the program of the agent {name!r}. Give its path."
             )
         return str(Path(found).absolute())
+
+    program()
+    await asyncio.to_thread(importlib.import_module, "acp")
+    yield lambda session: _AcpLink(session, [program(), *command[1:]], str(cwd), env)
 
 
 class _AcpLink(Link):

@@ -10,11 +10,11 @@ from typing import Any, Unpack
 
 from harness.adapters.peer import Peer, talking
 from harness.adapters.process import wires
-from harness.adapters.process.agent import Options, ProgramAgent
+from harness.adapters.process.agent import Options, program_agent
 from harness.adapters.process.bridge import Bridge
 from harness.adapters.process.program_kind import Conversation, ProgramKind
 from harness.adapters.strays import Strays
-from harness.agent.agent import Agent
+from harness.agents.agent import Agent
 from harness.models import Image
 from harness.models.transcript import Json
 
@@ -46,7 +46,7 @@ def claude_code(
     name: str, *, model: str, program: str | Path | None = None, **options: Unpack[Options]
 ) -> Agent:
     """Claude Code as an agent. `program` is found on PATH by default."""
-    return ProgramAgent(_ClaudeCode(program), name, model, **options)
+    return program_agent(_ClaudeCode(program), name, model, **options)
 
 
 class _ClaudeCode(ProgramKind):

@@ -9,11 +9,11 @@ from typing import Any, Unpack
 
 from harness.adapters import codex_queue
 from harness.adapters.peer import Peer, talking
-from harness.adapters.process.agent import Options, ProgramAgent
+from harness.adapters.process.agent import Options, program_agent
 from harness.adapters.process.bridge import HOME, PYTHON, Bridge
 from harness.adapters.process.program_kind import Conversation, ProgramKind
 from harness.adapters.strays import Strays
-from harness.agent.agent import Agent
+from harness.agents.agent import Agent
 from harness.models import Image
 from harness.models.transcript import Json
 from harness.workspace.protocol import ROOT
@@ -96,7 +96,7 @@ def codex(
     name: str, *, model: str, program: str | Path | None = None, **options: Unpack[Options]
 ) -> Agent:
     """Codex as an agent. `program` is found on PATH by default."""
-    return ProgramAgent(_Codex(program), name, model, **options)
+    return program_agent(_Codex(program), name, model, **options)
 
 
 class _Codex(ProgramKind):

@@ -8,16 +8,24 @@ import hmac
 import importlib.util
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 from urllib.parse import quote
 
-from harness.adapters.recorded import CANCEL_SECONDS, End, ForeignCall, Link, Options, RecordedAgent
-from harness.agent.agent import Agent
-from harness.agent.tools import Tool
-from harness.host import Host
+from harness.adapters.recorded import (
+    CANCEL_SECONDS,
+    End,
+    ForeignCall,
+    Link,
+    LinkFactory,
+    Options,
+    recorded_agent,
+)
+from harness.agents.agent import Agent
+from harness.agents.tools import Tool
 from harness.models import Image, Message, ModelError, ToolResult, Usage
 from world import Invalid, Unavailable
 from world.limits import check_number
@@ -105,84 +113,95 @@ def eve_agent(
         raise Invalid("eve_agent takes a list of functions that have @tool on them.")
     if tools and bridge is None:
         raise Invalid("eve reaches tools= through a bridge: add bridge=ToolBridge(port, token).")
-    return _EveAgent(name, url.rstrip("/"), dict(headers or {}), tools, bridge, options)
+    serve = partial(_serve, f"{url.rstrip('/')}/eve/v1/session", dict(headers or {}), bridge)
+    return recorded_agent(name, "eve", serve, tools, False, options)
 
 
-class _EveAgent(RecordedAgent):
-    def __init__(
-        self,
-        name: str,
-        url: str,
-        headers: dict[str, str],
-        tools: Iterable[Tool[..., Any]],
-        bridge: ToolBridge | None,
-        options: Options,
-    ) -> None:
-        super().__init__(name, "eve", tools, False, options)
-        self._url, self._headers, self._bridge = url, headers, bridge
-
-    async def prepare(self, host: Host) -> None:
-        if importlib.util.find_spec("aiohttp") is None:
-            raise Invalid("eve_agent needs its extra: pip install 'durable-world[adapters]'")
-        await super().prepare(host)
-        if self._bridge is not None:
-            await host.shared(_Endpoints).listen(self._bridge)
-
-    def link(self, host: Host, session: str | None) -> Link:
-        routes = {} if self._bridge is None else host.shared(_Endpoints).routes[self._bridge]
-        return _EveLink(session, f"{self._url}/eve/v1/session", self._headers, routes)
+_Routes = dict[str, "_EveLink"]
+"""The links that a bridge passes calls to, by eve's session id."""
 
 
-class _Endpoints:
-    def __init__(self) -> None:
-        self.routes: dict[ToolBridge, dict[str, _EveLink]] = {}
-        """The links of each bridge, by eve's session id."""
-        self._runners: list[web.AppRunner] = []
+@dataclass
+class _Listener:
+    """The server of one `ToolBridge`, which all the agents with that bridge share."""
 
-    async def listen(self, bridge: ToolBridge) -> None:
-        from aiohttp import web
+    runner: "web.AppRunner"
+    routes: _Routes
+    users: int = 0
 
-        if bridge in self.routes:
-            return
-        links = self.routes[bridge] = {}
 
-        async def handle(request: web.Request) -> web.Response:
-            given = request.headers.get("authorization", "").encode(errors="replace")
-            if not hmac.compare_digest(given, f"Bearer {bridge.token}".encode()):
-                return web.Response(
-                    status=401, text="DURABLE_WORLD_BRIDGE_TOKEN is not the bridge's token."
-                )
-            try:
-                body = json.loads(await request.read())
-                link, call = links.get(body["session"]), str(body["call"])
-                name, arguments = str(body["tool"]), dict(body["input"])
-            except (ValueError, KeyError, TypeError):
-                return web.Response(
-                    status=400, text="It takes a JSON object with session, call, tool and input."
-                )
-            if link is None or (result := await link.bridge(call, name, arguments)) is None:
-                return web.Response(
-                    status=409, text="No open turn has this call, so it was not run now."
-                )
-            return web.Response(
-                status=422 if result.is_error else 200, body=result.content.encode(errors="replace")
-            )
+_listeners: dict[tuple[asyncio.AbstractEventLoop, ToolBridge], _Listener] = {}
 
-        app = web.Application(client_max_size=_LONGEST_LINE)
-        app.router.add_post("/call", handle)
-        self._runners.append(runner := web.AppRunner(app, access_log=None, shutdown_timeout=1))
-        await runner.setup()
+
+@asynccontextmanager
+async def _serve(
+    url: str, headers: dict[str, str], bridge: ToolBridge | None
+) -> AsyncIterator[LinkFactory]:
+    if importlib.util.find_spec("aiohttp") is None:
+        raise Invalid("eve_agent needs its extra: pip install 'durable-world[adapters]'")
+    async with AsyncExitStack() as stack:
+        routes: _Routes = {}
+        if bridge is not None:
+            routes = await stack.enter_async_context(_listen(bridge))
+        yield lambda session: _EveLink(session, url, headers, routes)
+
+
+@asynccontextmanager
+async def _listen(bridge: ToolBridge) -> AsyncIterator[_Routes]:
+    key = asyncio.get_running_loop(), bridge
+    if key not in _listeners:
+        _listeners[key] = await _start_listener(bridge)
+    listener = _listeners[key]
+    listener.users += 1
+    try:
+        yield listener.routes
+    finally:
+        listener.users -= 1
+        if not listener.users:
+            del _listeners[key]
+            await listener.runner.cleanup()
+
+
+async def _start_listener(bridge: ToolBridge) -> _Listener:
+    from aiohttp import web
+
+    routes: _Routes = {}
+
+    async def handle(request: web.Request) -> web.Response:
+        given = request.headers.get("authorization", "").encode(errors="replace")
+        if not hmac.compare_digest(given, f"Bearer {bridge.token}".encode()):
+            text = "DURABLE_WORLD_BRIDGE_TOKEN is not the bridge's token."
+            return web.Response(status=401, text=text)
         try:
-            await web.TCPSite(runner, "127.0.0.1", bridge.port).start()
-        except OSError as error:
-            del self.routes[bridge]
-            raise Unavailable(
-                f"The ToolBridge cannot listen on port {bridge.port}: {error.strerror}."
-            ) from None
+            body = json.loads(await request.read())
+            link = routes.get(body["session"])
+            call = str(body["call"]), str(body["tool"]), dict(body["input"])
+        except (ValueError, KeyError, TypeError):
+            text = "It takes a JSON object with session, call, tool and input."
+            return web.Response(status=400, text=text)
+        result = None
+        if link is not None:
+            result = await link.bridge(*call)
+        if result is None:
+            text = "No open turn has this call, so it was not run now."
+            return web.Response(status=409, text=text)
+        content = result.content.encode(errors="replace")
+        if result.is_error:
+            return web.Response(status=422, body=content)
+        return web.Response(body=content)
 
-    async def close(self) -> None:
-        for runner in self._runners:
-            await runner.cleanup()
+    app = web.Application(client_max_size=_LONGEST_LINE)
+    app.router.add_post("/call", handle)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, "127.0.0.1", bridge.port).start()
+    except OSError as error:
+        await runner.cleanup()
+        raise Unavailable(
+            f"The ToolBridge cannot listen on port {bridge.port}: {error.strerror}."
+        ) from None
+    return _Listener(runner, routes)
 
 
 class _EveLink(Link):

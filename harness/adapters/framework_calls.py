@@ -4,18 +4,14 @@ Their bodies are closures, known by a key.
 """
 
 from collections.abc import Awaitable, Callable, Collection
-from contextvars import Context, copy_context
 from dataclasses import dataclass
 from typing import Any
 
 from harness.adapters.framework_errors import rebuilt, written
+from harness.drivers import CallError, Policy, in_workflow, journal_call
 from harness.durations import Duration
 from harness.errors import PossiblyRan, StepFailed
 from harness.log.classes import NO_CLASSES, Classes
-from harness.log.codec import digest, pack
-from harness.replay.calls import CURRENT, Call, CallError
-from harness.replay.policy import Policy
-from harness.replay.workflow_program import running_workflow
 from world import Invalid
 
 Body = Callable[[], Awaitable[object]]
@@ -69,14 +65,12 @@ async def journalled(
     worker's loop with the caller's context variables, where frameworks keep the state of their run.
     Raises `PossiblyRan` as a step does.
     """
-    program = running_workflow()
-    if program is None:
+    if not in_workflow():
         return await body()
-    context = copy_context()
 
     async def attempt() -> object:
         try:
-            return await _within(context, body)
+            return await body()
         except PossiblyRan:
             raise
         except Exception as error:
@@ -85,24 +79,10 @@ async def journalled(
                 type(error).__name__, written(error), retryable=wait is not None, retry_after=wait
             ) from error
 
-    arguments = pack(key)
-    identity = f"{name}:{digest(arguments)}"
-    call = Call(
-        program.call_id(identity), "step", name, policy, attempt, arguments, returns=classes
-    )
     try:
-        return await program.call(call)
+        return await journal_call(name, key, policy, attempt, classes)
     except StepFailed as failure:
         if (error := rebuilt(failure.message)) is None:
             raise
         # The cause tells `run.retry()` which call the run died of.
         raise error from failure
-
-
-async def _within(context: Context, body: Body) -> object:
-    tokens = [variable.set(value) for variable, value in context.items() if variable is not CURRENT]
-    try:
-        return await body()
-    finally:
-        for token in tokens:
-            token.var.reset(token)

@@ -9,8 +9,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from harness.errors import describe, storable
-from harness.replay.attempt import frames
+from harness.errors import describe, frames, storable
 
 _MOST_TEXT = 1000
 _MOST_VALUE = 2000

@@ -30,13 +30,12 @@ from agents.tool_context import ToolContext
 
 from harness.adapters.framework_calls import Policies, journalled, possibly_ran
 from harness.adapters.openai_agents_model import JournalledModel, JournalledProvider
+from harness.drivers import Policy, in_workflow
 from harness.durations import Duration
 from harness.errors import PossiblyRan, Unencodable
 from harness.log.annotations import annotations_of
 from harness.log.classes import Classes
 from harness.log.codec import pack, unpack
-from harness.replay.policy import Policy
-from harness.replay.workflow_program import running_workflow
 
 __all__ = ["durable"]
 
@@ -108,7 +107,7 @@ class _Runner(AgentRunner):
 
 def _prepared(agent: Agent[Any], options: dict[str, Any]) -> tuple[Agent[Any], dict[str, Any]]:
     scope = _SCOPE.get()
-    if scope is None or running_workflow() is None:
+    if scope is None or not in_workflow():
         return agent, options
     if options.get("session") is not None:
         raise UserError(
@@ -218,7 +217,7 @@ def _journalling(tool: FunctionTool, invoke: _Invoke) -> _Invoke:
             output = await invoke(context, arguments)
             return output if tool.output_json_schema is not None else _storable(output, classes)
 
-        if running_workflow() is None:
+        if not in_workflow():
             return await invoke(context, arguments)
         name = tool.qualified_name
         key: dict[str, object] = {"id": context.tool_call_id, "arguments": arguments}

@@ -18,9 +18,8 @@ from openai._models import construct_type
 from pydantic import BaseModel, TypeAdapter
 
 from harness.adapters.framework_calls import Body, is_transient, journalled
+from harness.drivers import Policy, in_workflow
 from harness.log.codec import digest, pack
-from harness.replay.policy import Policy
-from harness.replay.workflow_program import running_workflow
 
 _USAGE = TypeAdapter(Usage)
 
@@ -93,7 +92,7 @@ class JournalledModel(Model):
     async def _call(
         self, name: str, input: str | list[Any], settings: ModelSettings, body: Body
     ) -> Any:
-        if running_workflow() is None:
+        if not in_workflow():
             return await body()
         if settings.retry is not None and settings.retry.max_retries:
             raise UserError(

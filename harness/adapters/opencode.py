@@ -13,10 +13,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Unpack
 
-from harness.adapters.process.agent import Options, ProgramAgent
+from harness.adapters.process.agent import Options, program_agent
 from harness.adapters.process.bridge import HOME, PYTHON, Bridge
 from harness.adapters.process.program_kind import Conversation, ProgramKind, installation_of
-from harness.agent.agent import Agent
+from harness.agents.agent import Agent
 from harness.models import Image
 from harness.models.transcript import Json
 from harness.workspace.protocol import ROOT
@@ -49,7 +49,7 @@ def opencode(
 
     It has its glob and grep tools only if `rg` is on PATH.
     """
-    return ProgramAgent(_OpenCode(program), name, model, **options)
+    return program_agent(_OpenCode(program), name, model, **options)
 
 
 class _OpenCode(ProgramKind):

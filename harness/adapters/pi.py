@@ -8,10 +8,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Unpack
 
-from harness.adapters.process.agent import Options, ProgramAgent
+from harness.adapters.process.agent import Options, program_agent
 from harness.adapters.process.bridge import HOME, Bridge
 from harness.adapters.process.program_kind import Conversation, ProgramKind
-from harness.agent.agent import Agent
+from harness.agents.agent import Agent
 from harness.models import Image
 
 _APIS = {
@@ -31,7 +31,7 @@ def pi(
     **options: Unpack[Options],
 ) -> Agent:
     """Pi as an agent. `program` and `node` are found on PATH by default."""
-    return ProgramAgent(_Pi(program, node), name, model, **options)
+    return program_agent(_Pi(program, node), name, model, **options)
 
 
 class _Pi(ProgramKind):

@@ -15,22 +15,20 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Unpack
 
-from harness.adapters.process.agent import Options, ProgramAgent
+from harness.adapters.process.agent import Options, program_agent
 from harness.adapters.process.bridge import Bridge
 from harness.adapters.process.program_kind import Conversation, ProgramKind, installation_of
-from harness.agent.agent import Agent
-from harness.client.listing import KINDS
+from harness.agents.agent import Agent
 from harness.log.encoding import encode
-from harness.log.encryption import with_keys
 from harness.log.envelope import ENCRYPTED, key_name, lacks_key
 from harness.log.events import Note
-from harness.log.patience import patiently
 from harness.models import Image
-from harness.status import Status
+from harness.runs.encryption import with_keys
+from harness.runs.lifecycle import KINDS, Status
+from harness.runs.storage import Storage
 from world import MAX_PAYLOAD, Batch, Conflict, Invalid, Lease, World
 
 STORAGE_MODULE = Path(__file__).with_name("pi_durable_storage.mjs")
@@ -56,7 +54,7 @@ def pi_durable(
     `program` is the package's folder, by default in the nearest `node_modules` from the working
     directory up. `node` is found on PATH by default.
     """
-    return _LibraryAgent(_PiDurable(program, node), name, model, **options)
+    return program_agent(_PiDurable(program, node), name, model, **options)
 
 
 async def serve_storage(
@@ -75,27 +73,29 @@ async def serve_storage(
     `encryption_keys`, or else with the keys in WORKFLOW_ENCRYPTION_KEYS.
     """
     try:
-        world = with_keys(world, encryption_keys)
-        stored = await _send_history(world, lease.uid, stream, writer)
+        storage = Storage(with_keys(world, encryption_keys))
+        stored = await _send_history(storage, lease.uid, stream, writer)
         # An empty line ends the history, and from then on each one is a receipt.
         writer.write(b"\n")
         noted_at = -math.inf
         async for commit in _lines(reader):
             if time.monotonic() - noted_at >= _ACTIVITY_SECONDS:
-                await _note_activity(world, lease)
+                await _note_activity(storage, lease)
                 noted_at = time.monotonic()
-            await patiently(partial(world.streams.append, lease, stream, stored, [commit]))
+            await storage.streams.append(lease, stream, stored, [commit])
             stored += 1
             writer.write(b"\n")
     finally:
         writer.close()
 
 
-async def _send_history(world: World, uid: str, stream: str, writer: asyncio.StreamWriter) -> int:
+async def _send_history(
+    storage: Storage, uid: str, stream: str, writer: asyncio.StreamWriter
+) -> int:
     """Write each stored commit as a line, and return how many there are."""
     stored = 0
     while True:
-        page = await patiently(partial(world.streams.read, uid, stream, stored))
+        page = await storage.streams.read(uid, stream, stored)
         if not page.chunks:
             return stored
         for chunk in page.chunks:
@@ -106,12 +106,12 @@ async def _send_history(world: World, uid: str, stream: str, writer: asyncio.Str
         stored += len(page.chunks)
 
 
-async def _note_activity(world: World, lease: Lease) -> None:
+async def _note_activity(storage: Storage, lease: Lease) -> None:
     """Mark the run as idle and recently used, which is what `prune` and `delete` go by.
 
     Writing to a stream changes neither. While the program uses the run, its lease protects it.
     """
-    run = await patiently(partial(world.runs.get_by_uid, lease.uid))
+    run = await storage.runs.get_by_uid(lease.uid)
     if run.definition.partition(":")[0] in KINDS:
         # The engine keeps the log and the status of its own runs.
         return
@@ -119,7 +119,7 @@ async def _note_activity(world: World, lease: Lease) -> None:
     batch = Batch(lease, run.last_seq, [note], status=Status.IDLE.value, hint=False)
     # A conflict means that a connection to another of the run's streams has just done this.
     with suppress(Conflict):
-        await patiently(partial(world.events.append, batch))
+        await storage.events.append(batch)
 
 
 async def _lines(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
@@ -133,12 +133,6 @@ async def _lines(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
         line += rest
         if len(line) > MAX_PAYLOAD:
             raise Invalid(f"A commit of Pi Durable is over the limit of {MAX_PAYLOAD} bytes.")
-
-
-class _LibraryAgent(ProgramAgent):
-    async def _versions(self, command: list[str]) -> list[str]:
-        """A library has no `--version`."""
-        return [json.loads(await asyncio.to_thread(Path(command[-1]).read_bytes))["version"]]
 
 
 class _PiDurable(ProgramKind):
@@ -160,6 +154,10 @@ class _PiDurable(ProgramKind):
         raise Invalid(
             f"{self.title} needs the program {self._program or _PACKAGE}. {self.how_to_install}"
         )
+
+    def installed_versions(self, command: list[str]) -> list[str]:
+        # A library has no `--version`.
+        return [json.loads(Path(command[-1]).read_bytes())["version"]]
 
     @asynccontextmanager
     async def open(self, bridge: Bridge) -> AsyncIterator[Conversation]:

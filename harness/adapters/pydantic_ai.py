@@ -28,13 +28,12 @@ from pydantic_ai.exceptions import (
 from pydantic_ai.models import Model
 from pydantic_ai.tools import AgentDepsT
 
+from harness import current_call
 from harness.adapters.framework_calls import Body, Policies, is_transient, journalled, possibly_ran
+from harness.drivers import Policy, in_workflow
 from harness.durations import Duration
 from harness.errors import PossiblyRan
 from harness.log.codec import digest, pack
-from harness.replay.calls import current_call
-from harness.replay.policy import Policy
-from harness.replay.workflow_program import running_workflow
 
 __all__ = ["Durability"]
 
@@ -80,7 +79,7 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
 
     @property
     def in_durable_context(self) -> bool:
-        return running_workflow() is not None
+        return in_workflow()
 
     def get_durable_operation_backend(self) -> JournalCallableOperationBackend[Policy]:
         return _Backend(self.name, self.default_model_id, self._policies)

@@ -8,26 +8,33 @@ a prompt must never be sent twice.
 """
 
 import asyncio
-import copy
+import inspect
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, TypedDict
 
-from harness.agent.agent import Agent
-from harness.agent.chunks import ChunkWriter
-from harness.agent.requests import ApprovalRequest
-from harness.agent.session_program import SessionProgram
-from harness.agent.state import CallState, SessionState, TurnState
-from harness.agent.tool_calls import ToolCalls
-from harness.agent.tools import Tool, asks_for_approval
+from harness import Agent, ApprovalRequest, PossiblyRan, Tool, current_call
+from harness.drivers import (
+    AdaptedAgent,
+    Adapter,
+    BaseTool,
+    ExternalTool,
+    HeldSession,
+    ModelLoop,
+    Policy,
+    SessionState,
+    TurnDriver,
+    TurnDriverFactory,
+    TurnState,
+    asks_for_approval,
+)
 from harness.durations import Duration
-from harness.errors import PossiblyRan, summarise
-from harness.host import Host
+from harness.errors import summarise
 from harness.models import (
     Message,
     ModelError,
@@ -37,13 +44,10 @@ from harness.models import (
     Text,
     ToolCall,
     ToolResult,
+    ToolSpec,
     Usage,
 )
 from harness.models.protocol import Stop
-from harness.replay.calls import Call, current_call
-from harness.replay.journal import Journal
-from harness.replay.policy import Policy
-from harness.replay.program import Program
 from world import Invalid
 
 Approval = bool | Callable[[str, dict[str, Any]], bool]
@@ -223,157 +227,168 @@ class Links:
             live[2].cancel()
             await asyncio.wait([live[2]])
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await asyncio.gather(*map(self.stop, list(self._live)))
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
 
-class RecordedAgent(Agent, ABC):
-    def __init__(
-        self,
-        name: str,
-        protocol: str,
-        tools: Iterable[Tool[..., Any]],
-        approval: Approval,
-        options: Options,
-    ) -> None:
-        if not (isinstance(approval, bool) or callable(approval)) or asyncio.iscoroutinefunction(
-            approval
-        ):
-            raise Invalid(
-                "approval= takes True, False, or a plain function of the tool's name and arguments."
-            )
-        if unknown := options.keys() - Options.__annotations__.keys():
-            raise Invalid(f"An agent that keeps its own state takes no {min(unknown)}=.")
-        given: Options = {"max_model_calls": 1000, **options}
-        super().__init__(
-            name, model=_Driver(protocol), tools=tools, model_retries=0, compact_after=None, **given
+LinkFactory = Callable[[str | None], Link]
+"""Makes the link for one turn, given the agent's own id for the conversation if it has one."""
+
+
+def recorded_agent(
+    name: str,
+    protocol: str,
+    serve: Callable[[], AbstractAsyncContextManager[LinkFactory]],
+    tools: Iterable[Tool[..., Any]],
+    approval: Approval,
+    options: Options,
+) -> Agent:
+    """Return an agent whose turns go through links. `serve` is entered once for each worker."""
+    is_plain_function = callable(approval) and not inspect.iscoroutinefunction(approval)
+    if not (isinstance(approval, bool) or is_plain_function):
+        raise Invalid(
+            "approval= takes True, False, or a plain function of the tool's name and arguments."
         )
-        self.protocol, self.approval = protocol, approval
-
-    @abstractmethod
-    def link(self, host: Host, session: str | None) -> Link: ...
-
-    def program(self, journal: Journal) -> Program:
-        return _Program(journal, self)
-
-
-class _Program(SessionProgram):
-    def __init__(self, journal: Journal, agent: RecordedAgent) -> None:
-        self.recorded = own = copy.copy(agent)
-        own._model = _Driver(agent.protocol, self)
-        super().__init__(journal, own)
-        self._tools = _Calls(journal, self)
-        self.links = self.tenure.host.shared(Links)
-
-    async def _end(
-        self, turn: TurnState, chunks: ChunkWriter, status: str, error: str = "", message: str = ""
-    ) -> None:
-        await self.links.stop(self.tenure.run.id)
-        await super()._end(turn, chunks, status, error, message)
-
-
-def _mark(state: SessionState) -> dict[str, Any]:
-    """What the last response noted. Its keys are part of the stored format."""
-    parts = (part for message in reversed(state.messages) for part in message.parts)
-    return next(
-        (dict(part.data) for part in parts if isinstance(part, Opaque) and part.model == _MODEL), {}
+    unknown = options.keys() - Options.__annotations__.keys()
+    if unknown:
+        raise Invalid(f"An agent that keeps its own state takes no {min(unknown)}=.")
+    return AdaptedAgent(
+        name,
+        _RecordingAdapter(protocol, serve, approval),
+        model=_Unconnected(protocol),
+        tools=tools,
+        model_retries=0,
+        compact_after=None,
+        **{"max_model_calls": 1000, **options},
     )
 
 
-@dataclass(frozen=True, eq=False)
-class _Driver:
+@dataclass(frozen=True)
+class _Unconnected:
+    """Fills the agent's `model=`. Each session asks its own `_RecordedTurns` instead."""
+
     name: str
-    program: _Program | None = None
 
     async def respond(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelResponse:
+        raise ModelError("This agent keeps its own conversation, and answers only in a session.")
+
+
+@dataclass(frozen=True)
+class _RecordingAdapter(Adapter):
+    """The adapter of an agent that keeps its own state. It owns the worker's links to that agent."""
+
+    protocol: str
+    serve_links: Callable[[], AbstractAsyncContextManager[LinkFactory]]
+    approval: Approval
+
+    @asynccontextmanager
+    async def serve(self, agent: Agent) -> AsyncIterator[TurnDriverFactory]:
+        async with self.serve_links() as make_link, aclosing(Links()) as links:
+            yield partial(_RecordedTurns, self, links, make_link)
+
+
+def _last_note(state: SessionState) -> dict[str, Any]:
+    """Return what the latest response noted of its link. The keys are part of the stored format."""
+    for message in reversed(state.messages):
+        for part in message.parts:
+            if isinstance(part, Opaque) and part.model == _MODEL:
+                return dict(part.data)
+    return {}
+
+
+class _RecordedTurns(TurnDriver):
+    """Plays a session's turns with the ordinary loop, and acts as that loop's model."""
+
+    def __init__(
+        self, adapter: _RecordingAdapter, links: Links, make_link: LinkFactory, session: HeldSession
+    ) -> None:
+        self.name = adapter.protocol
+        self._approval = adapter.approval
+        self._links = links
+        self._make_link = make_link
+        self._state = session.state
+        self._run_id = session.journal.held.run.id
+        self._loop = ModelLoop(session, model=self, find_tool=self._find_tool)
+
+    async def advance(self, turn: TurnState) -> bool:
+        return await self._loop.advance(turn)
+
+    async def turn_ending(self) -> None:
+        await self._links.stop(self._run_id)
+
+    async def respond(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelResponse:
+        """Return what the agent says up to its next tool call, or up to its end."""
         if request.purpose == "summary":
             raise ModelError(
                 "This agent keeps its own conversation, so it cannot be compacted from here."
             )
-        program, current = self.program, current_call()
-        assert program is not None and program.state.turn is not None
-        run, turn, mark, said = (
-            current.run_id,
-            program.state.turn,
-            _mark(program.state),
-            list[str](),
-        )
-        if mark.get("run", run) != run:
-            raise ModelError(
-                "This agent keeps its own conversation, so a fork cannot go on. Start a new "
-                "session."
-            )
-        if current.attempt == 1 and mark.get("turn") != turn.id:
-            await program.links.stop(run)
-            program.links.start(
-                run, turn.id, program.recorded.link(current._host, mark.get("session"))
-            )
-        if current.attempt > 1 or (link := program.links.find(run, turn.id)) is None:
-            raise ModelError(_LOST)
+        turn = self._state.turn
+        assert turn is not None
+        link = await self._link_for(turn)
+        said: list[str] = []
 
         def hear(text: str) -> None:
             said.append(text)
             on_text(text)
 
-        users = [message for message in request.messages if message.role == "user"]
-        unheard = users[len(users) - (1 + len(turn.steered) - link.heard) :]
-        result = next(
-            (each.tool_results[0] for each in reversed(request.messages) if each.tool_results), None
-        )
+        from_user = [message for message in request.messages if message.role == "user"]
+        unheard = from_user[len(from_user) - (1 + len(turn.steered) - link.heard) :]
+        results = (each.tool_results[0] for each in reversed(request.messages) if each.tool_results)
         try:
-            event = await link.advance(unheard, result, hear)
+            event = await link.advance(unheard, next(results, None), hear)
         except asyncio.CancelledError:
-            await program.links.stop(run)
+            await self._links.stop(self._run_id)
             raise
-        mark = {"run": run, "turn": turn.id, "session": link.session}
-        text = [Text("".join(said))] if said else []
+        note = {"run": self._run_id, "turn": turn.id, "session": link.session}
+        text = []
+        if said:
+            text.append(Text("".join(said)))
         if isinstance(event, End):
-            return ModelResponse((Opaque(_MODEL, mark), *text), event.usage, event.stop)
-        call = ToolCall(
-            event.id,
-            re.sub("[^A-Za-z0-9_-]", "_", event.name)[:64] or "tool",
-            json.dumps(event.arguments),
-        )
-        return ModelResponse((Opaque(_MODEL, {**mark, "call": event.kind}), *text, call))
+            return ModelResponse((Opaque(_MODEL, note), *text), event.usage, event.stop)
+        name = re.sub("[^A-Za-z0-9_-]", "_", event.name)[:64] or "tool"
+        call = ToolCall(event.id, name, json.dumps(event.arguments))
+        return ModelResponse((Opaque(_MODEL, {**note, "call": event.kind}), *text, call))
 
+    async def _link_for(self, turn: TurnState) -> Link:
+        """Return the turn's link, starting it if the agent has not been prompted yet."""
+        note = _last_note(self._state)
+        if note.get("run", self._run_id) != self._run_id:
+            raise ModelError(
+                "This agent keeps its own conversation, so a fork cannot go on. Start a new "
+                "session."
+            )
+        if current_call().attempt > 1:
+            raise ModelError(_LOST)
+        if note.get("turn") != turn.id:
+            await self._links.stop(self._run_id)
+            self._links.start(self._run_id, turn.id, self._make_link(note.get("session")))
+        link = self._links.find(self._run_id, turn.id)
+        if link is None:
+            raise ModelError(_LOST)
+        return link
 
-class _Calls(ToolCalls):
-    def __init__(self, journal: Journal, program: _Program) -> None:
-        super().__init__(journal, program.recorded, None)
-        self._program = program
-
-    def _tool(self, call: CallState) -> Tool[..., Any]:
-        mark, approval, name = (
-            _mark(self._program.state),
-            self._program.recorded.approval,
-            call.call.name,
-        )
-        if mark["call"] == "bridged":
-            return super()._tool(call)
-        asks = mark["call"] == "asking" and approval is not False
+    def _find_tool(self, call: ToolCall) -> BaseTool | None:
+        """Return a tool that lets the agent run the call, unless it is one of our own tools."""
+        note, approval = _last_note(self._state), self._approval
+        if note["call"] == "bridged":
+            return None
+        asks = note["call"] == "asking" and approval is not False
         if asks and callable(approval):
-            asks = asks_for_approval(name, lambda: approval(name, json.loads(call.call.arguments)))
-        return _ForeignTool(partial(self._release, mark["turn"]), name, Policy("never"), None, asks)
+            arguments = json.loads(call.arguments)
+            asks = asks_for_approval(call.name, lambda: approval(call.name, arguments))
+        run = partial(self._let_agent_run, note["turn"])
+        return ExternalTool(ToolSpec(call.name, "", {}), Policy("never"), run, asks=asks)
 
-    async def _release(self, turn: str) -> object:
-        links, run = self._program.links, current_call().run_id
-        if (link := links.find(run, turn)) is None:
+    async def _let_agent_run(self, turn_id: str, arguments: dict[str, Any]) -> object:
+        link = self._links.find(self._run_id, turn_id)
+        if link is None:
             raise PossiblyRan("the connection to the agent was lost")
         try:
             result = await link.release()
         except asyncio.CancelledError:
-            await links.stop(run)
+            await self._links.stop(self._run_id)
             raise
         if result is None:
             raise PossiblyRan("the agent gave no result for it")
         return {"text": result.content, "is_error": result.is_error}
-
-
-class _ForeignTool(Tool[..., Any]):
-    def parse(self, arguments: str) -> dict[str, Any]:
-        """They are the agent's to check."""
-        return {}
-
-    def call(self, id: str, arguments: dict[str, Any]) -> Call:
-        return Call(id, "tool", self.name, self.policy, self._function)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from harness.agent.content import characters
+from harness.agents.content import characters
 from harness.agents.model_calls import SUMMARY_CUT_OFF, TOO_LONG
-from harness.agent.state import SessionState, TurnState
+from harness.agents.state import SessionState, TurnState
 from harness.log.events import CompactionStarted
 from harness.models import Image, Message, ModelRequest, Part, Text, ToolCall, ToolResult
 

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from harness.runs.delivery import pack_input
+from harness.engine.calls import CallError
 from harness.errors import Unencodable, describe
 from harness.log.annotations import kind_of
 from harness.log.codec import Packed, unpack
 from harness.log.events import Input
 from harness.models import Image, Message, Part, Text, ToolResult
-from harness.engine.calls import CallError
+from harness.runs.delivery import pack_input
 from world import Invalid
 
 IMAGE_CHARACTERS = 6000

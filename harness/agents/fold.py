@@ -92,7 +92,9 @@ class SessionFold(Fold[SessionState]):
         # Messages and the entries of files never change, so the copy shares them.
         files = state.files
         shared = replace(files, entries=dict(files.entries), places=dict(files.places))
-        own = copy.deepcopy(replace(state, messages=[], files=replace(files, entries={}, places={})))
+        own = copy.deepcopy(
+            replace(state, messages=[], files=replace(files, entries={}, places={}))
+        )
         return replace(own, messages=list(state.messages), files=shared)
 
     def dump(self, state: SessionState) -> Packed:
@@ -269,7 +271,9 @@ def _end_turn(state: SessionState, ended: events.TurnEnded) -> None:
         state.recent = dict(recent[-RECENT_TURNS:])
     if caller is not None:
         outcome = ended.status, value, ended.error, ended.message, ended.usage
-        state.outbox[f"reply:{ended.turn}"] = SendReply(caller, events.Replied(caller.token, *outcome))
+        state.outbox[f"reply:{ended.turn}"] = SendReply(
+            caller, events.Replied(caller.token, *outcome)
+        )
 
 
 def _mark_ending(state: SessionState, turn: TurnState, ended: events.TurnEnded) -> None:

@@ -65,7 +65,9 @@ class HeldSession:
             return "TooManyModelCalls", message
         used = self.state.usage.total_tokens
         if agent.token_budget is not None and used >= agent.token_budget:
-            message = f"The session has used {used} tokens of its token_budget={agent.token_budget}."
+            message = (
+                f"The session has used {used} tokens of its token_budget={agent.token_budget}."
+            )
             return "BudgetExceeded", message
         left = agent.tokens_left(self.state, turn)
         if left is not None and left <= 0:

@@ -23,9 +23,9 @@ class TurnQueue:
     numbers: dict[str, int] = field(default_factory=dict)
     """The place of each message in the order of arrival."""
     arrivals: int = 0
-    delayed: list[tuple[int, int, str]] = field(default_factory=list)
+    delayed: list[tuple[int, int, str]] = field(default_factory=list, compare=False)
     """The time, the number and the id of each message that was not yet due at the last look."""
-    due: list[tuple[int, str]] = field(default_factory=list)
+    due: list[tuple[int, str]] = field(default_factory=list, compare=False)
     """The number and the id of each of the others."""
     steering: list[str] = field(default_factory=list)
     """The messages that ask to join a running turn."""

@@ -118,7 +118,9 @@ class SessionState:
         """Return the requests that wait for a person."""
         if self.turn is None or self.turn.is_cancelled:
             return []
-        return [call.request for call in self.turn.calls.values() if call.is_asking and call.request]
+        return [
+            call.request for call in self.turn.calls.values() if call.is_asking and call.request
+        ]
 
     def transcript(self) -> list[Message]:
         """Return the messages, with a stand-in result for each tool call that is still open."""

@@ -52,7 +52,9 @@ class StartSubtask:
         reply_to = Address.of(owner, self.child).stored
         task = Input(TASK, pack(self.text), reply_to=reply_to, allowance=self.allowance)
         try:
-            child = await create_child(storage, owner, self.child, owner.definition, started, parent)
+            child = await create_child(
+                storage, owner, self.child, owner.definition, started, parent
+            )
             await deliver(storage, child, TASK, task)
         except (Conflict, Invalid, NotFound) as error:
             return Replied(self.child, Status.FAILED, None, type(error).__name__, describe(error))

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 
-from harness.agent.agent import Agent
+from harness.agents.agent import Agent
 from harness.cli.terminal import inert, one_line, say
 from harness.client.session import Session
 from harness.client.turn import Turn
-from harness.client.views import RunInfo
+from harness.runs.views import RunInfo
 from harness.runtime import Runtime
 from world import Invalid, NotFound
 

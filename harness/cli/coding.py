@@ -10,17 +10,17 @@ from typing import Annotated, Any
 
 import typer
 
-from harness.agent.agent import Agent
-from harness.agent.ready_tools import subtask
+from harness.agents.agent import Agent
+from harness.agents.tools import subtask
 from harness.cli import chat
 from harness.cli.operating import session_of
 from harness.cli.options import AppOption, EnvFile, Id, cli, client, execute
 from harness.cli.terminal import inert, one_line, say, table
 from harness.client.session import Session
-from harness.host import random_id
 from harness.log.codec import digest, unpack
 from harness.log.events import Applied
-from harness.log.reader import last_of, read_current, started_of
+from harness.runs.reading import last_of, read_current, started_of
+from harness.runs.storage import random_id
 from harness.runtime import Runtime
 from harness.workspace import applying
 from harness.workspace.definition import sandbox, virtual

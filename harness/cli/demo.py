@@ -10,16 +10,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from harness.agent.fold import is_model_call
+from harness.agents.model_calls import is_model_call
 from harness.cli import demo_worker
 from harness.cli.demo_worker import Ledger
 from harness.cli.terminal import say
 from harness.cli.timeline import print_timeline
 from harness.client.session import Session
-from harness.host import random_id
 from harness.log.events import Result
-from harness.log.reader import read_log
 from harness.models.pool import ModelPool
+from harness.runs.reading import read_log
+from harness.runs.storage import random_id
 from harness.runtime import Runtime
 from world import Invalid, Unavailable
 

@@ -8,13 +8,13 @@ from typing import Annotated, Any
 
 import typer
 
-from harness.agent.agent import Agent
+from harness.agents.agent import Agent
 from harness.cli.loading import _import, load_app
 from harness.cli.options import App, EnvFile, cli, execute
 from harness.cli.terminal import progress_bars, say
-from harness.replay.workflows import Workflow
 from harness.runtime import Runtime
 from harness.testing import DrillReport, crash_drill
+from harness.workflows.definition import Workflow
 from world import Invalid
 
 WARNING = (

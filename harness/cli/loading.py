@@ -12,9 +12,9 @@ from types import ModuleType
 from dotenv import dotenv_values
 
 from backends import open_world, read_settings
+from harness.engine.driver import Definition
+from harness.engine.projections import Projection
 from harness.errors import summarise
-from harness.projection.definition import Projection
-from harness.replay.program import Definition
 from harness.runtime import Runtime
 from world import Invalid, World
 

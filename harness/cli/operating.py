@@ -14,12 +14,11 @@ from harness.cli.terminal import counted, one_line, print_json, progress_bars, s
 from harness.client import erasure, retention, retrying
 from harness.client.handle import Handle
 from harness.client.session import Session
-from harness.client.views import RunInfo
-from harness.client.whereabouts import check_live
 from harness.client.workflow_run import WorkflowRun
 from harness.log.codec import pack
+from harness.runs.lifecycle import FINISHED, check_live
+from harness.runs.views import RunInfo
 from harness.runtime import Runtime
-from harness.status import FINISHED
 from harness.worker.checking import check_runs, unknown_definitions
 from world import Invalid
 

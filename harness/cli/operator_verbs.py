@@ -22,7 +22,7 @@ from harness.cli.options import (
 )
 from harness.cli.terminal import say
 from harness.client.session import Session
-from harness.log.encryption import new_key
+from harness.runs.encryption import new_key
 
 Call = Annotated[str, typer.Argument(metavar="CALL", help="From `durable-world approvals`.")]
 By = Annotated[str | None, typer.Option(help="Who answers. Your login name by default.")]

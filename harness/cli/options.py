@@ -45,7 +45,7 @@ Name = Annotated[str | None, typer.Option(help="Only this agent or workflow.")]
 
 def client(app: str | None) -> Runtime:
     """A runtime that executes nothing."""
-    return Runtime(worker=False) if app is None else load_app(app)._as_client()
+    return Runtime(worker=False) if app is None else load_app(app).as_client()
 
 
 def execute(make: Callable[[], Coroutine[Any, Any, None]]) -> None:

@@ -5,12 +5,12 @@ from dataclasses import asdict
 from harness.cli.terminal import one_line, print_json, say, table
 from harness.cli.timeline import print_timeline
 from harness.client.family_tree import family_tree
-from harness.client.views import RunInfo, moment
-from harness.client.whereabouts import ORIGINAL_ID
-from harness.log.lineage import ancestors
-from harness.log.reader import read_log
+from harness.durations import moment
+from harness.runs.labels import ORIGINAL_ID
+from harness.runs.lifecycle import Status
+from harness.runs.reading import ancestors, read_log
+from harness.runs.views import RunInfo
 from harness.runtime import Runtime
-from harness.status import Status
 from harness.transfer.into_world import place
 from world import Invalid, NotFound, Run, World
 

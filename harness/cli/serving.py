@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from harness.agent.agent import Agent
+from harness.agents.agent import Agent
 from harness.cli.loading import load_app
 from harness.cli.options import App, EnvFile, cli, client, execute
 from harness.cli.terminal import say

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 from harness.agent import responses
-from harness.agent.fold import is_model_call, tool_call_ids
+from harness.agents.model_calls import is_model_call, tool_call_ids
 from harness.cli.terminal import one_line, table
-from harness.client.views import arguments_of, moment
+from harness.durations import moment
 from harness.log import events
 from harness.log.codec import Packed, unpack
 from harness.log.reader import Entry
 from harness.models import Message, ToolCall
+from harness.runs.views import arguments_of
 
 _WIDTH = 160
 _OBJECTS = (["$object"], ["$instance"])

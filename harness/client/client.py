@@ -205,7 +205,10 @@ class Client:
             run = await storage.runs.get(id)
         await check_same(storage, check_live(run), name, labels)
         # The digest of the first message would not do: a fork's covers more than the context.
-        if context is not None and digest((await started_of(storage, run)).context) != context_digest:
+        if (
+            context is not None
+            and digest((await started_of(storage, run)).context) != context_digest
+        ):
             raise Conflict(f"The id {run.id!r} was used with another context. Use another id.")
         return Session(storage, run, agents)
 

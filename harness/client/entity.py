@@ -119,7 +119,9 @@ class EntityHandle(BaseHandle, Generic[S, E, C]):
         """Return the entities that this one was forked from, parent first."""
         *above, _ = await logs_of(self._storage, await self._tracked.refresh())
         return [
-            Ancestor(run.labels.get(ORIGINAL_ID, run.id), await count_events(self._storage, run, end))
+            Ancestor(
+                run.labels.get(ORIGINAL_ID, run.id), await count_events(self._storage, run, end)
+            )
             for run, end in reversed(above)
         ]
 

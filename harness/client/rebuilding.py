@@ -19,7 +19,10 @@ _AT_ONCE = 32
 
 
 async def rebuild(
-    storage: Storage, name: str, folds: Mapping[str, Fold[Any]], progress: Callable[[int, int], None]
+    storage: Storage,
+    name: str,
+    folds: Mapping[str, Fold[Any]],
+    progress: Callable[[int, int], None],
 ) -> dict[str, str]:
     """Rebuild a projection from the runs of the definitions in `folds`, and return its errors."""
     runs = [run async for run in storage.all_runs(RunQuery(list(folds)))]

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from harness.durations import Duration
 from harness.engine.attempts import is_from_outside
+from harness.engine.cache import RunCache
 from harness.engine.calls import CURRENT, Call, Policy, invoke
 from harness.engine.driver import Definition, function_name
-from harness.engine.cache import RunCache
 from harness.engine.folding import Fold, Folded, FoldingDriver
 from harness.engine.journal import Journal
 from harness.errors import logger, summarise
@@ -270,7 +270,9 @@ class ProjectingDriver(FoldingDriver[S]):
         if self not in self._slots.feeding and len(self._slots.feeding) >= self._slots.limit:
             return []
         now = self.storage.now()
-        return [each for each in self._behind() if self.state.checkpoints.of(each.name).retry_at <= now]
+        return [
+            each for each in self._behind() if self.state.checkpoints.of(each.name).retry_at <= now
+        ]
 
     async def _feed(self, projection: Projection, feed: _Feed, until: int) -> None:
         first = feed.reached.count

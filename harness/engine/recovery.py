@@ -12,9 +12,9 @@ A call with a final outcome never comes here: the code is handed that outcome.
 
 from dataclasses import dataclass
 
+from harness.engine.calls import Policy
 from harness.log.codec import Packed
 from harness.log.events import Failure, Intent, Outcome, Uncertain
-from harness.engine.calls import Policy
 
 MAX_CRASHES = 10
 

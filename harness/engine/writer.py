@@ -74,7 +74,9 @@ class LogWriter:
         if not self._has_written:
             self._has_written = True
             is_takeover = self._held.run.status == Status.RUNNING
-            self._queued.append(encode(Claimed(self._held.settings.name, is_takeover, at=self.time)))
+            self._queued.append(
+                encode(Claimed(self._held.settings.name, is_takeover, at=self.time))
+            )
         payload = encode(record)
         self._queued.append(payload)
         if position:

@@ -4,19 +4,20 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Any, get_args
 
-from harness.agent.agent import Agent
-from harness.agent.requests import ApprovalRequest
+from harness.agents.agent import Agent
+from harness.agents.approvals import ApprovalRequest
 from harness.durations import Duration, positive_seconds
-from harness.entity.definition import Entity
-from harness.host import Boundary, random_id
-from harness.replay.calls import invoke
-from harness.replay.workflows import Workflow
+from harness.engine.calls import invoke
+from harness.engine.held_run import Boundary
+from harness.entities.definition import Entity
+from harness.runs.storage import random_id
 from harness.runtime import Runtime
 from harness.testing.drill_report import Crash, DrillReport, brief
 from harness.testing.remembering import ModelMemory
 from harness.testing.stand_ins import StandIns
 from harness.testing.trial import Plan, Trial
 from harness.testing.witness import Point, Witness
+from harness.workflows.definition import Workflow
 from world import Invalid
 
 
@@ -75,7 +76,7 @@ async def crash_drill(
     async with AsyncExitStack() as stack:
         stack.push_async_callback(memory.pool.close)
         deps = None
-        if app is not None and (make := app._deps) is not None:
+        if app is not None and (make := app.deps) is not None:
             deps = await stack.enter_async_context(
                 make if isinstance(make, AbstractAsyncContextManager) else make()
             )

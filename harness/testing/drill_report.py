@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from harness.host import Boundary
+from harness.engine.held_run import Boundary
 
 COLUMNS = ("call", "crash", "ran twice", "possibly ran", "outcome")
 

@@ -6,10 +6,10 @@ from datetime import datetime
 from typing import Any
 
 from backends import open_world
-from harness.client.listing import all_runs
 from harness.durations import Duration, instant, positive_seconds
-from harness.projection.definition import Projection
-from harness.replay.program import Definition
+from harness.engine.driver import Definition
+from harness.engine.projections import Projection
+from harness.runs.storage import Storage
 from harness.runtime import Runtime
 from world import DUE, MAX_BATCH, Run, RunQuery
 
@@ -34,6 +34,8 @@ class Lab:
     def runtime(self, *definitions: Definition | Projection, **options: Any) -> Runtime:
         """A `Runtime` on this World and clock. Leaving it cuts its calls off, as a crash does."""
         defaults: dict[str, Any] = {"poll": 0.02, "grace": 0, "encryption_keys": ""}
+        # With no cache, each wake-up replays the workflow, which is what a test should exercise.
+        defaults["cached_workflows"] = 0
         self._runtimes.append(
             Runtime(*definitions, world=self.world, clock=self.clock, **defaults | options)
         )
@@ -79,11 +81,10 @@ class Lab:
         )
 
     async def _served(self) -> list[Run]:
-        names = [
-            name for runtime in self._runtimes if runtime._worker for name in runtime._definitions
-        ]
-        return (
-            [run async for run in all_runs(self.world, RunQuery(names, limit=MAX_BATCH))]
-            if names
-            else []
-        )
+        """Return the runs that an entered runtime can execute."""
+        working = [runtime for runtime in self._runtimes if runtime.is_working]
+        definitions = [each for runtime in working for each in runtime.definitions]
+        names = [each.stored_name for each in definitions if isinstance(each, Definition)]
+        if not names:
+            return []
+        return [run async for run in Storage(self.world).all_runs(RunQuery(names, limit=MAX_BATCH))]

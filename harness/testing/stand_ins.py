@@ -1,21 +1,20 @@
 """Functions that run in place of steps and tools. The user's own definitions are never changed."""
 
 import copy
-import functools
 import gc
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from harness.agent.agent import Agent
-from harness.agent.tools import Tool
-from harness.host import logger
+from harness.agents.agent import Agent
+from harness.agents.tools import BaseTool, Tool
+from harness.engine.calls import Call, bound_body
+from harness.errors import logger
 from harness.log.annotations import annotations_of
 from harness.log.classes import Classes
 from harness.log.codec import unpack
-from harness.replay.calls import Call, bound_body, invoke
-from harness.replay.steps import Step
 from harness.testing.remembering import ModelMemory
+from harness.workflows.steps import Step
 from world import Invalid
 
 HOOK = "on_approval"
@@ -45,8 +44,8 @@ class StandIns:
 
     def for_agent(self, agent: Agent, memory: ModelMemory) -> Agent:
         double = copy.copy(agent)
-        double._model = lambda context: memory.around(agent.name, agent.model_for(context))
-        double._tools = lambda context: map(self._for_tool, agent.tools_for(context).values())
+        double.model = lambda context: memory.around(agent.name, agent.model_for(context))
+        double.tools = lambda context: map(self._for_tool, agent.tools_for(context).values())
         if agent.on_approval is not None:
             double.on_approval = self._functions.get(HOOK, agent.on_approval)
         return double
@@ -73,19 +72,15 @@ class StandIns:
                 call.name,
             )
 
-    def _for_tool(self, tool: Tool[..., Any]) -> Tool[..., Any]:
-        if (function := self._functions.get(tool.name)) is None:
+    def _for_tool(self, tool: BaseTool) -> BaseTool:
+        function = self._functions.get(tool.name)
+        if function is None or not isinstance(tool, Tool):
             return tool
-        # The model must be shown the real tool's schema, which is made once and kept.
-        _ = tool.spec
-        double = copy.copy(tool)
-        double._function = functools.partial(invoke, function)
-        double.policy = replace(tool.policy, verify=_verify_of(function))
-        return double
+        return tool.with_function(function, _verify_of(function))
 
 
 def _verify_of(function: object) -> Callable[..., Any] | None:
     """The real `verify` knows nothing of what a stand-in did, so only the stand-in's own is asked."""
     if isinstance(function, Step):
-        return function._policy.verify
+        return function.policy.verify
     return function.policy.verify if isinstance(function, Tool) else None

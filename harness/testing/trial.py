@@ -10,21 +10,22 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from harness.agent.agent import Agent
-from harness.agent.requests import ApprovalRequest
+from harness.agents.agent import Agent
+from harness.agents.approvals import ApprovalRequest
 from harness.client.session import Session
 from harness.client.turn import Turn
 from harness.client.workflow_run import WorkflowRun
+from harness.engine.calls import invoke
+from harness.engine.driver import Definition
 from harness.errors import RunFailed
 from harness.log.codec import digest, pack
 from harness.log.events import Blocked, Intent, Parked, Uncertain
-from harness.log.reader import last_of, read_log
-from harness.replay.calls import invoke
-from harness.replay.program import Definition
-from harness.replay.workflows import Workflow
-from harness.status import FINISHED, Status
+from harness.runs.lifecycle import FINISHED, Status
+from harness.runs.reading import last_of, read_log
+from harness.runs.storage import Storage
 from harness.testing.lab import GLANCE_SECONDS, Lab
 from harness.testing.witness import Witness
+from harness.workflows.definition import Workflow
 
 LEASE = 10.0
 RUN_ID = "drill"
@@ -110,12 +111,10 @@ class Trial:
     async def _work(self, handle: Session | WorkflowRun[Any]) -> Ending | None:
         """The life of one worker. None if it is killed."""
         witness, lab = self.witness, self._lab
-        watched = (
-            witness.watching(each) if isinstance(each, Agent | Workflow) else each
-            for each in self._plan.definitions
-        )
         deps = nullcontext(self._plan.deps)
-        async with lab.runtime(*watched, lease=LEASE, deps=deps, crash_point=witness.crash_point):
+        async with lab.runtime(
+            *self._plan.definitions, lease=LEASE, deps=deps, crash_point=witness
+        ):
             while not witness.is_down:
                 await asyncio.sleep(GLANCE_SECONDS)
                 if not await lab._busy() and (
@@ -127,7 +126,7 @@ class Trial:
     async def _ending(self, handle: Session | WorkflowRun[Any]) -> Ending | None:
         for run in await self._lab._served():
             if run.status == Status.BLOCKED and (
-                blocked := await last_of(self._lab.world, run, Blocked)
+                blocked := await last_of(Storage(self._lab.world), run, Blocked)
             ):
                 return Ending("blocked", blocked.reason)
         if await handle.status() not in (*FINISHED, Status.IDLE):
@@ -152,7 +151,7 @@ class Trial:
         awaited: list[str] = []
         for run in await self._lab._served():
             if run.status == Status.WAITING and (
-                parked := await last_of(self._lab.world, run, Parked)
+                parked := await last_of(Storage(self._lab.world), run, Parked)
             ):
                 awaited += parked.signals
                 for index, (name, value) in enumerate(self._signals):
@@ -193,8 +192,8 @@ class Trial:
     async def _count_doubts(self) -> None:
         for info in await self._client.list(limit=None):
             names: dict[str, str] = {}
-            for _, _, record in await read_log(
-                self._lab.world, await self._lab.world.runs.get(info.id)
+            for _, _, record, _ in await read_log(
+                Storage(self._lab.world), await self._lab.world.runs.get(info.id)
             ):
                 if isinstance(record, Intent):
                     names[record.call] = record.name

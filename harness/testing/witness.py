@@ -6,18 +6,15 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from harness.host import Boundary, random_id
+from harness.engine.calls import Call, invoke
+from harness.engine.held_run import Boundary, HeldRun
+from harness.engine.journal import Probe
 from harness.log.codec import digest, pack
-from harness.log.tenure import Tenure
-from harness.replay.calls import Call, invoke
-from harness.replay.journal import Journal
-from harness.replay.program import Definition, Program
+from harness.runs.storage import random_id
 from harness.testing.stand_ins import StandIns
 from world import LeaseLost
-
-D = TypeVar("D", bound=Definition)
 
 LANDING_SECONDS = 5.0
 
@@ -38,7 +35,7 @@ class Repeat(NamedTuple):
     """The evidence that running it again was not harmless."""
 
 
-class Witness:
+class Witness(Probe):
     def __init__(
         self, target: Point | None, stand_ins: StandIns, observe: Callable[[], object] | None
     ) -> None:
@@ -50,7 +47,7 @@ class Witness:
         self._stand_ins = stand_ins
         self._observe = observe
         self._counts: Counter[tuple[str, Boundary]] = Counter()
-        self._tenures: list[Tenure] = []
+        self._held_runs: list[HeldRun] = []
         self._results: dict[tuple[str, str], str | None] = {}
         """Of each call that has run without raising, by run and call."""
         self._bodies: set[asyncio.Task[Any]] = set()
@@ -59,18 +56,13 @@ class Witness:
         # them for repeats.
         self._salt = random_id()
 
-    def watching(self, definition: D) -> D:
-        double = copy.copy(definition)
-        vars(double)["program"] = partial(self._program, definition)
-        return double
-
-    def crash_point(self, boundary: Boundary, name: str) -> None:
+    def __call__(self, boundary: Boundary, name: str) -> None:
         self._counts[name, boundary] += 1
         self.points.append(point := Point(name, self._counts[name, boundary], boundary))
         if point == self._target:
             self.is_down = True
-            for tenure in self._tenures:
-                tenure.lose()
+            for held in self._held_runs:
+                held.lose()
         if self.is_down:
             raise LeaseLost("The drill has killed this worker.")
 
@@ -88,23 +80,15 @@ class Witness:
         if self._bodies:
             await asyncio.wait(self._bodies, timeout=seconds)
 
-    def _program(self, definition: Definition, journal: Journal) -> Program:
-        self._tenures.append(journal.tenure)
+    def holds(self, held: HeldRun) -> None:
+        self._held_runs.append(held)
         if self.is_down:
-            journal.tenure.lose()
-        request = journal.request
+            held.lose()
 
-        def watched(asked: Call) -> None:
-            call = self._stand_ins.for_call(asked)
-            key = call.idempotency_key or digest([self._salt, journal.seed, call.id])
-            request(
-                replace(
-                    call, body=partial(self._body, journal.tenure.run.id, call), idempotency_key=key
-                )
-            )
-
-        vars(journal)["request"] = watched
-        return definition.program(journal)
+    def replace(self, call: Call, run_id: str, seed: str) -> Call:
+        call = self._stand_ins.for_call(call)
+        key = call.idempotency_key or digest([self._salt, seed, call.id])
+        return replace(call, body=partial(self._body, run_id, call), idempotency_key=key)
 
     async def _body(self, run: str, call: Call) -> object:
         self._stand_ins.warn_if_real(call)

@@ -12,7 +12,7 @@ import aiofiles
 import aiofiles.os
 from aiofiles.threadpool.binary import AsyncBufferedReader
 
-from harness.host import random_id
+from harness.runs.storage import random_id
 from harness.transfer.archive_format import (
     End,
     Header,

@@ -4,12 +4,11 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from functools import partial
 
-from harness.client.listing import all_runs
-from harness.client.whereabouts import ORIGINAL_ID, RETIRED, STAGED
-from harness.log.holding import claim, holding
-from harness.log.patience import patiently
+from harness.runs.labels import ORIGINAL_ID
+from harness.runs.leasing import claim, holding
+from harness.runs.lifecycle import COPYING, MOVED
+from harness.runs.storage import Storage
 from harness.transfer.parcel import (
     PAGE,
     Checksum,
@@ -42,15 +41,15 @@ class IntoWorld(Destination):
 
     def __init__(self, world: World) -> None:
         self.location = place(world)
-        self._world = world
+        self._storage = Storage(world)
         self._uids: dict[str, str] = {}
 
     async def stage(self, head: Head, contents: Contents, moved: bytes | None = None) -> str:
         run = await self._create(head, contents, moved)
         async with self._holding(run) as (run, lease):
             written = await self._write(run, lease, contents)
-            run = await patiently(partial(self._world.runs.get_by_uid, run.uid))
-            if await checksum(read_run(self._world, run, head.acknowledged)) != written:
+            run = await self._storage.runs.get_by_uid(run.uid)
+            if await checksum(read_run(self._storage, run, head.acknowledged)) != written:
                 raise Refused(f"what was written to {self.location} reads back differently")
         self._uids[head.uid] = run.uid
         return run.uid
@@ -61,7 +60,7 @@ class IntoWorld(Destination):
 
     async def recall(self, uid: str, ticket: str) -> bool:
         try:
-            run = await patiently(partial(self._world.runs.get_by_uid, ticket))
+            run = await self._storage.runs.get_by_uid(ticket)
         except NotFound:
             return False
         if not run.deleted:
@@ -71,25 +70,21 @@ class IntoWorld(Destination):
     async def delivered_as(self, head: Head, moved: bytes) -> str | None:
         """The ticket, if this very transfer has made the run live here before."""
         run = await self._find(head.id)
-        if run is None or (
-            run.definition.startswith(RETIRED) and run.last_seq == head.last_seq + 1
-        ):
+        if run is None or (run.definition.startswith(MOVED) and run.last_seq == head.last_seq + 1):
             return None
-        events = await patiently(partial(self._world.events.read, run.uid, head.last_seq, 1))
+        events = await self._storage.events.read(run.uid, head.last_seq, 1)
         return run.uid if [event.payload for event in events] == [moved] else None
 
     async def deliver(self, head: Head, ticket: str, moved: bytes, mail: Sequence[Piece]) -> bool:
         for piece in mail:
             await self._send(ticket, piece)
-        run = await patiently(partial(self._world.runs.get_by_uid, ticket))
-        if not run.definition.startswith(STAGED):
+        run = await self._storage.runs.get_by_uid(ticket)
+        if not run.definition.startswith(COPYING):
             return False
         async with self._holding(run) as (run, lease):
             release = Release(head.acknowledged, delay_until(head.due_at))
             changes = head.acknowledged, head.status, head.labels, head.definition, release
-            await patiently(
-                partial(self._world.events.append, Batch(lease, head.last_seq, [moved], *changes))
-            )
+            await self._storage.events.append(Batch(lease, head.last_seq, [moved], *changes))
         return True
 
     async def receipts(self, id: str) -> set[str]:
@@ -98,17 +93,17 @@ class IntoWorld(Destination):
         They are the keys in the inbox of a run of their own.
         """
         run = await self._find(id)
-        return set() if run is None else {piece.name for piece in await read_mail(self._world, run)}
+        return (
+            set() if run is None else {piece.name for piece in await read_mail(self._storage, run)}
+        )
 
     async def add_receipt(self, id: str, ticket: str) -> None:
-        created = await patiently(
-            partial(self._world.runs.create, NewRun(id, "receipts:import", "completed"))
-        )
+        created = await self._storage.runs.create(NewRun(id, "receipts:import", "completed"))
         await self._send(created.run.uid, Piece("message", 0, b"", ticket, "imported"))
 
     async def finish(self) -> None:
-        async for run in all_runs(self._world, RunQuery(labels=_STAND_IN)):
-            await patiently(partial(self._world.runs.delete, run.uid))
+        async for run in self._storage.all_runs(RunQuery(labels=_STAND_IN)):
+            await self._storage.runs.delete(run.uid)
 
     async def _create(self, head: Head, contents: Contents, moved: bytes | None) -> Run:
         parent = None
@@ -117,29 +112,27 @@ class IntoWorld(Destination):
                 raise Refused("the run that it was forked from was not moved")
             parent = Parent(self._uids[head.parent.uid], head.parent.seq)
         new = NewRun(
-            head.id, STAGED + head.definition, head.status, {_ORIGIN: head.uid}, None, parent
+            head.id, COPYING + head.definition, head.status, {_ORIGIN: head.uid}, None, parent
         )
         new = replace(new, created_at=head.created_at)
         if head.deleted:
             labels = {**new.labels, **_STAND_IN, ORIGINAL_ID: head.labels.get(ORIGINAL_ID, head.id)}
             new = replace(new, id=f"deleted-{head.uid}", labels=labels)
-        run = (await patiently(partial(self._world.runs.create, new))).run
-        if run.definition.startswith(RETIRED) and await self._is_outgrown(run, contents, moved):
-            await patiently(partial(self._world.runs.delete, run.uid))
-            run = (await patiently(partial(self._world.runs.create, new))).run
-        if not run.definition.startswith(STAGED) or run.labels.get(_ORIGIN) != head.uid:
+        run = (await self._storage.runs.create(new)).run
+        if run.definition.startswith(MOVED) and await self._is_outgrown(run, contents, moved):
+            await self._storage.runs.delete(run.uid)
+            run = (await self._storage.runs.create(new)).run
+        if not run.definition.startswith(COPYING) or run.labels.get(_ORIGIN) != head.uid:
             raise Refused(f"{self.location} has another run with this id")
         return run
 
     async def _is_outgrown(self, retired: Run, contents: Contents, moved: bytes | None) -> bool:
         """Whether the run is coming back, and brings all that its retired record holds."""
-        [last] = await patiently(
-            partial(self._world.events.read, retired.uid, retired.last_seq - 1, 1)
-        )
+        [last] = await self._storage.events.read(retired.uid, retired.last_seq - 1, 1)
         is_same = last.payload == moved
         keys = {
             piece.name
-            async for piece in read_run(self._world, retired, 0)
+            async for piece in read_run(self._storage, retired, 0)
             if piece.kind == "message"
         }
         async for piece in contents():
@@ -178,46 +171,37 @@ class IntoWorld(Destination):
         if pending:
             await self._store(lease, pending)
         for name in run.streams.keys() - names:
-            await patiently(partial(self._world.streams.drop, lease, name))
+            await self._storage.streams.drop(lease, name)
         return str(total)
 
     async def _store(self, lease: Lease, pieces: Sequence[Piece]) -> None:
         first, payloads = pieces[0], [piece.payload for piece in pieces]
         if first.kind == "event":
-            await patiently(
-                partial(
-                    self._world.events.append,
-                    Batch(lease, first.position - 1, payloads, hint=False),
-                )
+            await self._storage.events.append(
+                Batch(lease, first.position - 1, payloads, hint=False),
             )
         elif first.kind == "chunk":
-            await patiently(
-                partial(self._world.streams.append, lease, first.name, first.position - 1, payloads)
-            )
+            await self._storage.streams.append(lease, first.name, first.position - 1, payloads)
         elif first.kind == "close":
-            await patiently(partial(self._world.streams.close, lease, first.name))
+            await self._storage.streams.close(lease, first.name)
         else:
             await self._send(lease.uid, first)
 
     async def _send(self, uid: str, piece: Piece) -> None:
-        await patiently(
-            partial(
-                self._world.queue.send, uid, NewMessage(piece.name, piece.digest, piece.payload)
-            )
-        )
+        await self._storage.queue.send(uid, NewMessage(piece.name, piece.digest, piece.payload))
 
     @asynccontextmanager
     async def _holding(self, run: Run) -> AsyncIterator[tuple[Run, Lease]]:
-        claimed = await claim(self._world, run.id, outwait=True)
+        claimed = await claim(self._storage, run.id, outwait=True)
         if claimed is None:
             raise Refused(f"another transfer holds its copy in {self.location}")
-        async with holding(self._world, claimed.lease, Release(0, 0)):
-            if claimed.run.uid != run.uid or not claimed.run.definition.startswith(STAGED):
+        async with holding(self._storage, claimed.lease, Release(0, 0)):
+            if claimed.run.uid != run.uid or not claimed.run.definition.startswith(COPYING):
                 raise Refused(f"another transfer has changed its copy in {self.location}")
             yield claimed.run, claimed.lease
 
     async def _find(self, id: str) -> Run | None:
         try:
-            return await patiently(partial(self._world.runs.get, id))
+            return await self._storage.runs.get(id)
         except NotFound:
             return None

@@ -9,9 +9,9 @@ from typing import Literal, NamedTuple, TypeVar
 
 import orjson
 
-from harness.client.whereabouts import home_definition
-from harness.log.patience import patiently
-from world import Corrupt, Message, Parent, Run, World
+from harness.runs.lifecycle import home_definition
+from harness.runs.storage import Storage
+from world import Corrupt, Message, Parent, Run
 
 T = TypeVar("T")
 
@@ -119,27 +119,27 @@ async def checksum(pieces: AsyncIterator[Piece]) -> str:
     return str(total)
 
 
-async def read_run(world: World, run: Run, acknowledged: int) -> AsyncIterator[Piece]:
+async def read_run(storage: Storage, run: Run, acknowledged: int) -> AsyncIterator[Piece]:
     """All that `run` records. Messages up to `acknowledged` have keys and no payloads."""
-    async for event in _paged(partial(world.events.read, run.uid), 0, run.last_seq):
+    async for event in _paged(partial(storage.events.read, run.uid), 0, run.last_seq):
         yield Piece("event", event.seq, event.payload)
     if not run.deleted:
-        async for message in _paged(partial(world.queue.inbox, run.uid), 0, run.inbox_length):
+        async for message in _paged(partial(storage.queue.inbox, run.uid), 0, run.inbox_length):
             yield _message(message, acknowledged)
     for name, length in sorted(run.streams.items()):
 
         async def chunks(after: int, limit: int, name: str = name) -> Sequence[Piece]:
-            page = await world.streams.read(run.uid, name, after, limit)
+            page = await storage.streams.read(run.uid, name, after, limit)
             return [Piece("chunk", chunk.position, chunk.payload, name) for chunk in page.chunks]
 
         async for piece in _paged(chunks, 0, length):
             yield piece
-        if (await patiently(partial(world.streams.read, run.uid, name, length, 1))).ended:
+        if (await storage.streams.read(run.uid, name, length, 1)).ended:
             yield Piece("close", length, name=name)
 
 
-async def read_mail(world: World, run: Run) -> list[Piece]:
-    unread = _paged(partial(world.queue.inbox, run.uid), run.acknowledged, run.inbox_length)
+async def read_mail(storage: Storage, run: Run) -> list[Piece]:
+    unread = _paged(partial(storage.queue.inbox, run.uid), run.acknowledged, run.inbox_length)
     return [_message(message, 0) async for message in unread]
 
 
@@ -152,7 +152,7 @@ async def _paged(
     read: Callable[[int, int], Awaitable[Sequence[T]]], after: int, end: int
 ) -> AsyncIterator[T]:
     while after < end:
-        page = await patiently(partial(read, after, min(PAGE, end - after)))
+        page = await read(after, min(PAGE, end - after))
         if not page:
             raise Corrupt("Its stored data is shorter than its record says.")
         for item in page:

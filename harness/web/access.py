@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from harness.client.views import RunInfo
+from harness.runs.views import RunInfo
 from world import Invalid
 
 Action: TypeAlias = Literal[

@@ -13,14 +13,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from harness.agent.agent import Agent
-from harness.agent.content import pack_message
+from harness.agents.agent import Agent
+from harness.agents.content import pack_message
 from harness.client.session import Session
-from harness.client.views import RunInfo
 from harness.client.workflow_run import WorkflowRun
 from harness.log.codec import digest
 from harness.log.patience import patiently
 from harness.models import Image
+from harness.runs.views import RunInfo
 from harness.runtime import Runtime
 from harness.web import bodies, frames
 from harness.web.access import Access, Action, Authorize, Grant, ask, checked

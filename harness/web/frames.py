@@ -11,8 +11,8 @@ from urllib.parse import quote
 
 from starlette.responses import StreamingResponse
 
-from harness.agent.chunks import Chunk
-from harness.agent.responses import INCOMPLETE
+from harness.agents.chunks import Chunk
+from harness.agents.model_calls import INCOMPLETE
 from harness.client.turn import Turn
 from harness.errors import TurnFailed
 from harness.web.access import Grant

@@ -8,11 +8,12 @@ sub-task, and the correction that follows a reply which an output validator refu
 import json
 from dataclasses import dataclass, field
 
-from harness.agent.fold import SESSION, is_model_call
-from harness.agent.ready_tools import subtask
-from harness.agent.state import SessionState
+from harness.agents.fold import SESSION
+from harness.agents.model_calls import is_model_call
+from harness.agents.state import SessionState
+from harness.agents.tools import subtask
+from harness.engine.folding import read_tail
 from harness.log.events import Corrected, Record, Result
-from harness.log.lineage import read_tail
 from harness.models import Image, Message, ToolCall, ToolResult
 from world import Run, World
 

@@ -14,8 +14,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute
 
-from harness.agent.replies import faults
-from harness.host import logger
+from harness.agents.signatures import faults
+from harness.errors import logger
 from harness.log.patience import PATIENCE
 from harness.runtime import Runtime
 from world import Conflict, Corrupt, Invalid, NotFound, Unavailable

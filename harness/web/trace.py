@@ -3,13 +3,13 @@
 from typing import Any
 
 from harness.agent import responses
-from harness.agent.fold import is_model_call, tool_call_ids
-from harness.client.views import arguments_of
+from harness.agents.model_calls import is_model_call, tool_call_ids
 from harness.errors import storable
 from harness.log import events
 from harness.log.codec import Packed, unpack
 from harness.log.reader import Entry
 from harness.models import Message
+from harness.runs.views import arguments_of
 
 _MOST = 20_000
 _SHOWN = (

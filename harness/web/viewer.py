@@ -12,16 +12,15 @@ from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from harness.client import approvals, retrying
+from harness.client.client import definitions_named, statuses_of
 from harness.client.family_tree import family_tree
-from harness.client.listing import definitions_named, statuses_of
 from harness.client.session import Session
-from harness.client.views import RunInfo
-from harness.client.whereabouts import ORIGINAL_ID, check_live
-from harness.kin.labels import ASKING, under
 from harness.log.patience import patiently
-from harness.log.reader import read_log
+from harness.runs.labels import ASKING, ORIGINAL_ID, under
+from harness.runs.lifecycle import Status, check_live
+from harness.runs.reading import read_log
+from harness.runs.views import RunInfo
 from harness.runtime import Runtime
-from harness.status import Status
 from harness.transfer.into_world import place
 from harness.web.access import operator_grant
 from harness.web.chat import MAX_BODY, ChatRoutes

@@ -271,7 +271,9 @@ class WorkflowCode:
             case Replied():
                 self._wake_reply_waiters(record.token)
             case ForkPoint():
-                for token in [each for each in self._reply_waiters if each in self.relations.replies]:
+                for token in [
+                    each for each in self._reply_waiters if each in self.relations.replies
+                ]:
                     self._wake_reply_waiters(token)
             case Started() if self._main is not None:
                 # It is a fork's, which goes on from its parent's records with a seed of its own.
@@ -283,7 +285,9 @@ class WorkflowCode:
                 self.signals.add(record.name, record.value)
             case TimerFired():
                 if not self.loop.fire(record.due):
-                    raise self._diverged("the end of a sleep or a timeout that the code has not set")
+                    raise self._diverged(
+                        "the end of a sleep or a timeout that the code has not set"
+                    )
             case CancelRequested() if self._main is not None and not self._is_cancelled:
                 self._is_cancelled = True
                 if self._next_arguments is None:

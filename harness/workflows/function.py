@@ -64,8 +64,9 @@ class WorkflowFunction:
 
     def entrance(self, stored: Packed, inputs: Inputs) -> Coroutine[Any, Any, Any]:
         """Return the coroutine that runs the workflow on its stored arguments."""
+        trees, keyword_trees = stored
         try:
-            args, kwargs = self._decode(*stored, inputs)
+            args, kwargs = self._decode(trees, keyword_trees, inputs)
         except (Diverged, Corrupt):
             raise
         except Exception as error:

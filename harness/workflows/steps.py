@@ -156,7 +156,10 @@ def step(
             It returns `Ran(value)`, `NotRun()` or `Unknown()`.
     """
     policy = Policy.checked(replay, retries, backoff, timeout, verify)
-    decorate = functools.partial(Step, name=name, policy=policy, key=idempotency_key)
+
+    def decorate(function: Callable[..., Any]) -> Step[..., Any]:
+        return Step(function, name, policy, idempotency_key)
+
     if function is None:
         return decorate
     return decorate(function)
@@ -191,4 +194,6 @@ async def journal_call(
 
     arguments = pack(key)
     id = code.call_id(f"{name}:{digest(arguments)}")
-    return await code.call(Call(id, "step", name, policy, run_in_context, arguments, returns=returns))
+    return await code.call(
+        Call(id, "step", name, policy, run_in_context, arguments, returns=returns)
+    )

@@ -8,7 +8,6 @@ from harness.workspace.definition import Workspace
 from harness.workspace.manifest import FOLDER, Entry, differences
 from harness.workspace.protocol import File, Sandbox, Stat, WorkspaceError
 
-
 MAX_FILES = 100_000
 MAX_IDLE = 8
 

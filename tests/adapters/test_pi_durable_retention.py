@@ -7,7 +7,7 @@ import pytest
 
 from backends import open_world
 from harness.adapters.pi_durable import serve_storage
-from harness.log.encryption import new_key, with_keys
+from harness.runs.encryption import new_key, with_keys
 from harness.transfer.into_world import IntoWorld
 from harness.transfer.out_of_world import move_runs
 from harness.transfer.report import Report

@@ -290,7 +290,7 @@ def test_the_schema_comes_from_the_signature_and_docstring():
         "type": "string",
     }
     assert properties["kilos"] == {"default": 1, "exclusiveMinimum": 0, "type": "integer"}
-    assert ship.parse('{"to": {"city": "Oslo"}, "schema": "air"}') == {
+    assert ship.resolve('{"to": {"city": "Oslo"}, "schema": "air"}', None).values == {
         "to": Address(city="Oslo"),
         "schema": "air",
         "kilos": 1,

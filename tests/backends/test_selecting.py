@@ -6,7 +6,7 @@ import pytest
 from backends import open_world, read_settings
 from backends.settings import redact
 from harness import Runtime, workflow
-from harness.log.encryption import new_key
+from harness.runs.encryption import new_key
 from world import Invalid, NewRun
 
 URL = "postgresql://user:hunter2@db.example/app"

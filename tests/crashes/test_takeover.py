@@ -6,7 +6,7 @@ import pytest
 
 from backends import open_world
 from harness import RunFailed, Runtime
-from harness.replay.recovery import MAX_CRASHES
+from harness.engine.recovery import MAX_CRASHES
 from tests.support.processes import Workers
 from tests.support.waiting import events_of, reaches, until
 

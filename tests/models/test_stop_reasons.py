@@ -5,8 +5,8 @@ import json
 import pytest
 
 from harness import TurnFailed, subtask, tool
-from harness.agent import responses
-from harness.agent.fold import SESSION
+from harness.agents.fold import SESSION
+from harness.agents.model_calls import response_to_data
 from harness.log import events
 from harness.log.codec import pack
 from harness.models import ModelResponse, Text, ToolCall, Usage
@@ -142,7 +142,7 @@ async def test_a_summary_that_was_cut_off_is_asked_for_again_in_fewer_words():
 
 def test_a_log_in_which_a_cut_off_reply_was_used_folds_as_it_did():
     def result(call_id, *parts):
-        return events.Result(call_id, pack(responses.to_data(ModelResponse(parts, stop="length"))))
+        return events.Result(call_id, pack(response_to_data(ModelResponse(parts, stop="length"))))
 
     state = SESSION.initial()
     for record in (

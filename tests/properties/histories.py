@@ -5,9 +5,9 @@ from contextlib import suppress
 from hypothesis import strategies as st
 
 from harness import Agent, ask_user, subtask, tool
-from harness.log.lineage import read_tail
 from harness.testing import Lab, ScriptedModel, call
 from tests.support.agents import echo
+from tests.support.logs import whole_history
 from world import Conflict, LeaseLost
 
 
@@ -61,9 +61,7 @@ class History:
                 session = await self._act(session, action, detail)
                 await self.lab.settle()
             self.run = await runtime.world.runs.get(session.id)
-            return (
-                await read_tail(runtime.world, self.run, self.run.last_seq, lambda snapshot: None)
-            ).records
+            return await whole_history(runtime.world, self.run)
 
     def _burn(self, boundary, name):
         self._fuse -= 1

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from hypothesis import example, given
 
-from harness.agent.fold import SESSION
+from harness.agents.fold import SESSION
 from harness.log.codec import pack
 from harness.log.encoding import decode, encode
 from harness.log.envelope import seal, unseal
@@ -48,7 +48,8 @@ def test_at_every_prefix_a_snapshot_is_exact_and_the_transcript_valid(actions):
         SESSION.apply(state, record)
         check_transcript(state.transcript())
         if isinstance(record, ForkPoint):
-            assert (state.turn, state.queued, state.errands, state.usage) == (None, {}, {}, Usage())
+            assert (state.turn, state.queue.messages, state.outbox) == (None, {}, {})
+            assert state.usage == Usage()
             assert state.messages[: len(before)] == before
         if count % 5 == len(records) % 5:
             restored = SESSION.restore(decode(snapshot_of(state)))

@@ -3,11 +3,9 @@
 import pytest
 
 from backends import open_world
-from harness import Image, RunFailed, Runtime, spawn, wait_for_signal, workflow
-from harness.entity.calling import execute
-from harness.log.encryption import new_key
+from harness import Entity, Image, RunFailed, Runtime, spawn, wait_for_signal, workflow
 from harness.log.envelope import seal
-from harness.worker.checking import check_runs
+from harness.runs.encryption import new_key
 from tests.properties.histories import clerk
 from tests.support.agents import pending
 from tests.support.waiting import reaches, until
@@ -68,7 +66,7 @@ async def test_a_damaged_event(runtime, world, damage, caplog):
         }
         assert {request.session_id for request in await first.approvals()} == {"well"}
         assert "Not listed" in caplog.text
-        assert [run.id async for run, reason in check_runs(first._host) if reason] == ["hurt"]
+        assert [run.id for run, _ in (await first.check()).blocked] == ["hurt"]
         await finish(*well)
         await hurt.delete(force=True)
         assert [run.id for run in await first.list()] == ["well"]
@@ -101,7 +99,8 @@ async def test_input_that_would_be_stored_as_a_damaged_message_is_refused():
     with pytest.raises(Invalid, match="media type"):
         Image(b"", 5)
     with pytest.raises(Invalid, match="expected seq"):
-        await execute(None, "id", None, 0.0, None)
+        entity = Entity("e", initial=0, events=[], evolve=max, decide=max)
+        await entity.execute("id", None, expected_seq=0.0)
 
 
 async def test_a_key_that_opens_no_session_is_an_error_and_not_an_empty_list(runtime):

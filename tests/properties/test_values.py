@@ -16,14 +16,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel, HttpUrl, TypeAdapter
 
-from harness.client.views import Event
 from harness.errors import Diverged
 from harness.log import encoding, events
 from harness.log.classes import NO_CLASSES, Classes
 from harness.log.codec import digest, pack, unpack
-from harness.log.encryption import _Keys, check_readable
 from harness.log.envelope import seal, unseal
-from harness.log.reader import Entry
+from harness.runs.encryption import _Keys, check_readable
+from harness.runs.reading import Entry
+from harness.runs.views import Event
 from tests.properties.damage import all_changes, damaged_bytes, seeded
 from world import Corrupt, NewMessage
 

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from harness.replay.calls import invoke
+from harness.engine.calls import invoke
 from tests.support.waiting import forever, until
 
 

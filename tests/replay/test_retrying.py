@@ -4,7 +4,6 @@ from contextlib import suppress
 import pytest
 
 from harness import StepFailed, spawn, step, wait_for_signal, workflow
-from harness.worker.checking import check_runs
 from tests.support.agents import failure
 from tests.support.waiting import forever, logged, reaches, until
 from world import Conflict
@@ -130,13 +129,11 @@ async def test_checking_finds_what_would_block_and_touches_nothing(runtime, worl
     async with runtime(version("new"), worker=False) as client:
         await client.start("main", True, id="fresh")
         before = [await world.runs.get(id) for id in ("fits", "breaks", "fresh")]
-        reasons = {run.id: reason async for run, reason in check_runs(client._host)}
-        assert (reasons["fits"], reasons["fresh"], "calls new()" in reasons["breaks"]) == (
-            None,
-            None,
-            True,
-        )
-        assert ([await world.runs.get(id) for id in reasons], ran) == (before, ["same", "old"])
+        report = await client.check()
+        [(blocked, reason)] = report.blocked
+        assert (report.checked, blocked.id, "calls new()" in reason) == (3, "breaks", True)
+        after = [await world.runs.get(id) for id in ("fits", "breaks", "fresh")]
+        assert (after, ran) == (before, ["same", "old"])
     async with runtime(version("new")):
         await logged(run, "blocked")
         token = (await until(lambda: world.runs.get("breaks"))).token

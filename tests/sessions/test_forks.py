@@ -35,7 +35,7 @@ async def test_a_fork_sees_its_parents_past_only_and_changes_nothing(runtime, du
         leaf = await fork.fork(at=reply.seq, agent=other)
         assert await said(leaf, "four") == "other"
         assert await texts(leaf) == ["one", "re: one", "three", "re: three", "four", "other"]
-        assert other._model.requests[0].instructions == "tenant"
+        assert other.model.requests[0].instructions == "tenant"
         assert await leaf.ancestry() == [Ancestor("fork", reply.seq), Ancestor("root", first.seq)]
         assert [(child.id, child.labels) for child in await root.children()] == [
             ("fork", {"team": "a"})

@@ -3,11 +3,12 @@ import asyncio
 import pytest
 
 from harness import Agent, tool
-from harness.agent.fold import SESSION
-from harness.log.lineage import read_tail
+from harness.agents.fold import SESSION
 from harness.models import ModelError
+from harness.runs.storage import Storage
 from harness.testing import ScriptedModel, call
 from tests.support.agents import echo, failure, said, texts
+from tests.support.logs import whole_history
 from tests.support.spies import intercept, record_calls
 from tests.support.waiting import events_of, logged, reaches, until
 
@@ -148,10 +149,10 @@ async def test_a_snapshot_and_its_tail_equal_the_whole_fold_and_bound_the_reads(
         await until(lambda: fork.events())
     for handle in (session, fork):
         run, whole = await world.runs.get(handle.id), SESSION.initial()
-        for record in (await read_tail(world, run, run.last_seq, lambda snapshot: None)).records:
+        for record in await whole_history(world, run):
             SESSION.apply(whole, record)
         reads = record_calls(world.events, "read")
-        assert await SESSION.read(world, run) == whole
+        assert await SESSION.read(Storage(world), run) == whole
         async with runtime(agent):
             assert await said(handle, "cold") == "re: cold"
         assert sum(len(events) for _, events in reads) < 2 * 350

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from harness import Agent, spawn, wait_for_signal, workflow
-from harness.log.encryption import new_key
+from harness.runs.encryption import new_key
 from harness.testing import ScriptedModel
 from tests.support.agents import echo, said, texts
 from tests.support.spies import intercept, record_calls

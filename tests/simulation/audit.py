@@ -4,7 +4,8 @@ outside.
 
 from collections import Counter
 
-from harness.agent.fold import is_model_call, is_projected
+from harness.agents.fold import is_projected
+from harness.agents.model_calls import is_model_call
 from harness.log import events
 from harness.log.codec import unpack
 from tests.simulation import app

@@ -37,6 +37,7 @@ class Cluster:
             world=self._network.connect(process),
             lease=LEASE,
             poll=POLL,
+            cached_workflows=self._rng.choice([0, 1, 1000]),
             encryption_keys="",
             clock=self._loop.clock,
             ids=lambda: f"{self._rng.getrandbits(128):032x}",

@@ -7,24 +7,26 @@ from dataclasses import replace
 from unittest.mock import patch
 
 from backends import transitions
-from harness.agent import fold
-from harness.agent.chunks import ChunkWriter
-from harness.agent.tools import Tool
-from harness.client import handle
-from harness.entity.program import EntityProgram
+from harness.agents import fold
+from harness.agents.chunks import ChunkWriter
+from harness.agents.tools import Tool
+from harness.engine import journal
+from harness.engine.calls import CurrentCall
+from harness.engine.held_run import HeldRun
+from harness.engine.journal import Journal
+from harness.engine.writer import LogWriter
+from harness.entities import definition as entities
+from harness.entities.driver import EntityDriver
 from harness.errors import Diverged
-from harness.kin import effects
-from harness.log import lineage
-from harness.log.events import Command, Finished, Note, Outcome, Result, Signal, Uncertain
-from harness.log.tenure import Tenure
-from harness.log.writer import LogWriter
-from harness.replay import journal, workflow_program
-from harness.replay.calls import CurrentCall
-from harness.replay.journal import Journal
-from harness.replay.workflow_program import WorkflowProgram
+from harness.log.events import Finished, Note, Outcome, Result, Signal, Uncertain
+from harness.runs import reading, tracking
+from harness.runs.storage import Storage
 from harness.worker import execution
 from harness.worker.worker import Worker
+from harness.workflows import driver as workflows
+from harness.workflows.driver import WorkflowDriver
 from tests.simulation.trace import Promise
+from world import Receipt
 
 BUGS = {}
 """By name: the promise, and a function that gives the patch."""
@@ -50,27 +52,27 @@ def bug(promise, owner, attribute):
 
 
 @bug(Promise.STORED, LogWriter, "add")
-def mail_acknowledged_but_not_logged(real, log, record, **options):
+def message_acknowledged_but_not_logged(real, log, record, **options):
     real(log, Note("") if isinstance(record, Signal) else record, **options)
 
 
-@bug(Promise.STORED, handle, "send")
-async def send_returns_before_it_is_stored(real, host, run, *args):
+@bug(Promise.STORED, tracking, "deliver")
+async def send_returns_before_it_is_stored(real, storage, run, key, record, digest):
     with suppress(TimeoutError):
-        return await asyncio.wait_for(real(host, run, *args), host.poll / 50)
-    return run.inbox_length + 1
+        return await asyncio.wait_for(real(storage, run, key, record, digest), storage.poll / 50)
+    return Receipt(run.inbox_length + 1, digest)
 
 
-@bug(Promise.ONCE, workflow_program, "read_history")
+@bug(Promise.ONCE, workflows, "read_history")
 async def last_result_forgotten(real, *args):
     history = await real(*args)
     results = [index for index, record in enumerate(history.records) if isinstance(record, Result)]
     return replace(history, records=history.records[: results[-1]]) if results else history
 
 
-@bug(Promise.ONCE, effects, "post")
-async def command_decided_twice(real, host, run, key, record):
-    await real(host, run, host.ids() if isinstance(record, Command) else key, record)
+@bug(Promise.ONCE, entities, "deliver")
+async def command_decided_twice(real, storage, run, key, record):
+    await real(storage, run, storage.ids(), record)
 
 
 @bug(Promise.NEVER, Journal, "begin")
@@ -101,28 +103,29 @@ def storage_takes_an_old_token(real, run, lease):
     return real(run, replace(lease, token=run.token))
 
 
-@bug(Promise.ONE_WRITER, Tenure, "is_doubtful")
-def lease_not_checked_before_a_body(real, tenure):
+@bug(Promise.ONE_WRITER, HeldRun, "is_doubtful")
+def lease_not_checked_before_a_body(real, held):
     return False
 
 
-@bug(Promise.NOT_STRANDED, LogWriter, "_leaving")
+@bug(Promise.NOT_STRANDED, LogWriter, "_release_for")
 def lost_wake_up(real, log, due, seen):
     return real(log, due, seen + 1)
 
 
-@bug(Promise.NOT_STRANDED, WorkflowProgram, "before_rest")
-async def reply_not_repeated_after_a_crash(real, program):
-    if not any(isinstance(record, Finished) for record in program._history):
-        await real(program)
+@bug(Promise.NOT_STRANDED, WorkflowDriver, "load")
+async def reply_not_repeated_after_a_crash(real, driver):
+    await real(driver)
+    if isinstance(driver._finished, Finished):
+        driver._code.relations.reply_to = None
 
 
 @bug(Promise.NOT_STRANDED, Worker, "__init__")
-def worker_polls_too_seldom(real, worker, host, *args):
-    real(worker, replace(host, poll=3 * host.poll), *args)
+def worker_polls_too_seldom(real, worker, storage, *args):
+    real(worker, Storage(storage.world, storage.clock, storage.ids, 3 * storage.poll), *args)
 
 
-@bug(Promise.REPLAY, workflow_program, "read_history")
+@bug(Promise.REPLAY, workflows, "read_history")
 async def results_replayed_out_of_log_order(real, *args):
     history = await real(*args)
     groups = itertools.groupby(history.records, lambda record: isinstance(record, Outcome))
@@ -134,7 +137,7 @@ async def results_replayed_out_of_log_order(real, *args):
     return replace(history, records=records)
 
 
-@bug(Promise.REPLAY, WorkflowProgram, "apply")
+@bug(Promise.REPLAY, WorkflowDriver, "apply")
 def changed_code_goes_on(real, program, record):
     with suppress(Diverged):
         real(program, record)
@@ -143,7 +146,7 @@ def changed_code_goes_on(real, program, record):
 @bug(Promise.FREE_WAITING, Worker, "_execute")
 async def parked_run_keeps_its_slot(real, worker, held):
     finished = await real(worker, held)
-    worker._load[held.tenure.run.definition] += held._log.status == "waiting"
+    worker._load[held.held.run.definition] += held._log.status == "waiting"
     return finished
 
 
@@ -153,7 +156,7 @@ BUGS["long_timer_sat_out"] = (
 )
 
 
-@bug(Promise.FORKS, lineage, "ancestors")
+@bug(Promise.FORKS, reading, "ancestors")
 async def fork_sees_later_events(real, *args):
     async for run, _ in real(*args):
         yield run, run.last_seq
@@ -175,12 +178,12 @@ def approval_not_asked_for(real, tool, arguments):
     return tool.name != "refund" and real(tool, arguments)
 
 
-@bug(Promise.PROJECTION, EntityProgram, "unprojected")
+@bug(Promise.PROJECTION, EntityDriver, "unprojected")
 def projection_skips_an_event(real, program, progress, until):
     is_skipped = 0 < progress.count < program.state.seq - 1
     return real(program, replace(progress, count=progress.count + is_skipped), until)
 
 
-@bug(Promise.NO_ERRORS, Tenure, "request")
-async def write_not_repeated_in_an_outage(real, tenure, send):
+@bug(Promise.NO_ERRORS, HeldRun, "request")
+async def write_not_repeated_in_an_outage(real, held, send):
     return await send()

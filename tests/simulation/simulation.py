@@ -15,11 +15,10 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from backends import memory
-from harness.agent import session_program
-from harness.host import logger
-from harness.log import cache, writer
-from harness.replay import folding
-from harness.status import FINISHED
+from harness.agents import driver as session_driver
+from harness.engine import cache, folding, writer
+from harness.errors import logger
+from harness.runs.lifecycle import FINISHED
 from tests.simulation import app
 from tests.simulation.audit import audit
 from tests.simulation.clients import Clients
@@ -37,8 +36,9 @@ PATIENCE = 60
 KNOBS = [
     (folding, "SNAPSHOT_EVERY", 4),
     (writer, "MAX_BATCH", 2),
-    (cache, "MAX_STATES", 1),
-    (session_program, "CHUNK_GRACE_MS", 200),
+    (cache, "MAX_RUNS", 1),
+    (session_driver, "CHUNK_GRACE_MS", 200),
+    (session_driver, "MAX_STREAMS", 1),
 ]
 """Some seeds shrink these limits, so that short runs take the paths of long ones."""
 

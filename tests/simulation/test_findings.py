@@ -5,7 +5,7 @@ import asyncio
 from backends import open_world
 from examples.ledger import Deposit, account
 from harness import Agent, Runtime, projection, tool
-from harness.log.writer import LogWriter
+from harness.engine.writer import LogWriter
 from harness.testing import ScriptedModel, call
 from tests.support.spies import intercept
 from tests.support.waiting import reaches, until
@@ -58,7 +58,7 @@ async def test_a_run_that_loses_the_last_place_for_projections_during_a_commit_i
         agent, account, slow, world=(world := open_world("memory")), concurrency=1, poll=0.02
     ) as runtime:
         await reaches(ada := await runtime.entity(account, "ada"), "idle")
-        await until(lambda: world.events.read(ada._run.uid))
+        await until(lambda: world.events.read(ada._tracked.run.uid))
         intercept(world.events, "append", in_step)
         session = await runtime.session(agent)
         await ada.execute(Deposit(1))

@@ -239,7 +239,7 @@ async def test_children_sub_tasks_and_deps_come_from_the_app_and_its_world_is_le
     assert {"spawn", "send", "scripted #4"} <= {
         each.call for each in report.crashes if each.was_reached
     }
-    async with app._as_client() as client:
+    async with app.as_client() as client:
         assert await client.list() == []
     with pytest.raises(Invalid, match="not in app="):
         await crash_drill(parent, stand_ins={"use": lambda: ""})

@@ -9,8 +9,7 @@ import os
 import random
 
 from harness import Agent, Runtime, current_call, tool
-from harness.agent import responses
-from harness.agent.fold import is_model_call
+from harness.agents.model_calls import is_model_call, stored_response
 from harness.log.encoding import decode
 from harness.log.events import Result
 from harness.testing import ScriptedModel, call
@@ -65,7 +64,7 @@ async def noting_answers(append, batch):
     await append(batch)
     for record in map(decode, batch.payloads):
         if isinstance(record, Result) and is_model_call(record.call):
-            note("finished", answer=responses.from_log(record.value).parts[0].text.split()[0])
+            note("finished", answer=stored_response(record.value).parts[0].text.split()[0])
 
 
 async def main():

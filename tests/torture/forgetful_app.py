@@ -2,7 +2,7 @@
 
 import asyncio
 
-from harness.replay import journal
+from harness.engine import journal
 from tests.torture import app
 
 

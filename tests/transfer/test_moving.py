@@ -5,7 +5,7 @@ import pytest
 
 from backends import open_world
 from harness import Agent, Runtime, sleep, step, wait_for_signal, workflow
-from harness.log import holding
+from harness.runs import leasing
 from harness.testing import ScriptedModel
 from harness.transfer.archive import import_runs, writing
 from harness.transfer.into_world import IntoWorld
@@ -155,7 +155,7 @@ async def test_a_copy_that_reads_back_wrong_retires_nothing(worlds):
 async def test_a_move_that_is_cut_off_at_any_write_resumes_and_is_never_live_twice(
     move, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(holding, "LEASE_MS", 40)
+    monkeypatch.setattr(leasing, "LEASE_MS", 40)
     writes = {
         "runs": ["create", "delete"],
         "events": ["append"],

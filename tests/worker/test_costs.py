@@ -7,7 +7,7 @@ import pytest
 
 from harness import Agent, step, wait_for_signal, workflow
 from harness.models import ModelResponse, Text
-from harness.replay.workflow_program import WorkflowProgram
+from harness.workflows.code import WorkflowCode
 from tests.support.spies import record_calls
 from tests.support.waiting import events_of, reaches
 from world import MAX_BATCH, WakeUp
@@ -48,7 +48,7 @@ async def test_concurrent_runs_share_their_commits(runtime, world):
 
 async def test_a_finished_run_leaves_nothing_for_the_garbage_collector(runtime):
     def programs():
-        return sum(type(each) is WorkflowProgram for each in gc.get_objects())
+        return sum(type(each) is WorkflowCode for each in gc.get_objects())
 
     gc.disable()
     try:

@@ -6,8 +6,9 @@ import pytest
 
 from backends import open_world
 from harness import Agent, Runtime, step, wait_for_signal, workflow
-from harness.replay.program import Program
+from harness.engine.driver import Driver
 from harness.testing import ScriptedModel
+from harness.workflows.code import WorkflowCode
 from tests.support.spies import drop_hints, intercept, record_calls
 from tests.support.waiting import forever, logged, reaches, until
 from world import Unavailable
@@ -72,20 +73,23 @@ async def test_a_signal_that_nobody_waits_for_causes_no_loop_of_claims(runtime, 
         assert sum(len(claimed) for _, claimed in claims) == 1
 
 
-def programs_in_memory():
+def in_memory(kind):
     gc.collect()
-    return {id(each) for each in gc.get_objects() if issubclass(type(each), Program)}
+    return {id(each) for each in gc.get_objects() if issubclass(type(each), kind)}
 
 
-async def test_waiting_runs_hold_no_task_slot_or_memory(runtime):
-    before = programs_in_memory()
-    async with runtime(waits, concurrency=2) as running:
+@pytest.mark.parametrize("cached", [0, 5])
+async def test_waiting_runs_hold_no_task_or_slot_and_no_memory_past_the_cache(runtime, cached):
+    drivers, code = in_memory(Driver), in_memory(WorkflowCode)
+    async with runtime(waits, concurrency=2, cached_workflows=cached) as running:
         tasks = len(asyncio.all_tasks())
         runs = [await running.start(waits) for _ in range(200)]
         for run in runs:
             await reaches(run, "waiting")
         await until(lambda: len(asyncio.all_tasks()) <= tasks)
-        await until(lambda: programs_in_memory() <= before)
+        await until(lambda: in_memory(Driver) <= drivers)
+        await until(lambda: len(in_memory(WorkflowCode) - code) == cached)
+    assert in_memory(WorkflowCode) <= code
 
 
 async def test_a_new_session_runs_at_once_beside_1000_parked_ones(postgres_url):

@@ -5,7 +5,7 @@ import pytest
 
 from backends import open_world
 from harness import Runtime, TurnFailed, sandbox, spawn, tool, virtual, workflow
-from harness.log.encryption import new_key
+from harness.runs.encryption import new_key
 from harness.transfer.into_world import IntoWorld
 from harness.transfer.out_of_world import move_runs
 from harness.transfer.report import Report

@@ -1,28 +1,31 @@
-"""An agent whose loop is another program's."""
+"""An agent whose loop is another program's: its options, and the checks when a worker starts."""
 
 import asyncio
 import importlib.util
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, TypedDict, Unpack
 
+from harness import Agent, ApprovalRequest, MCPServer, Tool, Workspace, sandbox
 from harness.adapters.process.bridge import visible
+from harness.adapters.process.mirror import MirrorFold
 from harness.adapters.process.program_kind import ProgramKind
-from harness.agent.agent import Agent, Tools
-from harness.agent.requests import ApprovalRequest
-from harness.agent.tools import Tool
+from harness.adapters.process.turns import ProgramTurns, ToolRules
+from harness.drivers import AdaptedAgent, Adapter, TurnDriverFactory
 from harness.durations import Duration
-from harness.host import Host
-from harness.replay.journal import Journal
-from harness.replay.program import Program
 from harness.workspace.bubblewrap import Bubblewrap
-from harness.workspace.definition import Workspace, sandbox
 from world import Invalid
 
+_Tools = Iterable[Tool[..., Any] | MCPServer]
 
-class _AgentOptions(TypedDict, total=False):
+
+class Options(TypedDict, total=False):
+    """The options of an agent that is a program. Those with no note here are as for `Agent`."""
+
     instructions: str | Callable[[Any], str]
-    tools: Tools | Callable[[Any], Tools]
+    tools: _Tools | Callable[[Any], _Tools]
     max_model_calls: int
     model_retries: int
     model_backoff: Duration
@@ -34,91 +37,92 @@ class _AgentOptions(TypedDict, total=False):
     max_subtasks: int
     max_subtask_depth: int
     concurrency: int | None
-
-
-class Options(_AgentOptions, total=False):
-    """Those of `Agent`, and: which of the program's tools are `safe`, `never` or need `approval`."""
-
     workspace: Workspace
     safe: Iterable[str]
+    """The program's own tools that may run again after a crash."""
     never: Iterable[str]
+    """The program's own read-only tools that must not run again."""
     approval: Iterable[str]
+    """The program's own tools whose calls wait for a person."""
     any_version: bool
+    """Whether to accept a version of the program other than the tested one."""
 
 
-class ProgramAgent(Agent):
-    def __init__(
-        self, kind: ProgramKind, name: str, model: str, **options: Unpack[Options]
-    ) -> None:
-        if unknown := options.keys() - Options.__annotations__.keys():
-            raise Invalid(f"{kind.title} does not take {min(unknown)}=.")
-        if not isinstance(model, str) or model.partition("/")[0] not in kind.providers:
-            raise Invalid(
-                f"{kind.title} takes a model named "
-                f"{' or '.join(f'{each}/NAME' for each in kind.providers)}."
-            )
-        given: dict[str, Any] = {"max_model_calls": 200, "workspace": sandbox(), **options}
-        safe, never, self.needs_approval = (
-            _builtins(kind, given.pop(key, ())) for key in ("safe", "never", "approval")
-        )
-        self.safe = {*kind.read_only, *safe} - never
-        self.program_kind, self.model_name, self._any_version = (
-            kind,
-            model,
-            given.pop("any_version", False),
-        )
-        super().__init__(name, model=model, **given)
-        if self.workspace is None or self.workspace.is_virtual or self.workspace.approval:
-            raise Invalid(f"{kind.title} needs workspace=sandbox(...), and takes approval= itself.")
-
-    def program(self, journal: Journal) -> Program:
-        from harness.adapters.process.session_program import ProgramSession
-
-        return ProgramSession(journal, self)
-
-    async def prepare(self, host: Host) -> None:
-        if importlib.util.find_spec("aiohttp") is None:
-            raise Invalid("An adapter needs its extra: pip install 'durable-world[adapters]'")
-        command, kind = self.program_kind.command(), self.program_kind
-        await super().prepare(host)
-        # The first import takes long enough to lose a short lease.
-        for module in ("session_program", "proxy"):
-            await asyncio.to_thread(importlib.import_module, f"harness.adapters.process.{module}")
-        if not self._any_version and kind.version not in (said := await self._versions(command)):
-            raise Invalid(
-                f"{kind.title} here is {said[0] if said else 'of an unknown version'}, and only "
-                f"{kind.version} is tested. {kind.how_to_install} Or pass any_version=True."
-            )
-
-    def _ready_tools(self) -> dict[str, Tool[..., Any]]:
-        return {}
-
-    async def _versions(self, command: list[str]) -> list[str]:
-        assert self.workspace is not None
-        box = self.workspace.make()
-        try:
-            if not isinstance(box, Bubblewrap):
-                raise Invalid(
-                    "An adapter runs under bubblewrap, not in another provider's sandbox."
-                )
-            async with box.process(
-                [*command, "--version"], lambda: 1e18, visible(command)
-            ) as process:
-                said = (await asyncio.wait_for(process.communicate(), 120))[0].decode(
-                    errors="replace"
-                )
-        finally:
-            await box.close()
-        if process.returncode:
-            raise Invalid(
-                f"{self.program_kind.title} does not start in the sandbox: {said.strip()[-500:]}"
-            )
-        return re.findall(r"\d+\.\d+\.\d+", said)
+def program_agent(kind: ProgramKind, name: str, model: str, **options: Unpack[Options]) -> Agent:
+    """Return an agent whose turns this program plays, in a sandbox."""
+    unknown = options.keys() - Options.__annotations__.keys()
+    if unknown:
+        raise Invalid(f"{kind.title} does not take {min(unknown)}=.")
+    if not isinstance(model, str) or model.partition("/")[0] not in kind.providers:
+        forms = " or ".join(f"{provider}/NAME" for provider in kind.providers)
+        raise Invalid(f"{kind.title} takes a model named {forms}.")
+    given: dict[str, Any] = {"max_model_calls": 200, "workspace": sandbox(), **options}
+    safe = _builtins(kind, given.pop("safe", ()))
+    never = _builtins(kind, given.pop("never", ()))
+    rules = ToolRules({*kind.read_only, *safe} - never, _builtins(kind, given.pop("approval", ())))
+    adapter = _ProgramAdapter(kind, rules, given.pop("any_version", False))
+    agent = AdaptedAgent(name, adapter, model=model, **given)
+    if agent.workspace is None or agent.workspace.is_virtual or agent.workspace.approval:
+        raise Invalid(f"{kind.title} needs workspace=sandbox(...), and takes approval= itself.")
+    return agent
 
 
 def _builtins(kind: ProgramKind, names: Iterable[str]) -> set[str]:
-    if unknown := (given := {names} if isinstance(names, str) else set(names)) - set(kind.builtins):
+    if isinstance(names, str):
+        names = [names]
+    given = set(names)
+    unknown = given - set(kind.builtins)
+    if unknown:
         raise Invalid(
             f"{kind.title} has no tool {min(unknown)!r}. It has: {', '.join(kind.builtins)}."
         )
     return given
+
+
+class _ProgramAdapter(Adapter):
+    """Checks that a worker can start the program, and gives each session a `ProgramTurns`."""
+
+    fold = MirrorFold()
+
+    def __init__(self, kind: ProgramKind, rules: ToolRules, any_version: bool) -> None:
+        self._kind = kind
+        self._rules = rules
+        self._any_version = any_version
+
+    @asynccontextmanager
+    async def serve(self, agent: Agent) -> AsyncIterator[TurnDriverFactory]:
+        kind = self._kind
+        if importlib.util.find_spec("aiohttp") is None:
+            raise Invalid("An adapter needs its extra: pip install 'durable-world[adapters]'")
+        command = kind.command()
+        assert agent.workspace is not None
+        await agent.workspace.prepare()
+        # The first import takes long enough to lose a short lease, so it is not left to a turn.
+        await asyncio.to_thread(importlib.import_module, "harness.adapters.process.proxy")
+        if not self._any_version:
+            versions = kind.installed_versions(command)
+            if versions is None:
+                versions = await _ask_versions(kind, agent.workspace, command)
+            if kind.version not in versions:
+                found = next(iter(versions), "of an unknown version")
+                raise Invalid(
+                    f"{kind.title} here is {found}, and only {kind.version} is tested. "
+                    f"{kind.how_to_install} Or pass any_version=True."
+                )
+        yield partial(ProgramTurns, kind, self._rules)
+
+
+async def _ask_versions(kind: ProgramKind, workspace: Workspace, command: list[str]) -> list[str]:
+    """Return the version numbers that the program prints for `--version` in the sandbox."""
+    box = workspace.make()
+    try:
+        if not isinstance(box, Bubblewrap):
+            raise Invalid("An adapter runs under bubblewrap, not in another provider's sandbox.")
+        async with box.process([*command, "--version"], lambda: 1e18, visible(command)) as process:
+            output, _ = await asyncio.wait_for(process.communicate(), 120)
+    finally:
+        await box.close()
+    said = output.decode(errors="replace")
+    if process.returncode:
+        raise Invalid(f"{kind.title} does not start in the sandbox: {said.strip()[-500:]}")
+    return re.findall(r"\d+\.\d+\.\d+", said)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from harness.adapters.process import wires
-from harness.agent.state import SessionState
+from harness.drivers import SessionState
 from harness.errors import PossiblyRan
 from harness.log.codec import digest
 from harness.models import ToolResult
@@ -36,7 +36,7 @@ class Exchange:
         """The requests that the log has no response to yet, by whether they are asides."""
         self.at_gate: set[str] = set()
         self.reported: dict[str, ToolResult] = {}
-        self.skipped = set(state.mirror.skipped)
+        self.skipped = set(state.adapter_state.skipped)
         """The calls for which the program's own session does not have the outcome that the log has.
         """
         self.is_over = False
@@ -62,7 +62,8 @@ class Exchange:
 
     def publish(self, state: SessionState) -> None:
         self._responses = [
-            {False: list(each.responses), True: list(each.asides)} for each in state.mirror.turns
+            {False: list(each.responses), True: list(each.asides)}
+            for each in state.adapter_state.turns
         ]
         for call in state.turn.calls.values() if state.turn else ():
             self._names[call.call.id] = call.call.name

@@ -45,6 +45,10 @@ class ProgramKind(ABC):
         time, in any order, and the next opens when `bridge.report` has the result.
         """
 
+    def installed_versions(self, command: list[str]) -> list[str] | None:
+        """Return its version without starting it, or None to have it asked with `--version`."""
+        return None
+
     def tool_name(self, called: str) -> str:
         """A Python tool's own name, from the one that the model knows it by."""
         return called

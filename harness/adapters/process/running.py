@@ -2,102 +2,118 @@
 
 import asyncio
 import shutil
-from typing import TYPE_CHECKING, Any
 
 from harness.adapters.process.bridge import Bridge
 from harness.adapters.process.exchange import Exchange
-from harness.agent.state import SessionState
+from harness.adapters.process.mirror import Mirror
+from harness.adapters.process.program_kind import ProgramKind
+from harness.drivers import HeldSession
 from harness.errors import summarise
-from harness.log.tenure import Tenure
 from harness.models import Image
 from harness.workspace.bubblewrap import Bubblewrap
-from harness.workspace.desk import Desk
 from harness.workspace.manifest import Entry
 from harness.workspace.protocol import WorkspaceError
 from harness.workspace.working_copy import WorkingCopy
 
-if TYPE_CHECKING:
-    from harness.adapters.process.agent import ProgramAgent
 
+class RunningProgram:
+    """A program in its sandbox. It starts when this is made, and runs to the end of the turn."""
 
-class Running:
-    def __init__(
-        self, tenure: Tenure, agent: "ProgramAgent", desk: Desk, state: SessionState, context: Any
-    ) -> None:
-        self._tenure, self._agent, self._desk, self._state, self._context = (
-            tenure,
-            agent,
-            desk,
-            state,
-            context,
-        )
-        provider, _, model = agent.model_name.partition("/")
+    def __init__(self, kind: ProgramKind, session: HeldSession) -> None:
+        assert session.workspace is not None
+        self._kind = kind
+        self._session = session
+        self._workspace = session.workspace
+        self._held = session.journal.held
+        self._provider, _, self._model = session.agent.model.partition("/")
         self.exchange = Exchange(
-            state, provider, model, set(agent.program_kind.read_only), tenure.wake_up.notify
+            session.state,
+            self._provider,
+            self._model,
+            set(kind.read_only),
+            self._held.wake_up.notify,
         )
         self.exported: bytes | None = None
+        """What its own session has gained, once it has ended the turn."""
         self.error: str | None = None
-        self.copy: WorkingCopy | None = None
-        self._is_dirty = False
-        self._task = asyncio.create_task(self._run(provider, model))
+        self._copy: WorkingCopy | None = None
+        self._has_unstored_changes = False
+        self._task = asyncio.create_task(self._run())
         self._task.add_done_callback(lambda task: self.exchange.end())
 
     async def run_tool(self, id: str, *, is_read_only: bool) -> object:
-        """The body of a call of one of its own tools."""
+        """Let the program run one of its own tools, and return the result with its file changes."""
+        files = self._session.state.files
         await self.exchange.arrival(id)
-        if (copy := self.copy) is not None:
-            await copy.restore(self._state.files.entries, self._desk.reader(self._state.files))
-            await self._tenure.confirm()
-        self._is_dirty = not is_read_only
-        result = await self.exchange.run_tool(id)
-        told = {"text": result.content, "is_error": result.is_error}
+        copy = self._copy
+        if copy is not None:
+            await copy.restore(files.entries, self._workspace.reader(files))
+            await self._held.confirm()
+        self._has_unstored_changes = not is_read_only
+        reported = await self.exchange.run_tool(id)
+        result: dict[str, object] = {"text": reported.content, "is_error": reported.is_error}
         if copy is None or is_read_only:
-            return told
+            return result
         try:
-            delta = await self._desk.writer.store(self._state.files, copy.changes())
+            delta = await self._workspace.writer.store(files, copy.changes())
         except (WorkspaceError, OSError) as error:
-            # It starts again, on the files as they were.
+            # The program starts again, on the files as they were.
             self.exchange.end()
             return {"text": f"{error} The call's changes were undone.", "is_error": True}
-        self._is_dirty = False
-        return told | ({"files": delta} if delta["entries"] else {})
+        self._has_unstored_changes = False
+        if delta["entries"]:
+            result["files"] = delta
+        return result
 
     async def stop(self) -> None:
-        """No process is left when this returns."""
+        """Stop the program. No process of it is left when this returns."""
         self._task.cancel()
         await asyncio.wait([self._task])
-        copy, self.copy = self.copy, None
-        if copy is not None:
-            await copy.sandbox.close() if self._is_dirty else self._desk.keep(copy)
+        copy, self._copy = self._copy, None
+        if copy is None:
+            return
+        if self._has_unstored_changes:
+            await copy.sandbox.close()
+        else:
+            self._workspace.keep(copy)
 
-    async def _run(self, provider: str, model: str) -> None:
+    async def _run(self) -> None:
         from harness.adapters.process.proxy import serving
 
-        agent, state, kind, bridge = self._agent, self._state, self._agent.program_kind, None
+        mirror: Mirror = self._session.state.adapter_state
+        bridge = None
         try:
-            content = self._desk.reader(state.files)
-            saved = [await content.one(Entry("file", sha)) for sha in state.mirror.saved]
-            self.copy = await self._desk.take_copy(state.files)
-            assert isinstance(self.copy.sandbox, Bubblewrap)
-            tools = [tool.spec for tool in agent.tools_for(self._context).values()]
-            given = (
-                provider,
-                model,
-                agent.instructions_for(self._context),
-                tools,
-                [each.data for each in saved if each],
-            )
-            bridge = Bridge(*given, self.exchange, self.copy.sandbox, self._tenure.alive_until)
+            bridge = await self._make_bridge(mirror)
             async with (
-                serving(bridge.socket, bridge.token, kind, self.exchange),
-                kind.open(bridge) as conversation,
+                serving(bridge.socket, bridge.token, self._kind, self.exchange),
+                self._kind.open(bridge) as conversation,
             ):
-                for self.exchange.prompt, turn in enumerate(list(state.mirror.turns)):
+                for number, turn in enumerate(list(mirror.turns)):
+                    self.exchange.prompt = number
                     images = [part for part in turn.prompt.parts if isinstance(part, Image)]
                     await conversation.prompt(turn.prompt.text, images)
                 self.exported = await conversation.export()
         except Exception as error:
-            self.error = f"{kind.title} stopped. {summarise(error)} {bridge.errors() if bridge else ''}".strip()
+            self.error = f"{self._kind.title} stopped. {summarise(error)}".strip()
+            if bridge is not None:
+                self.error = f"{self.error} {bridge.errors()}".strip()
         finally:
             if bridge is not None:
                 await asyncio.to_thread(shutil.rmtree, bridge.folder, ignore_errors=True)
+
+    async def _make_bridge(self, mirror: Mirror) -> Bridge:
+        session = self._session
+        content = self._workspace.reader(session.state.files)
+        saved = [await content.one(Entry("file", sha)) for sha in mirror.saved]
+        self._copy = await self._workspace.take_copy(session.state.files)
+        assert isinstance(self._copy.sandbox, Bubblewrap)
+        return Bridge(
+            self._provider,
+            self._model,
+            session.agent.instructions_for(session.context),
+            [tool.spec for tool in session.tools().values()],
+            [file.data for file in saved if file],
+            self.exchange,
+            self._copy.sandbox,
+            self._held.alive_until,
+        )
