@@ -6,7 +6,7 @@ READY := .venv/.installed
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all lint bench
+.PHONY: demo test test-slow test-all lint docs bench
 
 demo: .venv/.core
 	$(BIN)/durable-world demo
@@ -24,6 +24,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 bench: .venv/bench/.installed
 	.venv/bench/bin/python -m benchmarks $(ARGS)

@@ -1,0 +1,169 @@
+"""A Griffe extension that keeps the API reference to the names that the project promises.
+
+A package shows the names in its `__all__`. A class of `harness` shows only the members that are
+listed here, because it can also have members without an underscore that only the engine uses.
+"""
+
+import griffe
+
+logger = griffe.get_logger(__name__)
+
+HANDLE = "id status info children ancestry events delete"
+APPROVALS = "approvals approve deny answer"
+
+# `__init__` is listed for the classes that a user constructs.
+MEMBERS = {
+    "harness": {
+        "Agent": "__init__",
+        "Ancestor": "id seq",
+        "ApprovalRequest": (
+            "call_id tool arguments session_id labels requested_at expires_at question"
+        ),
+        "Change": "run_id seq event labels",
+        "Child": "id result cancel send signal merge",
+        "Chunk": "type text attempt tool arguments call_id is_error cursor",
+        "CurrentCall": "run_id attempt idempotency_key deps context",
+        "Entity": "__init__ execute state",
+        "EntityEvent": "seq name event at",
+        "EntityHandle": "id info execute state seq events follow fork ancestry delete",
+        "Event": "seq type at token data",
+        "Executed": "seq events",
+        "Files": "size read diff export",
+        "MCPServer": "__init__",
+        "Merged": "changed conflicts",
+        "Ran": "__init__",
+        "Reply": "text output usage seq stop",
+        "RunFailed": "run_id type message",
+        "RunInfo": (
+            "id kind name status labels created_at updated_at last_seq owner failing_projections"
+        ),
+        "Runtime": (
+            "__init__ session start run get entity list approvals prune rebuild serve drain"
+        ),
+        "Schedule": "__init__",
+        "Session": (
+            f"{HANDLE} {APPROVALS} send turn open_turns cancel messages usage compact fork "
+            "files merge"
+        ),
+        "Step": "keyed",
+        "StepFailed": "step type message",
+        "Turn": "id result stream cancel withdraw",
+        "TurnFailed": "partial",
+        "WorkflowRun": f"{HANDLE} {APPROVALS} result signal cancel retry fork usage",
+    },
+    "harness.models": {
+        "Image": "__init__ data media_type",
+        "Message": "role parts text tool_calls tool_results interrupted",
+        "Model": "name respond",
+        "ModelError": "__init__ retryable retry_after rejected too_long",
+        "ModelRequest": "instructions messages tools settings purpose",
+        "ModelResponse": "__init__ parts usage stop stop_detail",
+        "Opaque": "__init__ model data",
+        "Text": "__init__ text",
+        "ToolCall": "__init__ id name arguments",
+        "ToolResult": "call_id content is_error images",
+        "ToolSpec": "name description parameters",
+        "Usage": "__init__ input_tokens output_tokens cache_read_tokens cache_write_tokens",
+    },
+    "harness.models.anthropic_messages": {"AnthropicModel": "__init__"},
+    "harness.models.openai_chat": {"OpenAIChatModel": "__init__"},
+    "harness.models.openai_responses": {"OpenAIModel": "__init__"},
+    "harness.workspace": {
+        "File": "__init__ kind data",
+        "Finished": "__init__ exit_code output",
+        "Sandbox": "run scan read write close",
+        "Stat": "__init__ kind size stamp",
+    },
+    "harness.testing": {
+        "Crash": "call boundary ran_twice possibly_ran outcome changed",
+        "DrillReport": "problems crashes model_calls",
+        "Lab": "runtime settle skip world clock",
+        "ScriptedModel": "__init__ requests",
+    },
+    "harness.web": {
+        "Access": "request action id session",
+        "Grant": "__init__ by context labels session_id can_approve can_signal can_see_errors",
+    },
+    "harness.adapters.eve": {"ToolBridge": "__init__ write_tools"},
+    "harness.adapters.pydantic_ai": {"Durability": "__init__"},
+    "harness.telemetry": {"Telemetry": "__init__"},
+}
+
+
+class PublicNames(griffe.Extension):
+    """Marks what the reference shows, once a package has been loaded."""
+
+    def on_package(self, *, pkg, **kwargs):
+        if pkg.name == "harness":
+            show_listed_members(pkg)
+        for module in walk(pkg, griffe.Module):
+            show_exports(module)
+
+
+def walk(parent, kind):
+    """Return the modules or the classes that are defined in `parent`, at any depth."""
+    found = []
+    if isinstance(parent, kind):
+        found.append(parent)
+    for member in parent.members.values():
+        if isinstance(member, griffe.Module | griffe.Class):
+            found += walk(member, kind)
+    return found
+
+
+def show_exports(module):
+    """Show the names in the module's `__all__`, and none of its other submodules."""
+    if module.exports is None:
+        return
+    for name, member in list(module.members.items()):
+        if isinstance(member, griffe.Module) and name in module.exports:
+            member = restore_shadowed_import(module, member)
+        member.public = name in module.exports
+
+
+def restore_shadowed_import(package, submodule):
+    """Return what the package exports under a submodule's name, and make that its member.
+
+    Python gives the name to an imported function, but Griffe gives it to the submodule.
+    """
+    path = package.imports.get(submodule.name, submodule.path)
+    if path == submodule.path:
+        return submodule
+    # The other names that come from the submodule cannot be looked up once it is replaced.
+    for member in package.members.values():
+        if member.is_alias and member.target_path.startswith(f"{submodule.path}."):
+            member.resolve_target()
+    alias = griffe.Alias(submodule.name, package.modules_collection[path], parent=package)
+    package.members[submodule.name] = alias
+    return alias
+
+
+def show_listed_members(harness):
+    """Leave each class of `harness` with its listed members, whether inherited or its own."""
+    listed = {}
+    for module, classes in MEMBERS.items():
+        for name, members in classes.items():
+            cls = harness.modules_collection[f"{module}.{name}"]
+            if cls.is_alias:
+                cls = cls.final_target
+            listed[cls.path] = find_members(cls, members.split())
+    for cls in walk(harness, griffe.Class):
+        cls.members = listed.get(cls.path, {})
+        cls.bases = []
+
+
+def find_members(cls, names):
+    """Return the named members of a class. A missing one fails a strict build."""
+    members = cls.all_members
+    for name in set(names) - set(members):
+        logger.warning("The reference lists %s.%s, which does not exist.", cls.name, name)
+    found = {}
+    for name, member in members.items():
+        if name not in names:
+            continue
+        if member.is_alias:
+            # Griffe does not show an inherited member once the class has lost its bases.
+            member = griffe.Alias(name, member.final_target, parent=cls)
+        member.public = name != "__init__"
+        found[name] = member
+    return found
