@@ -90,13 +90,14 @@ markdown_extensions:
       permalink: true
       toc_depth: 3
 
+hooks:
+  - docs/reference/public_names.py
+
 plugins:
   - search
   - autorefs:
       resolve_closest: true
-      # A tooltip would show the internal module that defines a name.
       link_titles: false
-      strip_title_tags: true
   - mkdocstrings:
       handlers:
         python:

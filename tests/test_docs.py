@@ -5,12 +5,14 @@ A `python` block is a whole program. A `py` block is a fragment, which runs insi
 """
 
 import ast
+import importlib
 import inspect
 import os
 import re
 import signal
 import subprocess
 import sys
+import textwrap
 import types
 from contextlib import suppress
 from pathlib import Path
@@ -180,6 +182,16 @@ async def test_a_fragment_runs(name, request, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "fragment", module := types.ModuleType("fragment"))
     await SET_UPS[name](fragment := Fragment(name, FRAGMENTS[name], module), **fixtures)
     assert fragment.has_run, "The set-up never ran its fragment."
+
+
+@pytest.mark.parametrize("package", ["world", "backends", "conformance", "harness"])
+def test_the_examples_in_docstrings_run(package):
+    """The reference shows these examples. Each runs with the names of its own module."""
+    for path in (ROOT / package).rglob("*.py"):
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        name = ".".join(parts).removesuffix(".__init__")
+        for code in re.findall(r"^ *```py(?:thon)?\n(.*?)^ *```", path.read_text(), re.M | re.S):
+            exec(textwrap.dedent(code), dict(vars(importlib.import_module(name))))
 
 
 def test_each_set_up_has_its_fragment():

@@ -1,8 +1,10 @@
-"""A Griffe extension that keeps the API reference to the names that the project promises.
+"""A Griffe extension and a MkDocs hook that keep the API reference to the promised names.
 
 A package shows the names in its `__all__`. A class of `harness` shows only the members that are
 listed here, because it can also have members without an underscore that only the engine uses.
 """
+
+import re
 
 import griffe
 
@@ -88,6 +90,11 @@ MEMBERS = {
     "harness.adapters.pydantic_ai": {"Durability": "__init__"},
     "harness.telemetry": {"Telemetry": "__init__"},
 }
+
+
+def on_post_page(output, **kwargs):
+    """Remove the tooltips that name the internal module in which a type is defined."""
+    return re.sub(r'<span title="harness\.[\w.]+">', "<span>", output)
 
 
 class PublicNames(griffe.Extension):
