@@ -166,10 +166,13 @@ def test_an_example_runs(name, tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[pytest.mark.slow] if name in SLOW else []) for name in FRAGMENTS],
-)
+def with_marks(name):
+    if name in SLOW:
+        return pytest.param(name, marks=pytest.mark.slow)
+    return name
+
+
+@pytest.mark.parametrize("name", [with_marks(name) for name in FRAGMENTS])
 async def test_a_fragment_runs(name, request, tmp_path, monkeypatch):
     assert name in SET_UPS, (
         f"Add a @set_up({name!r}) to tests/doc_fragments.py, or make it a whole `python` example."
@@ -179,8 +182,10 @@ async def test_a_fragment_runs(name, request, tmp_path, monkeypatch):
     for variable in os.environ.keys() - clean_environment().keys():
         monkeypatch.delenv(variable)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(sys.modules, "fragment", module := types.ModuleType("fragment"))
-    await SET_UPS[name](fragment := Fragment(name, FRAGMENTS[name], module), **fixtures)
+    module = types.ModuleType("fragment")
+    monkeypatch.setitem(sys.modules, "fragment", module)
+    fragment = Fragment(name, FRAGMENTS[name], module)
+    await SET_UPS[name](fragment, **fixtures)
     assert fragment.has_run, "The set-up never ran its fragment."
 
 
@@ -207,7 +212,8 @@ def test_links_and_paths_lead_somewhere(page):
     ]
     assert [target for target in links + paths if not target.exists()] == []
     for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", text):
-        headings = re.findall(r"^#+ (.*)", (page.parent / link if link else page).read_text(), re.M)
+        target = page.parent / (link or page.name)
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
         assert anchor in [
             re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
         ]
