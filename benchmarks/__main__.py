@@ -1,4 +1,4 @@
-"""Measure durable-world beside its peers, on throwaway servers, and print the figures as Markdown."""
+"""Measure durable-world beside its peers, on throwaway servers, and print Markdown tables."""
 
 import argparse
 import asyncio
@@ -19,6 +19,7 @@ from benchmarks import (
     space,
     steps,
     streaming,
+    tenfold,
 )
 from benchmarks.report import table
 from benchmarks.storage import NAMES, storage
@@ -85,6 +86,15 @@ class Bench:
             lambda name, url: asyncio.run(growth.measure(name, url(), self._rounds, turns, events))
         )
         table("Long sessions", head, rows)
+
+    def tenfold(self) -> None:
+        for backend in self._backends:
+            with storage(backend) as url:
+                table(
+                    f"CPU for ten times the work, on {NAMES[backend]}",
+                    ["Work", "Size", "CPU", "Ten times the size", "Ratio"],
+                    tenfold.measure(backend, url, max(self._rounds // 3, 1), self._scaled),
+                )
 
     def space(self) -> None:
         turns = self._scaled(400)

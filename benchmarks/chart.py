@@ -18,7 +18,8 @@ def svg(rates: Rates) -> str:
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
             'font-family="sans-serif" font-size="13" fill="#1f2328">',
             f'<rect width="{width}" height="{height}" rx="6" fill="#fff"/>',
-            f'<text x="12" y="24" font-weight="bold">Durable steps a second on Postgres, {os.cpu_count()} cores</text>',
+            f'<text x="12" y="24" font-weight="bold">'
+            f"Durable steps a second on Postgres, {os.cpu_count()} cores</text>",
             *_marks(rates),
             "</svg>\n",
         ]

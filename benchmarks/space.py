@@ -1,4 +1,4 @@
-"""What a conversation takes in storage once its chunks are dropped, beside the length of its text."""
+"""What a conversation takes in storage once its chunks are dropped, beside its text's length."""
 
 import asyncio
 import sqlite3

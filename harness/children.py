@@ -195,7 +195,7 @@ async def spawn(
 ) -> Child[Any]:
     """Start a child workflow, or a child session of an agent.
 
-    The child runs on any worker that has its definition, and inherits this run's context and labels.
+    The child runs on any worker that has its definition. It inherits this run's context and labels.
 
     Args:
         definition: A workflow, the name of a workflow, or an agent.

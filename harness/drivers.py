@@ -3,8 +3,8 @@
 There are two ways in.
 
 A harness with a loop of its own plays the turns of a session. Implement `Adapter` and `TurnDriver`,
-and make an agent with `AdaptedAgent`. The driver reads a `HeldSession`, and requests each model call
-and tool call from its journal. `ModelLoop` and `ToolCalls` are the built-in parts, to wrap or reuse.
+and make an agent with `AdaptedAgent`. The driver reads a `HeldSession`, and requests each model
+call and tool call from its journal. `ModelLoop` and `ToolCalls` are built-in parts to reuse.
 
 A framework whose loop is deterministic runs inside a workflow. Put each of its calls through
 `journal_call`.

@@ -95,7 +95,7 @@ class Refused(Exception):
 
 
 class CommandFailed(RunFailed):
-    """An entity's `decide` or `evolve` raised something other than `Refused`. No event was added."""
+    """An entity's `decide` or `evolve` raised an error other than `Refused`. No event was added."""
 
     def __str__(self) -> str:
         return f"A command to {self.run_id!r} failed: {self.type}: {self.message}"

@@ -67,8 +67,8 @@ class CheckReport:
 class Runtime(Client):
     """The entry point: it starts and opens runs, and executes those of its definitions.
 
-    It does no I/O until it is entered with `async with`. Leaving the block lets calls in flight end,
-    and hands their leases back.
+    It does no I/O until it is entered with `async with`. Leaving the block lets calls in flight
+    end, and hands their leases back.
 
     Args:
         definitions: The workflows, agents, entities, schedules and projections that it runs.

@@ -151,7 +151,7 @@ def _zone(name: str) -> tzinfo:
 
 
 @dataclass(slots=True)
-class _State:
+class ScheduleState:
     """A schedule's expression as its log has it, and how far it has fired."""
 
     cron: str = ""
@@ -171,29 +171,29 @@ class _State:
             yield round(tick.timestamp() * 1000)
 
 
-class _ScheduleFold(Fold[_State]):
+class _ScheduleFold(Fold[ScheduleState]):
     """Makes a schedule's state from its records."""
 
     version = "schedule 1"
-    classes = Classes(_State)
+    classes = Classes(ScheduleState)
 
-    def initial(self) -> _State:
-        return _State()
+    def initial(self) -> ScheduleState:
+        return ScheduleState()
 
-    def apply(self, state: _State, record: Record) -> None:
+    def apply(self, state: ScheduleState, record: Record) -> None:
         if isinstance(record, Ticked):
             state.since = record.tick
         elif isinstance(record, Scheduled):
             if (record.cron, record.timezone) != (state.cron, state.timezone):
-                state.cron = record.cron
-                state.timezone = record.timezone
                 state.since = record.at
+            state.cron = record.cron
+            state.timezone = record.timezone
 
 
 _FOLD = _ScheduleFold()
 
 
-class ScheduleDriver(FoldingDriver[_State]):
+class ScheduleDriver(FoldingDriver[ScheduleState]):
     """Fires the ticks of a schedule that are due, and parks it until the next."""
 
     def __init__(self, schedule: Schedule, cache: RunCache[Folded[Any]], journal: Journal) -> None:

@@ -160,7 +160,7 @@ class _Spans:
 
 
 def _conventions(call: Call) -> tuple[str, trace.SpanKind, dict[str, Any]]:
-    """Return the name, the kind and the attributes that the GenAI conventions give a call's span."""
+    """Return the name, kind and attributes that the GenAI conventions give a call's span."""
     if call.kind == "model":
         provider, slash, model = call.name.partition("/")
         if not slash:

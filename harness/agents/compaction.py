@@ -58,7 +58,7 @@ def request(
 ) -> ModelRequest:
     """Return the request for a summary.
 
-    The messages go as one text, which needs no tools and holds nothing that a provider could refuse.
+    The messages go as one text, which needs no tools and holds nothing that a provider refuses.
     """
     lines = list(map(_line, state.messages[: started.cut]))
     most = max(_longest_that_fits(list(map(len, lines)), started.room), 200)

@@ -1,7 +1,7 @@
 """A session's state, as a pure fold of its records. It knows nothing of the agent's code.
 
-The transcript is derived here, and is always one that a provider accepts: each tool call has exactly
-one result.
+The transcript is derived here, and is always one that a provider accepts: each tool call has
+exactly one result.
 """
 
 import copy
@@ -55,8 +55,8 @@ def is_projected(record: events.Record) -> bool:
 class AdapterFold(ABC, Generic[A]):
     """A state, of type `A`, that an adapter folds from a session's records for its own use.
 
-    It goes into the session's snapshots. A snapshot without it, or with another `version`, is passed
-    over.
+    It goes into the session's snapshots. A snapshot without it, or with another `version`, is
+    passed over.
     """
 
     version: str
@@ -71,7 +71,7 @@ class AdapterFold(ABC, Generic[A]):
 
 
 class SessionFold(Fold[SessionState]):
-    """Makes a session's state from its records, with an adapter's state beside it if one is given."""
+    """Makes a session's state from its records, and an adapter's state too if one is given."""
 
     classes = Classes(SessionState)
     version = f"session 1 {classes.shape()}"

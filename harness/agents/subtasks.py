@@ -1,4 +1,4 @@
-"""Sub-tasks: the child sessions that the `subtask` tool starts, and what the model hears of them."""
+"""Sub-tasks: the child sessions that the `subtask` tool starts, and what comes of them."""
 
 from dataclasses import dataclass
 

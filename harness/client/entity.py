@@ -103,7 +103,7 @@ class EntityHandle(BaseHandle, Generic[S, E, C]):
     async def fork(
         self, *, at: int | None = None, id: str | None = None
     ) -> "EntityHandle[S, E, C]":
-        """Return a new entity with this one's events up to `at`, or up to now. Nothing is copied."""
+        """Return a new entity with this one's events up to `at`, or all. Nothing is copied."""
         position = None
         if at is not None:
             run = await self._tracked.refresh()

@@ -63,7 +63,7 @@ class BaseHandle:
     async def retry(self, *, force: bool = False) -> None:
         """Wake a blocked run, or give a failed workflow a new attempt at the call that failed it.
 
-        `force` is needed for a `never` step, and if the workflow made other calls after the failure.
+        `force` is needed for a `never` step, or if the workflow made calls after the failure.
         """
         await retry_run(self._storage, await self._tracked.refresh(), force=force)
 

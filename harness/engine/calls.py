@@ -1,4 +1,4 @@
-"""A call: one step, tool call or model call, as the journal is asked for it and as its body sees it."""
+"""A step, tool call or model call, as the journal is asked for it and as its body sees it."""
 
 import asyncio
 import copy

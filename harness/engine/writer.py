@@ -92,8 +92,8 @@ class LogWriter:
     async def release(self, status: str, due: int | None, seen: int | None = None) -> int | None:
         """Store what is queued, set the status and give the run up, in one commit.
 
-        A new status needs a queued record. `due` is when the run is to be woken, and `seen` the last
-        inbox position that need not wake it. Returns a time by which storage counts the run as due.
+        A new status needs a queued record. `due` is when the run is to be woken, and `seen` the
+        last inbox position that need not wake it. Returns a time by which the run counts as due.
         """
         if seen is None:
             seen = self._held.received

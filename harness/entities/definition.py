@@ -15,7 +15,7 @@ from harness.runs.lifecycle import check_live, stored_name
 from harness.runs.reading import last_entry
 from harness.runs.storage import Storage, refuse_workflow_code
 from harness.runs.tracking import TrackedRun
-from harness.workflows.code import WorkflowCode, running_workflow
+from harness.workflows import WorkflowCode, running_workflow
 from world import Invalid, NotFound, Run, check_name
 from world.limits import check_number
 

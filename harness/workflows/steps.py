@@ -175,8 +175,8 @@ async def journal_call(
 ) -> Any:
     """From workflow code, run a closure as a step, and return its stored result.
 
-    The call is known by `name`, by `key` and by how many such calls came before it. The body runs on
-    the worker's event loop, with the caller's context variables. Raises as a step does.
+    The call is known by `name`, by `key` and by how many such calls came before it. The body runs
+    on the worker's event loop, with the caller's context variables. Raises as a step does.
     """
     code = running_workflow()
     if code is None:

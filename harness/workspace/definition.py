@@ -160,8 +160,8 @@ def virtual(
 ) -> Workspace:
     """Return a workspace with a bash-compatible shell over files that live in the session's log.
 
-    The shell has no host files and no network. A tool's changes are stored with its result, so every
-    tool is safe to run again.
+    The shell has no host files and no network. A tool's changes are stored with its result, so
+    every tool is safe to run again.
 
     Args:
         durable: With False, the files are in memory only, and gone after each turn.

@@ -1,4 +1,4 @@
-"""The local log, archives and Hrana replies, damaged: the right answer or an error of the contract."""
+"""The local log, archives and Hrana replies, damaged: the right answer, or a contract's error."""
 
 import asyncio
 import base64

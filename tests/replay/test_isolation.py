@@ -53,7 +53,7 @@ async def test_code_that_swallows_every_cancellation_runs_no_step_once_parked(ru
                 with contextlib.suppress(BaseException):
                     await report()
 
-    async with runtime(main) as running:
+    async with runtime(main, cached_workflows=0) as running:
         run = await running.start(main)
         await until(lambda: "cannot be freed" in caplog.text)
         gc.collect()

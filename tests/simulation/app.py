@@ -174,7 +174,7 @@ STEPS = {"fetch": fetch, "pay": pay, "post": post}
 
 @workflow
 async def flow(plan: list) -> list:
-    """Follows a plan, and hands each step all that it has seen so far, in the order that it saw it."""
+    """Follows a plan, and hands each step all that it has seen so far, in that order."""
     seen = []
 
     async def do(name, action, argument):

@@ -137,7 +137,7 @@ class Outside:
         return NotRun()
 
     def check_sight(self, run, text, what):
-        """Of all that was made in a fork's ancestors, it may see what their logs held at the fork."""
+        """A fork may see only what its ancestors' logs held when it was forked."""
         for above, seq in self.storage.ancestors(run):
             for mark in marks_in(text):
                 if (

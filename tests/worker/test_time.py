@@ -100,7 +100,7 @@ async def test_a_changed_expression_takes_effect_on_old_workers_too(runtime, wor
 
 def test_ticks_follow_the_zone_through_a_change_of_the_clocks():
     start = round(datetime(2027, 10, 30, tzinfo=UTC).timestamp() * 1000)
-    ticks = islice(schedules.ticks("30 2 * * *", "Europe/Oslo", start), 3)
+    ticks = islice(schedules.ScheduleState("30 2 * * *", "Europe/Oslo").ticks(start), 3)
     assert [f"{datetime.fromtimestamp(tick / 1000, UTC):%d %H:%M}" for tick in ticks] == [
         "30 00:30",
         "31 00:30",

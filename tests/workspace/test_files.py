@@ -214,7 +214,7 @@ async def test_no_path_or_link_leads_outside_in_either_direction(runtime, coder,
         assert await files.export(tmp_path / "out") == ["in", "sly", "up"]
         with pytest.raises(Invalid, match="not empty"):
             await files.export(tmp_path / "out")
-    assert (sorted(os.listdir(tmp_path / "out")), secret.read_text()) == (
+    assert (sorted(each.name for each in (tmp_path / "out").iterdir()), secret.read_text()) == (
         ["fine", "here", "ok"],
         "canary",
     )

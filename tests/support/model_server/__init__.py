@@ -1,7 +1,9 @@
 """A strict stand-in for the three model APIs, on loopback.
 
-    with ModelServer(Reply("Checking.", Call("status", {"id": "d-42"})), Error(429), "It is live.") as server:
-        subprocess.run(worker, env=server.environment(home))    # or server.install(monkeypatch, home)
+    checking = Reply("Checking.", Call("status", {"id": "d-42"}))
+    with ModelServer(checking, Error(429), "It is live.") as server:
+        # Or, in this process: server.install(monkeypatch, home)
+        subprocess.run(worker, env=server.environment(home))
         assert len(server.requests) == 3 and not server.refusals
 
 Each valid request takes the next line of the script, and `then=` answers once there is none. A line

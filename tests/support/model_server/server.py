@@ -1,4 +1,4 @@
-"""The HTTP side: a thread a connection, so that it works beside any event loop and for any process."""
+"""The HTTP side. A thread for each connection lets it work beside any event loop or process."""
 
 import json
 import os
