@@ -2,11 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 4 --dist worksteal
 READY := .venv/.installed
+LATER_PYTHONS := 3.12 3.13 3.14
+REPLAY_TESTS := tests/replay tests/log tests/worker/test_costs.py
 
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all lint docs bench
+.PHONY: demo test test-slow test-all test-pythons lock lint docs bench
 
 demo: .venv/.core
 	$(BIN)/durable-world demo
@@ -18,6 +20,17 @@ test-slow: $(READY)
 	$(PYTEST) -m slow
 
 test-all: test test-slow
+
+# The workflow loop leans on asyncio's private parts, so replay is tested on each later Python too.
+test-pythons: $(LATER_PYTHONS:%=.venv/python%/.installed)
+	set -e; for version in $(LATER_PYTHONS); do \
+		.venv/python$$version/bin/pytest -q -n 4 --dist worksteal -m 'not slow' $(REPLAY_TESTS); \
+	done
+
+lock: $(READY)
+	echo '# The versions that development and CI install. `make lock` writes this file.' > constraints.txt
+	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
+		--no-header --no-annotate >> constraints.txt
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -37,12 +50,19 @@ bench: .venv/bench/.installed
 	.venv/bench/bin/python -m pip install --quiet --editable '.[postgres,redis,mongodb,conformance]' -r benchmarks/requirements.txt
 	touch $@
 
-$(READY): .venv/.core
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+# The interpreters come from conda-forge, as the test servers do.
+.venv/python%/.installed: $(READY)
+	"$$($(BIN)/python -c 'from conformance.servers import conda; print(conda.install("python", "$*"))')/python" -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt \
+		--editable '.[postgres,conformance,pydantic-ai]' numpy pytest-timeout pytest-xdist
 	touch $@
 
-.venv/.core: pyproject.toml
+$(READY): .venv/.core
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv/.core: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
 	touch $@

@@ -50,15 +50,10 @@ async def children(runtime: Runtime, count: int) -> None:
 async def signals(runtime: Runtime, count: int) -> None:
     """Send each signal only once the workflow has parked, so that each one wakes it."""
     run = await runtime.start(listener, count)
-    seen = 0
     for _ in range(count):
-        while True:
-            info = await run.info()
-            if info.status == Status.WAITING and info.last_seq > seen:
-                break
-            await asyncio.sleep(0.001)
-        seen = info.last_seq
+        await runtime.drain()
         await run.signal("next")
+    await runtime.drain()
     await run.result()
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Annotated, Any, get_args, get_origin
 
-from harness.log.annotations import annotations_of, underlying
+from harness.log.annotations import annotations_of, signature_of, underlying
 from harness.log.classes import Classes
 from world import Invalid
 
@@ -134,7 +134,7 @@ class Companion:
         self.function = function
         self._tool = tool
         self._names: list[str] = []
-        parameters = inspect.signature(function).parameters.values()
+        parameters = signature_of(function).parameters.values()
         for parameter in parameters:
             is_known = parameter.name in tool.names or parameter.name in tool.bound
             is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
@@ -187,7 +187,7 @@ def _split_parameters(function: Any) -> tuple[dict[str, Any], list[inspect.Param
         return _split_bound(function.func, function.args, function.keywords)
     if hasattr(function, "__wrapped__") and not hasattr(function, "__signature__"):
         return _split_parameters(function.__wrapped__)
-    return {}, list(inspect.signature(function).parameters.values())
+    return {}, list(signature_of(function).parameters.values())
 
 
 def _split_bound(

@@ -73,6 +73,26 @@ def namespace_of(owner: Any) -> dict[str, Any]:
     return getattr(module, "__dict__", {})
 
 
+# Since Python 3.14 an annotation is evaluated when it is first read, and may name something that is
+# defined later or only for type checkers. Reading it the usual way then raises `NameError`.
+if sys.version_info >= (3, 14):
+    from annotationlib import Format, get_annotations
+
+    def signature_of(function: Any) -> inspect.Signature:
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+
+    def _raw_annotations(source: Any) -> dict[str, Any]:
+        return get_annotations(source, format=Format.FORWARDREF)
+
+else:
+
+    def signature_of(function: Any) -> inspect.Signature:
+        return inspect.signature(function)
+
+    def _raw_annotations(source: Any) -> dict[str, Any]:
+        return getattr(source, "__annotations__", {})
+
+
 def annotations_of(owner: Any) -> dict[str, Any]:
     """Return the annotations of a function or a class, except those that cannot be resolved."""
     if isinstance(owner, type):
@@ -84,7 +104,7 @@ def annotations_of(owner: Any) -> dict[str, Any]:
         own_name = {}
         if isinstance(source, type):
             own_name[source.__name__] = source
-        for name, annotation in getattr(source, "__annotations__", {}).items():
+        for name, annotation in _raw_annotations(source).items():
             holder = type("Holder", (), {"__annotations__": {name: annotation}})
             try:
                 hints = typing.get_type_hints(

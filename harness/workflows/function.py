@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from harness.errors import Diverged
-from harness.log.annotations import annotations_of
+from harness.log.annotations import annotations_of, signature_of
 from harness.log.classes import UNCHECKED, Classes
 from harness.log.codec import Packed, pack_call
 from harness.runs.delivery import pack_input
@@ -28,7 +28,7 @@ class WorkflowFunction:
     def __init__(self, name: str, function: Callable[..., Coroutine[Any, Any, Any]]) -> None:
         self.name = name
         self.function = function
-        self.signature = inspect.signature(function)
+        self.signature = signature_of(function)
         _check_parameters(name, self.signature)
         parameters = self.signature.parameters.values()
         self._positional_count: int | None = None

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextvars import copy_context
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
@@ -11,7 +10,7 @@ from harness.durations import Duration
 from harness.engine.calls import CURRENT, Body, Call, Policy, Replay, bound_body, custom_key, invoke
 from harness.engine.driver import function_name
 from harness.errors import Unencodable
-from harness.log.annotations import annotations_of
+from harness.log.annotations import annotations_of, signature_of
 from harness.log.classes import NO_CLASSES, Classes
 from harness.log.codec import digest, pack, pack_call
 from harness.workflows.code import running_workflow
@@ -37,7 +36,7 @@ class Step(Generic[P, T]):
     ) -> None:
         self.name = function_name("step", function, name)
         self._function = function
-        self._signature = inspect.signature(function)
+        self._signature = signature_of(function)
         parameters = self._signature.parameters
         self._positional: tuple[str, ...] | None = None
         if all(each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters.values()):
