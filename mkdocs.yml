@@ -69,7 +69,6 @@ nav:
           - world: reference/world.md
           - backends: reference/backends.md
           - conformance: reference/conformance.md
-  - Development: development.md
 
 # `mkdocs build --strict` fails on a warning.
 validation:

@@ -24,7 +24,7 @@ from tests.doc_fragments import SET_UPS, SLOW, Fragment
 from tests.support.processes import ROOT, clean_environment
 from tests.support.waiting import until
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"
 OTHER_LANGUAGES = {"sh", "text", "toml", "json", "yaml", "ini", "sql", "mermaid"}
 BLOCK_OR_HEADING = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```|^#+ ([^\n]*)", re.M | re.S)
