@@ -1,37 +1,34 @@
-"""Everything that a program can depend on, a line for each name, parameter, verb and flag."""
+"""Everything that the manual promises: a line for each name, parameter, command and flag.
+
+The names are those that the pages of the API reference show.
+"""
 
 import dataclasses
 import enum
-import importlib
 import inspect
+import pkgutil
 import re
+import runpy
 from pathlib import Path
 
 import typer.main
 
 from harness.cli.commands import cli
+from tests.support.processes import ROOT
 
 PINNED = Path(__file__).with_name("surface.txt")
-PACKAGES = [
-    "world",
-    "backends",
-    "conformance",
-    "conformance.servers",
-    "harness",
-    "harness.models",
-    "harness.testing",
-    "harness.web",
-    "harness.workspace",
-]
+REFERENCE = ROOT / "docs/reference"
+MEMBERS = runpy.run_path(str(REFERENCE / "public_names.py"))["MEMBERS"]
+UNSTABLE = {"harness.drivers"}
+"""The manual says that these may change in a minor release."""
 OURS = ("world", "backends", "conformance", "harness")
 
 
 def describe():
     lines = []
-    for package in PACKAGES:
-        module = importlib.import_module(package)
-        for name in module.__all__:
-            lines += _describe(f"{package}.{name}", getattr(module, name))
+    for page in REFERENCE.glob("*.md"):
+        for path in set(re.findall(r"(?m)^::: (\S+)", page.read_text())) - UNSTABLE:
+            lines += _describe(path, pkgutil.resolve_name(path))
     root = typer.main.get_command(cli)
     lines += (f"durable-world {'|'.join(each.opts)}" for each in root.params)
     for name, command in root.commands.items():
@@ -45,52 +42,40 @@ def describe():
 def _describe(path, value):
     yield path + " required" * getattr(value, "__isabstractmethod__", False)
     if inspect.ismodule(value):
-        for name, member in vars(value).items():
-            if not name.startswith("_") and getattr(member, "__module__", None) == value.__name__:
-                yield from _describe(f"{path}.{name}", member)
+        for name in getattr(value, "__all__", None) or _own_names(value):
+            yield from _describe(f"{path}.{name}", getattr(value, name))
     elif inspect.isclass(value):
-        yield from (
-            f"{path} is {base.__name__}"
-            for base in value.__mro__[1:]
-            if issubclass(base, Exception)
-        )
+        errors = [base for base in value.__mro__[1:] if issubclass(base, Exception)]
+        yield from (f"{path} is {base.__name__}" for base in errors)
         if issubclass(value, enum.Enum):
             yield from (f"{path}.{each.name} = {each.value}" for each in value)
             return
-        for name, member in inspect.getmembers(value):
-            owner = next(base for base in value.__mro__ if name in vars(base))
-            if not name.startswith("_") and owner.__module__.partition(".")[0] in OURS:
-                yield from _describe(f"{path}.{name}", member)
-        if dataclasses.is_dataclass(value):
-            yield from (
-                f"{path}.{each.name}"
-                for each in dataclasses.fields(value)
-                if not each.name.startswith("_")
-            )
-        if path.rpartition(".")[2] not in _HANDED_OUT and inspect.isfunction(value.__init__):
-            yield from _parameters(path, value)
+        for name in _members(path, value):
+            if name == "__init__":
+                yield from _parameters(path, value)
+            else:
+                yield from _describe(f"{path}.{name}", getattr(value, name, None))
     elif inspect.isfunction(value):
         yield from [f"{path} async"] * inspect.iscoroutinefunction(value)
         yield from _parameters(path, value)
 
 
-_HANDED_OUT = {
-    "Session",
-    "Turn",
-    "WorkflowRun",
-    "EntityHandle",
-    "Child",
-    "Files",
-    "Step",
-    "Tool",
-    "Workflow",
-    "Workspace",
-    "Projection",
-    "CurrentCall",
-    "Context",
-    "Lab",
-}
-"""Classes that callers get and never build."""
+def _own_names(module):
+    names = [name for name in vars(module) if not name.startswith("_")]
+    return [n for n in names if getattr(getattr(module, n), "__module__", None) == module.__name__]
+
+
+def _members(path, cls):
+    """Return the members that the reference shows. For `harness` those are listed by hand."""
+    module, _, name = path.rpartition(".")
+    if path.startswith("harness."):
+        return MEMBERS.get(module, {}).get(name, "").split()
+    ours = [base for base in cls.__mro__ if base.__module__.partition(".")[0] in OURS]
+    names = {name for base in ours for name in vars(base)}
+    if dataclasses.is_dataclass(cls):
+        names |= {each.name for each in dataclasses.fields(cls)}
+    is_built = inspect.isfunction(cls.__init__) and name != "Context"
+    return [name for name in names if not name.startswith("_")] + ["__init__"] * is_built
 
 
 def _parameters(path, function):

@@ -11,6 +11,7 @@ from harness import (
     Refused,
     RunFailed,
     StepFailed,
+    continue_as_new,
     current_call,
     now,
     projection,
@@ -173,9 +174,9 @@ STEPS = {"fetch": fetch, "pay": pay, "post": post}
 
 
 @workflow
-async def flow(plan: list) -> list:
+async def flow(plan: list, earlier: tuple = (), first: int = 0) -> list:
     """Follows a plan, and hands each step all that it has seen so far, in that order."""
-    seen = []
+    seen = list(earlier)
 
     async def do(name, action, argument):
         try:
@@ -203,8 +204,10 @@ async def flow(plan: list) -> list:
                 return [argument, (await ledger.execute(SHARED_LEDGER, Add(argument))).seq]
         return None
 
-    for number, each in enumerate(plan):
-        await do(str(number), *each)
+    for number, (action, argument) in enumerate(plan[first:], first):
+        if action == "continue":
+            await continue_as_new(plan, tuple(seen), number + 1)
+        await do(str(number), action, argument)
     return seen
 
 

@@ -3,7 +3,7 @@
 _STEPS = ["fetch", "pay", "post"]
 _BRANCHES = [*_STEPS, *_STEPS, "sleep", "command", "command"]
 _NESTED = [*_BRANCHES, "gather", "gather", "race"]
-_ALL = [*_NESTED, "signal", "signal", "child", "child", "agent"]
+_ALL = [*_NESTED, "signal", "signal", "child", "child", "agent", "continue", "continue"]
 
 
 def make_plan(rng, mark):
@@ -15,7 +15,7 @@ def make_plan(rng, mark):
             case "gather" | "race":
                 return actions(_BRANCHES, 2, 3)
             case "child":
-                return actions(_NESTED, 1, 2)
+                return actions([*_NESTED, "continue"], 1, 2)
             case "sleep":
                 return rng.choice([0.05, 0.3, 1.5])
             case "signal":

@@ -22,6 +22,7 @@ EVENTS = {
     "snapshot",
 }
 EVENTS |= {
+    "continued_as_new",
     "delegated",
     "replied",
     "answered",
