@@ -5,6 +5,7 @@ and in what order.
 """
 
 import asyncio
+import functools
 import heapq
 import itertools
 import math
@@ -71,6 +72,7 @@ class WorkflowLoop(ReplayedLoop):
         self._tasks: dict[asyncio.Task[Any], None] = {}
         self._discarding = False
         self._closed = False
+        _undiscarded_loops().add(self)
 
     def run_until_idle(self) -> None:
         ready = self._ready
@@ -143,7 +145,8 @@ class WorkflowLoop(ReplayedLoop):
                 "Workflow code goes on however often it is cancelled, so its memory cannot be "
                 "freed."
             )
-            _keep_forever(list(self._tasks))
+        else:
+            _undiscarded_loops().discard(self)
         # Without the cycle, the run's memory is freed at once and not by the garbage collector.
         self.owner = None
         self._closed = True
@@ -220,14 +223,18 @@ class WorkflowLoop(ReplayedLoop):
             )
 
 
-def _keep_forever(tasks: object) -> None:
-    """Keep tasks from being finalised, even at exit, which a global variable would not.
+@functools.cache
+def _undiscarded_loops() -> set[WorkflowLoop]:
+    """Return the set that keeps the tasks of workflows from ever being finalised, even at exit.
 
-    Finalising a task would resume its code with no journal, and run its steps for real.
+    Finalising a task would resume its code with no journal, and run the steps in its `finally`
+    blocks for real. A global variable would not do, as Python clears those when it exits.
     """
     import ctypes
 
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(tasks))
+    loops: set[WorkflowLoop] = set()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(loops))
+    return loops
 
 
 def _refuse(*args: object, **kwargs: object) -> NoReturn:

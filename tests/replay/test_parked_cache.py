@@ -1,8 +1,12 @@
 """A worker keeps parked workflows in memory. That must save the replay and change nothing else."""
 
+import subprocess
+import sys
+
 import pytest
 
 from harness import patched, spawn, step, wait_for_signal, workflow
+from tests.support.processes import clean_environment
 from tests.support.spies import record_calls
 from tests.support.waiting import logged, reaches
 
@@ -163,3 +167,36 @@ async def test_a_run_that_failed_elsewhere_and_was_retried_is_replayed(runtime):
         await run.retry()
         await first.drain()
         assert (await run.result(30), len(attempts)) == ("up", 2)
+
+
+NEVER_LEFT = """
+import asyncio, gc
+from harness import Runtime, step, wait_for_signal, workflow
+
+@step
+async def refund():
+    print("refunded", flush=True)
+
+@workflow
+async def main():
+    try:
+        await wait_for_signal("go")
+    finally:
+        await refund()
+
+async def start():
+    runtime = await Runtime(main).__aenter__()
+    await runtime.start(main)
+    await runtime.drain()
+    print("parked", flush=True)
+
+asyncio.run(start())
+gc.collect()
+"""
+
+
+def test_a_process_that_never_leaves_its_runtime_runs_no_step_as_it_exits(tmp_path):
+    environment = clean_environment(WORKFLOW_TARGET_WORLD="memory")
+    command = [sys.executable, "-c", NEVER_LEFT]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("parked\n", "")
