@@ -1,5 +1,8 @@
 """Durable agents and workflows on a World."""
 
+from harness import import_names  # noqa: F401
+
+# isort: split
 from harness.agents.agent import Agent
 from harness.agents.approvals import ApprovalRequest
 from harness.agents.chunks import Chunk
@@ -8,7 +11,8 @@ from harness.agents.replies import Reply
 from harness.agents.tools import Tool, ask_user, subtask, tool
 from harness.children import Child, spawn
 from harness.client.entity import EntityHandle
-from harness.client.session import Session
+from harness.client.inspection import CallOutput, Inspection, TreeNode
+from harness.client.session import HistoryEntry, Session
 from harness.client.turn import Turn
 from harness.client.workflow_run import WorkflowRun
 from harness.engine.attempts import NotRun, Ran, Unknown
@@ -31,6 +35,7 @@ from harness.errors import (
     UnknownEvent,
 )
 from harness.models import Image, Message, Model, Usage
+from harness.runs.encryption import new_key
 from harness.runs.lifecycle import Status
 from harness.runs.storage import outage_limit
 from harness.runs.views import Ancestor, Event, RunInfo
@@ -57,6 +62,7 @@ __all__ = [
     "Ancestor",
     "ApprovalRequest",
     "Busy",
+    "CallOutput",
     "Change",
     "Child",
     "Chunk",
@@ -68,7 +74,9 @@ __all__ = [
     "Event",
     "Executed",
     "Files",
+    "HistoryEntry",
     "Image",
+    "Inspection",
     "MCPServer",
     "Merged",
     "Message",
@@ -89,6 +97,7 @@ __all__ = [
     "Step",
     "StepFailed",
     "Tool",
+    "TreeNode",
     "Turn",
     "TurnFailed",
     "Unencodable",
@@ -102,6 +111,7 @@ __all__ = [
     "continue_as_new",
     "current_call",
     "event",
+    "new_key",
     "now",
     "outage_limit",
     "patched",

@@ -4,112 +4,117 @@ import asyncio
 import shlex
 import sys
 from collections.abc import Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
+from typing import Annotated
 
-from harness.agents.agent import Agent
-from harness.cli.terminal import inert, one_line, say
-from harness.client.session import Session
-from harness.client.turn import Turn
-from harness.runs.views import RunInfo
-from harness.runtime import Runtime
+from typer import Option
+
+from harness import Agent, Chunk, Runtime, Session, Turn
+from harness.cli.loading import load_app
+from harness.cli.options import App, Prompt
+from harness.cli.terminal import escaped, one_line, say_aside, warn
 from world import Invalid, NotFound
 
 
-async def chat(
-    runtime: Runtime, app: str, prompt: str | None, session_id: str | None, name: str | None
+async def run(
+    app: App,
+    prompt: Prompt = None,
+    session: Annotated[str | None, Option(help="The session's id. A new one by default.")] = None,
+    agent: Annotated[str | None, Option(help="Which agent, if APP has several.")] = None,
 ) -> None:
-    if prompt is None and session_id is None:
+    """Send a prompt to an agent and stream its reply."""
+    if prompt is None and session is None:
         raise Invalid(
             "Give a prompt, or --session ID to resume a session. `durable-world list` shows the "
             "ids."
         )
     if prompt is not None and not prompt.strip():
         raise Invalid("The prompt is empty. Leave it out to resume a session.")
-    async with runtime.world, AsyncExitStack() as stack:
-        agent = await _choose(runtime, app, session_id, name)
-        await stack.enter_async_context(runtime)
-        session = await runtime.session(agent, id=session_id, create=prompt is not None)
-        if session_id is None:
-            say(f"session {session.id}", "dim", aside=True)
-        await converse(
-            session, prompt, ["durable-world", "run", app, "--session", session.id], ["--app", app]
-        )
+    runtime = load_app(app)
+    async with runtime.world:
+        chosen = await _choose_agent(runtime, app, session, agent)
+        async with runtime:
+            handle = await runtime.session(chosen, id=session, create=prompt is not None)
+            if session is None:
+                say_aside(f"session {handle.id}", "dim")
+            await converse(handle, prompt, ["run", app], ["--app", app])
 
 
 async def converse(
-    session: Session, prompt: str | None, resume: list[str], where: Sequence[str] = ()
+    session: Session, prompt: str | None, command: list[str], world_options: Sequence[str] = ()
 ) -> None:
-    """Finish the open turns, and then the prompt's.
+    """Stream the session's open turns to their end, and then the turn of the prompt.
 
-    `where` has the options that lead another command to the World.
+    The hints that this prints name the `command` that resumes the session, and the `world_options`
+    that lead another command to the same World.
     """
     turns = await session.open_turns()
     if turns and await session.status() == "running":
-        say("Resuming. If the last worker died, its lease has to run out first.", "dim", aside=True)
+        say_aside("Resuming. If the last worker died, its lease has to run out first.", "dim")
     if prompt is not None:
         turns.append(await session.send(prompt))
     if not turns:
-        say(f"The session {session.id!r} has nothing to resume.", aside=True)
+        say_aside(f"The session {session.id!r} has nothing to resume.")
+        return
     try:
         for turn in turns:
-            await _follow(turn, session.id, where)
+            await _print_turn(turn, session.id, world_options)
     except asyncio.CancelledError:
-        again = shlex.join(resume)
-        say(
-            "\nStopping once calls in flight end; Ctrl-C again cuts them off. Resume with: "
-            f"{again}",
-            aside=True,
+        again = shlex.join(["durable-world", *command, "--session", session.id])
+        say_aside(
+            f"\nStopping once calls in flight end; Ctrl-C again cuts them off. Resume with: {again}"
         )
         raise
-    for turn in turns[-1:]:
-        if (stop := (await turn.result()).stop) != "end":
-            say(f"The model stopped early: {stop}.", "yellow", aside=True)
+    reply = await turns[-1].result()
+    if reply.stop != "end":
+        warn(f"The model stopped early: {reply.stop}.")
 
 
-async def _choose(runtime: Runtime, app: str, session_id: str | None, name: str | None) -> Agent:
+async def _choose_agent(
+    runtime: Runtime, app: str, session_id: str | None, name: str | None
+) -> Agent:
+    """Return the agent with this name, or else that of the session, or else the only one."""
     agents = {each.name: each for each in runtime.definitions if isinstance(each, Agent)}
-    if name is None and session_id is not None and len(agents) > 1:
-        with suppress(NotFound):
-            name = RunInfo.of(await runtime.world.runs.get(session_id)).name
+    if not agents:
+        raise Invalid(f"{app} has no such agent. Define an Agent in it.")
     if name is None and len(agents) == 1:
         [name] = agents
+    if name is None and session_id is not None:
+        async with runtime.as_client() as client:
+            with suppress(NotFound):
+                name = (await client.inspect(session_id)).info.name
+    advice = f"Pick one of {', '.join(agents)} with --agent."
+    if name is None:
+        raise Invalid(f"{app} has several agents. {advice}")
     if name not in agents:
-        choice = (
-            f"Pick one of {', '.join(agents)} with --agent." if agents else "Define an Agent in it."
-        )
-        raise Invalid(
-            f"{app} has {'several agents' if agents and name is None else 'no such agent'}. "
-            f"{choice}"
-        )
+        raise Invalid(f"{app} has no such agent. {advice}")
     return agents[name]
 
 
-async def _follow(turn: Turn, session_id: str, where: Sequence[str]) -> None:
-    in_line = False
+async def _print_turn(turn: Turn, session_id: str, world_options: Sequence[str]) -> None:
+    is_in_line = False
     async for chunk in turn.stream():
-        if in_line and chunk.type != "text":
+        if is_in_line and chunk.type != "text":
             print(flush=True)
-        in_line = chunk.type == "text"
+        is_in_line = chunk.type == "text"
         if chunk.type == "text":
-            sys.stdout.write(inert(chunk.text))
+            sys.stdout.write(escaped(chunk.text))
             sys.stdout.flush()
         elif chunk.type == "rewind":
-            say("(That attempt was cut off; disregard it.)", "yellow", aside=True)
+            warn("(That attempt was cut off; disregard it.)")
         elif chunk.type == "tool_start":
-            say(one_line(f"→ {chunk.tool} {chunk.arguments}", 200), "cyan", aside=True)
+            say_aside(one_line(f"→ {chunk.tool} {chunk.arguments}", 200), "cyan")
         elif chunk.type == "approval":
-            verb = (
-                ["answer", session_id, chunk.call_id, "TEXT"]
-                if chunk.tool == "ask_user"
-                else ["approve", session_id, chunk.call_id]
-            )
-            say(one_line(f"? {chunk.tool} {chunk.arguments}"), "yellow", aside=True)
-            say(
-                one_line(f"  It waits for: durable-world {shlex.join([*verb, *where])}"),
-                "yellow",
-                aside=True,
-            )
+            command = shlex.join([*_answering_command(chunk, session_id), *world_options])
+            warn(f"? {chunk.tool} {chunk.arguments}")
+            warn(f"  It waits for: durable-world {command}")
         elif chunk.is_error:
-            say(one_line(f"✗ {chunk.tool} gave no result"), "yellow", aside=True)
-    if in_line:
+            warn(f"✗ {chunk.tool} gave no result")
+    if is_in_line:
         print(flush=True)
+
+
+def _answering_command(request: Chunk, session_id: str) -> list[str]:
+    if request.tool == "ask_user":
+        return ["answer", session_id, request.call_id, "TEXT"]
+    return ["approve", session_id, request.call_id]

@@ -1,22 +1,24 @@
-"""Loading what a command is pointed at: variables from a file, and the user's APP."""
+"""Loading what a command is pointed at: variables from a file, a backend, and the user's APP."""
 
+import functools
 import importlib
 import importlib.util
 import io
 import os
 import sys
 import traceback
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 
 from dotenv import dotenv_values
 
 from backends import open_world, read_settings
-from harness.engine.driver import Definition
-from harness.engine.projections import Projection
-from harness.errors import summarise
-from harness.runtime import Runtime
+from harness import Agent, Entity, Projection, Runtime, Schedule, Workflow
 from world import Invalid, World
+
+_OUR_PACKAGES = ("world", "backends", "harness")
+"""The packages that the command has imported before any code of the user's."""
 
 
 def load_env_file(path: Path) -> None:
@@ -27,11 +29,12 @@ def load_env_file(path: Path) -> None:
 
 
 def other_world(target: str | None, env_file: Path | None, namespace: str | None) -> World:
-    """A second World.
+    """Return the second World that `copy` needs.
 
     A file's variables replace all the WORKFLOW_ ones, so that none leaks over from the first.
     """
     if env_file is None:
+        allow_backend_here(target)
         return open_world(target, namespace=namespace)
     original = dict(os.environ)
     ours = read_settings()
@@ -49,6 +52,7 @@ def other_world(target: str | None, env_file: Path | None, namespace: str | None
             )
         # A blank variable is unset, and also keeps the one in ./.env from being read.
         os.environ.update(dict.fromkeys(ours, "") | theirs | _other_variables(env_file))
+        allow_backend_here(target)
         return open_world(target, namespace=namespace)
     finally:
         for name in os.environ.keys() - original.keys():
@@ -71,65 +75,123 @@ def _other_variables(path: Path) -> dict[str, str]:
     return variables
 
 
-def load_app(app: str) -> Runtime:
-    """The `Runtime` that a file or module holds, or one made of its definitions.
+def allow_backend_here(target: str | None = None) -> None:
+    """Let a `module:factory` backend be imported from the current folder, if it is there.
 
-    `APP:name` picks one object.
+    The folder is put on the path only then, so that its files do not otherwise stand in for
+    libraries. The target is WORKFLOW_TARGET_WORLD by default.
+    """
+    if target is None:
+        target = os.environ.get("WORKFLOW_TARGET_WORLD", "")
+    module, colon, _ = target.strip().partition(":")
+    package = module.partition(".")[0]
+    if colon and package.isidentifier() and PathFinder.find_spec(package, [str(Path.cwd())]):
+        _refuse_hidden(Path.cwd() / package)
+        sys.path.insert(0, str(Path.cwd()))
+
+
+@functools.cache
+def load_app(app: str) -> Runtime:
+    """Return the `Runtime` that a file or module holds, or one made of its definitions.
+
+    `APP:name` picks one object. APP is imported only once.
     """
     source, _, name = app.rpartition(":")
     if not source or not name.isidentifier():
         source, name = app, ""
-    found = vars(_import(source))
-    if name and name not in found:
-        raise Invalid(f"{source} has nothing named {name!r}.")
-    chosen = found.get(name)
-    objects = (
-        list(found.values())
-        if not name
-        else chosen
-        if isinstance(chosen, list | tuple)
-        else [chosen]
-    )
-    runtimes = list(dict.fromkeys(each for each in objects if isinstance(each, Runtime)))
+    objects = _objects_in(source, name)
+    runtimes = {each for each in objects if isinstance(each, Runtime)}
     if len(runtimes) > 1:
         raise Invalid(f"{source} has several Runtimes. Pick one with {source}:NAME.")
     if runtimes:
-        return runtimes[0]
-    if definitions := dict.fromkeys(
-        each for each in objects if isinstance(each, Definition | Projection)
-    ):
-        return Runtime(*definitions)
-    raise Invalid(
-        f"{app} holds no Runtime, Agent or @workflow. Define one at the top level of the module."
-    )
+        return runtimes.pop()
+    kinds = (Agent, Workflow, Entity, Schedule, Projection)
+    definitions = dict.fromkeys(each for each in objects if isinstance(each, kinds))
+    if not definitions:
+        raise Invalid(
+            f"{app} holds no Runtime, Agent or @workflow. Define one at the top level of the "
+            "module."
+        )
+    return Runtime(*definitions)
 
 
-def _import(source: str) -> ModuleType:
+def _objects_in(source: str, name: str) -> list[object]:
+    """Return a module's top-level objects, or those that it has under this name."""
+    found = vars(import_source(source))
+    if not name:
+        return list(found.values())
+    if name not in found:
+        raise Invalid(f"{source} has nothing named {name!r}.")
+    if isinstance(found[name], list | tuple):
+        return list(found[name])
+    return [found[name]]
+
+
+def import_source(source: str) -> ModuleType:
+    """Import a user's file or module. Any failure raises `Invalid`, with a one-line message."""
     path = Path(source)
     is_file = path.suffix == ".py" or len(path.parts) > 1
-    if is_file and not path.is_file():
-        raise Invalid(f"There is no file {source}. APP is a Python file or a module's name.")
-    # As `python FILE` and `python -m MODULE` do, so that the application finds its own modules.
-    sys.path[:0] = [str(path.resolve().parent), str(Path.cwd())] if is_file else [str(Path.cwd())]
+    # These are searched as by `python FILE` and `python -m MODULE`, for the user's other modules.
+    folders = [Path.cwd()]
+    if is_file:
+        if not path.is_file():
+            raise Invalid(f"There is no file {source}. APP is a Python file or a module's name.")
+        folders.insert(0, path.resolve().parent)
+    sys.path[:0] = map(str, folders)
+    for package in _OUR_PACKAGES:
+        place = folders[0] / package
+        is_module = place.with_suffix(".py").is_file() or (place / "__init__.py").is_file()
+        if is_module and place.with_suffix(".py") != path.resolve():
+            _refuse_hidden(place)
     try:
-        return _import_file(path) if is_file else importlib.import_module(source)
+        if is_file:
+            return _import_file(path)
+        return importlib.import_module(source)
     except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
+        # A folder with no __init__.py may hold only data, so it counts once an import misses it.
+        if isinstance(error, ImportError) and error.name:
+            for folder in folders:
+                _refuse_hidden(folder / error.name.partition(".")[0])
+        raise _import_failure(source, error) from None
+
+
+def _refuse_hidden(place: Path) -> None:
+    """Raise `Invalid` if the user has a module or folder here that one of our packages hides."""
+    is_our_source = (place.parent / "harness" / "cli" / "loading.py").is_file()
+    if place.name not in _OUR_PACKAGES or is_our_source:
+        return
+    for path in (place.with_suffix(".py"), place):
+        if path.exists():
             raise Invalid(
-                f"There is no module {source!r}. APP is a Python file or a module's name."
-            ) from None
-        frames = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"
-        ]
-        where = f" (line {frames[-1].lineno} of {frames[-1].filename})" if frames else ""
-        raise Invalid(f"Cannot import {source}{where}: {summarise(error)}") from None
+                f"{path} cannot be imported, because durable-world has a package named "
+                f"{place.name!r}. Rename yours, or move it into a package of your own."
+            )
 
 
 def _import_file(path: Path) -> ModuleType:
-    name = path.stem if path.stem not in sys.modules else f"{path.stem}_app"
+    name = path.stem
+    if name in sys.modules:
+        name += "_app"
     spec = importlib.util.spec_from_file_location(name, path.resolve())
     if spec is None or spec.loader is None:
         raise ImportError("its name does not end in .py")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _import_failure(source: str, error: BaseException) -> Invalid:
+    if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
+        return Invalid(f"There is no module {source!r}. APP is a Python file or a module's name.")
+    where = ""
+    for frame in traceback.extract_tb(error.__traceback__):
+        if frame.name == "<module>":
+            where = f" (line {frame.lineno} of {frame.filename})"
+    return Invalid(f"Cannot import {source}{where}: {_summary(error)}")
+
+
+def _summary(error: BaseException) -> str:
+    message = str(error)
+    if isinstance(error, BaseExceptionGroup):
+        message = "; ".join(map(_summary, error.exceptions))
+    return f"{type(error).__name__}: {message}"

@@ -1,195 +1,212 @@
-"""The verbs with which an operator acts on one run, or on many."""
+"""The commands with which an operator acts on one run, or on many."""
 
+import getpass
 import json
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
-from dataclasses import asdict
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, cast
 
-from harness.cli.reports import find_run, parse_labels
-from harness.cli.terminal import counted, one_line, print_json, progress_bars, say, table
-from harness.client import erasure, retention, retrying
-from harness.client.handle import Handle
-from harness.client.session import Session
-from harness.client.workflow_run import WorkflowRun
-from harness.log.codec import pack
-from harness.runs.lifecycle import FINISHED, check_live
-from harness.runs.views import RunInfo
-from harness.runtime import Runtime
-from harness.worker.checking import check_runs, unknown_definitions
+from typer import Argument, Option
+
+from harness import Session, Status, WorkflowRun, new_key
+from harness.cli.loading import load_app
+from harness.cli.options import (
+    App,
+    AppOption,
+    Id,
+    Labels,
+    Name,
+    client,
+    explaining_not_found,
+    inspect_run,
+    open_run,
+    open_session,
+    parse_labels,
+)
+from harness.cli.terminal import counted, one_line, progress_bars, say, say_aside, table
 from world import Invalid
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+Call = Annotated[str, Argument(metavar="CALL", help="From `durable-world approvals`.")]
+By = Annotated[str | None, Option(help="Who answers. Your login name by default.")]
+Key = Annotated[str | None, Option(help="A repeat with the same key sends nothing.")]
+
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
-def duration(text: str) -> timedelta:
-    if not (found := re.fullmatch(r"\s*([0-9]{1,5}(?:\.[0-9]+)?)\s*([smhdw])\s*", text)):
-        raise Invalid(
-            f"{text!r} is not a duration. Give a number and one of s, m, h, d, w, such as 30d."
-        )
-    return timedelta(seconds=float(found[1]) * _UNITS[found[2]])
+async def approve(id: Id, call: Call, by: By = None, app: AppOption = None) -> None:
+    """Let a call run."""
+    async with open_run(app, id) as run:
+        await run.approve(call, by=by or _login_name())
+    say("Approved.")
 
 
-@asynccontextmanager
-async def session_of(runtime: Runtime, id: str) -> AsyncIterator[Session]:
-    async with handle_of(runtime, id) as handle:
-        if not isinstance(handle, Session):
-            raise Invalid(f"{id!r} is not a session.")
-        yield handle
-
-
-@asynccontextmanager
-async def handle_of(runtime: Runtime, id: str) -> AsyncIterator[Session | WorkflowRun[object]]:
-    async with runtime:
-        await find_run(runtime.world, id)
-        yield await runtime.get(id)
-
-
-async def approvals(runtime: Runtime, id: str | None, labels: list[str], as_json: bool) -> None:
-    if id is None:
-        async with runtime:
-            requests = await runtime.approvals(labels=parse_labels(labels))
-    else:
-        async with handle_of(runtime, id) as session:
-            requests = await session.approvals()
-    if as_json:
-        print_json(
-            [{**asdict(request), "arguments": pack(request.arguments)} for request in requests]
-        )
-    elif not requests:
-        say("Nothing waits for a person.", aside=True)
-    else:
-        # The arguments are never cut: they are what is being approved.
-        rows = [
-            (each.session_id, each.call_id, each.tool, repr(each.arguments)) for each in requests
-        ]
-        table([(("SESSION", "CALL", "TOOL", "ARGUMENTS"), "bold"), *((row, "") for row in rows)])
-
-
-async def act(
-    runtime: Runtime, id: str, action: Callable[[Session], Awaitable[object]], done: str
+async def deny(
+    id: Id,
+    call: Call,
+    reason: Annotated[str, Argument(help="For the model.")] = "",
+    by: By = None,
+    app: AppOption = None,
 ) -> None:
-    async with session_of(runtime, id) as session:
-        await action(session)
-    say(done)
+    """Refuse a call."""
+    async with open_run(app, id) as run:
+        await run.deny(call, reason, by=by or _login_name())
+    say("Denied.")
 
 
-async def settle(
-    runtime: Runtime, id: str, action: Callable[[Handle], Awaitable[object]], done: str
-) -> None:
-    async with handle_of(runtime, id) as handle:
-        await action(handle)
-    say(done)
+async def answer(id: Id, call: Call, text: str, by: By = None, app: AppOption = None) -> None:
+    """Answer an agent's question."""
+    async with open_run(app, id) as run:
+        await run.answer(call, text, by=by or _login_name())
+    say("Sent.")
 
 
 async def send(
-    runtime: Runtime, id: str, text: str, key: str | None, when_busy: Any, delay: str | None
+    id: Id,
+    text: str,
+    key: Key = None,
+    when_busy: Annotated[str, Option(help="queue, steer or reject.")] = "queue",
+    delay: Annotated[str | None, Option(help="Such as 90s, 15m or 2d.")] = None,
+    app: AppOption = None,
 ) -> None:
-    async with session_of(runtime, id) as session:
-        turn = await session.send(
-            text, key=key, when_busy=when_busy, delay=None if delay is None else duration(delay)
-        )
+    """Send a session a message, for a worker to take, and print the turn's id."""
+    wait = None
+    if delay is not None:
+        wait = _parse_duration(delay)
+    async with open_session(app, id) as session:
+        turn = await session.send(text, key=key, when_busy=cast(Any, when_busy), delay=wait)
     say(one_line(turn.id))
 
 
-async def signal(runtime: Runtime, id: str, name: str, value: str, key: str | None) -> None:
+async def withdraw(id: Id, turn: str, app: AppOption = None) -> None:
+    """Take back a message whose turn has not started."""
+    async with open_session(app, id) as session:
+        await (await session.turn(turn)).withdraw()
+    say("It is withdrawn, unless it has started.")
+
+
+async def signal(
+    id: Id,
+    name: str,
+    value: Annotated[str, Argument(help="JSON.")] = "null",
+    key: Key = None,
+    app: AppOption = None,
+) -> None:
+    """Send a workflow a signal."""
     try:
         parsed = json.loads(value)
     except ValueError:
         raise Invalid(
             f"The value must be JSON, such as true, 3 or '\"text\"', not {value!r}."
         ) from None
-    async with runtime:
+    async with client(app) as runtime:
         run = await runtime.run(id)
         status = await run.status()
         await run.signal(name, parsed, key=key)
-    say(f"Sent, but the run has already ended: it is {status}." if status in FINISHED else "Sent.")
+    if status in (Status.COMPLETED, Status.FAILED, Status.CANCELLED):
+        say(f"Sent, but the run has already ended: it is {status}.")
+    else:
+        say("Sent.")
 
 
-async def cancel(runtime: Runtime, id: str, turn: str | None, queued: bool) -> None:
-    async with handle_of(runtime, id) as handle:
-        if not isinstance(handle, Session):
-            await handle.cancel()
+async def cancel(
+    id: Id,
+    turn: Annotated[str | None, Option(help="This turn, instead of the running one.")] = None,
+    queued: Annotated[bool, Option("--queued", help="Also the turns that wait.")] = False,
+    app: AppOption = None,
+) -> None:
+    """Cancel a workflow or a session's turn, with its children."""
+    async with open_run(app, id) as run:
+        if not isinstance(run, Session):
+            await run.cancel()
         elif turn is not None:
-            await (await handle.turn(turn)).cancel()
+            await (await run.turn(turn)).cancel()
         else:
-            await handle.cancel(queued=queued)
+            await run.cancel(queued=queued)
     say("Cancellation is requested.")
 
 
+async def compact(id: Id, app: AppOption = None) -> None:
+    """Have a worker summarise a session's conversation."""
+    async with open_session(app, id) as session:
+        await session.compact(wait=False)
+    say("It is queued.")
+
+
 async def fork(
-    runtime: Runtime, id: str, at: str | None, new_id: str | None, agent: str | None
+    id: Id,
+    at: Annotated[
+        str | None, Option(help="A seq, or the name of a workflow's step. The end by default.")
+    ] = None,
+    new_id: Annotated[str | None, Option("--id", help="The fork's id.")] = None,
+    agent: Annotated[str | None, Option(help="Another agent for the fork.")] = None,
+    app: AppOption = None,
 ) -> None:
-    seq = int(at) if at is not None and at.isascii() and at.isdigit() else None
-    async with handle_of(runtime, id) as handle:
-        if isinstance(handle, Session):
-            if at is not None and seq is None:
-                raise Invalid(
-                    "A session is forked at a seq. `durable-world show` has them in its first "
-                    "column."
-                )
-            made = (await handle.fork(at=seq, id=new_id, agent=agent)).id
-        elif agent is not None:
-            raise Invalid("--agent is for sessions.")
+    """Fork a session or a workflow's run, and print the fork's id."""
+    point: int | str | None = at
+    if at is not None and at.isascii() and at.isdigit():
+        point = int(at)
+    async with open_run(app, id) as run:
+        if isinstance(run, WorkflowRun):
+            if agent is not None:
+                raise Invalid("--agent is for sessions.")
+            run = await run.fork(at=point, id=new_id)
+        elif isinstance(point, str):
+            raise Invalid(
+                "A session is forked at a seq. `durable-world show` has them in its first column."
+            )
         else:
-            made = (await handle.fork(at=at if seq is None else seq, id=new_id)).id
-    say(one_line(made))
+            run = await run.fork(at=point, id=new_id, agent=agent)
+    say(one_line(run.id))
 
 
-async def retry(runtime: Runtime, id: str, force: bool) -> None:
-    async with runtime:
-        await retrying.retry(
-            runtime._host, check_live(await find_run(runtime.world, id)), force=force
-        )
+async def retry(
+    id: Id,
+    force: Annotated[bool, Option("--force", help="Also a step that starts at most once.")] = False,
+    app: AppOption = None,
+) -> None:
+    """Wake a blocked run, or give a failed one a new attempt at the call that failed."""
+    async with inspect_run(app, id) as run:
+        await run.retry(force=force)
     say("It is due, and the next worker takes it.")
 
 
-async def delete(runtime: Runtime, id: str, force: bool) -> None:
-    async with runtime:
-        # If this finishes a deletion that was cut off, any run with the id now is another one.
-        if not await erasure.finish_erasures(runtime._host.world, id):
-            await retention.delete(runtime._host, await find_run(runtime.world, id), force=force)
+async def delete(
+    id: Id,
+    force: Annotated[bool, Option("--force", help="Even if it is open.")] = False,
+    app: AppOption = None,
+) -> None:
+    """Delete a run, and a session's sub-tasks. Its forks keep working."""
+    async with client(app) as runtime:
+        with explaining_not_found(runtime, id):
+            await runtime.delete(id, force=force)
     say("Deleted.")
 
 
 async def prune(
-    runtime: Runtime, older_than: str, name: str | None, labels: list[str], dry_run: bool
+    older_than: Annotated[str, Option(help="Such as 30d or 12h.")],
+    dry_run: Annotated[bool, Option("--dry-run", help="Only list them.")] = False,
+    name: Name = None,
+    labels: Labels = None,
+    app: AppOption = None,
 ) -> None:
-    age = duration(older_than)
-    async with runtime:
+    """Delete finished runs and idle sessions that have been quiet for this long."""
+    age = _parse_duration(older_than)
+    async with client(app) as runtime:
         pruned = await runtime.prune(
             older_than=age, name=name, labels=parse_labels(labels), dry_run=dry_run
         )
     table([((run.id, run.kind, run.name, run.status), "") for run in pruned])
-    say(f"{'Would delete' if dry_run else 'Deleted'} {counted(len(pruned), 'run')}.", aside=True)
+    if dry_run:
+        say_aside(f"Would delete {counted(len(pruned), 'run')}.")
+    else:
+        say_aside(f"Deleted {counted(len(pruned), 'run')}.")
 
 
-async def check(runtime: Runtime) -> None:
-    checked = blocked = 0
-    async with runtime:
-        async for run, reason in check_runs(runtime._host):
-            checked += 1
-            if reason is not None:
-                blocked += 1
-                say(one_line(f"{run.id} ({RunInfo.of(run).name}): {reason}"), "red")
-        for definition, count in (await unknown_definitions(runtime._host)).items():
-            say(
-                one_line(
-                    f"APP has no {definition}, which leaves {counted(count, 'open run')} to other "
-                    "workers."
-                ),
-                "yellow",
-            )
-    if blocked:
-        raise Invalid(f"{blocked} of {counted(checked, 'open run')} would block.")
-    say(f"Checked {counted(checked, 'open run')}: none would block.", "green")
-
-
-async def rebuild(runtime: Runtime, name: str) -> None:
-    async with runtime:
+async def rebuild(app: App, name: Annotated[str, Argument(help="The projection.")]) -> None:
+    """Replay all runs into a projection. This process is a worker of APP meanwhile."""
+    async with load_app(app) as runtime:
         with progress_bars() as progress:
             errors = await runtime.rebuild(name, partial(progress, "runs"))
     for id, error in errors.items():
@@ -199,3 +216,25 @@ async def rebuild(runtime: Runtime, name: str) -> None:
             f"The projection fails on {counted(len(errors), 'run')}. Workers go on trying them."
         )
     say("Rebuilt.")
+
+
+def keygen(
+    name: Annotated[str, Argument(help="Stored with what the key encrypts.")] = "key1",
+) -> None:
+    """Print a new key for WORKFLOW_ENCRYPTION_KEYS."""
+    say(new_key(name))
+
+
+def _parse_duration(text: str) -> timedelta:
+    found = re.fullmatch(r"\s*([0-9]{1,5}(?:\.[0-9]+)?)\s*([smhdw])\s*", text)
+    if found is None:
+        raise Invalid(
+            f"{text!r} is not a duration. Give a number and one of s, m, h, d, w, such as 30d."
+        )
+    return timedelta(seconds=float(found[1]) * _UNIT_SECONDS[found[2]])
+
+
+def _login_name() -> str | None:
+    with suppress(KeyError, OSError):
+        return getpass.getuser()
+    return None

@@ -1,65 +1,101 @@
-"""What the verbs share: their common options, and how one is run."""
+"""What the commands share: their common options, and the way from an option to a run."""
 
 import asyncio
 import signal
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-import typer
+from typer import Argument, Option
 
-from harness.cli.loading import load_app, load_env_file
-from harness.runtime import Runtime
+from harness import Inspection, Runtime, Session, WorkflowRun
+from harness.cli.loading import load_app
+from harness.transfer import place
+from world import Invalid, NotFound
 
-cli = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-
-
-def _load(path: Path | None) -> None:
-    if path is not None:
-        load_env_file(path)
-
+T = TypeVar("T")
 
 App = Annotated[
-    str, typer.Argument(metavar="APP", help="A Python file or module, optionally with :name.")
+    str, Argument(metavar="APP", help="A Python file or module, optionally with :name.")
 ]
-AppOption = Annotated[
-    str | None, typer.Option("--app", help="Use the World of this APP's Runtime.")
-]
-EnvFile = Annotated[
-    Path | None,
-    typer.Option(callback=_load, help="Read variables from this file, ahead of ./.env."),
-]
-Id = Annotated[str, typer.Argument(metavar="ID")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+AppOption = Annotated[str | None, Option("--app", help="Use the World of this APP's Runtime.")]
+EnvFile = Annotated[Path | None, Option(help="Read variables from this file, ahead of ./.env.")]
+Id = Annotated[str, Argument(metavar="ID")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Labels = Annotated[
-    list[str] | None, typer.Option("--label", help="Only with this NAME=VALUE. Can be repeated.")
+    list[str] | None, Option("--label", help="Only with this NAME=VALUE. Can be repeated.")
 ]
-Name = Annotated[str | None, typer.Option(help="Only this agent or workflow.")]
+Name = Annotated[str | None, Option(help="Only this agent or workflow.")]
+Prompt = Annotated[str | None, Argument(help="Leave it out to resume the session.")]
 
 
-def client(app: str | None) -> Runtime:
-    """A runtime that executes nothing."""
-    return Runtime(worker=False) if app is None else load_app(app).as_client()
+def run_until_sigterm(command: Awaitable[T]) -> T:
+    """Run a command on a new event loop. SIGTERM cancels it, and gives the exit status 143."""
 
-
-def execute(make: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    if Path(".env").is_file():
-        load_env_file(Path(".env"))
-    command = make()
-
-    async def until_terminated() -> None:
+    async def main() -> T:
         task = asyncio.current_task()
         assert task is not None
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-        await command
+        return await command
 
     try:
-        asyncio.run(until_terminated())
+        return asyncio.run(main())
     except asyncio.CancelledError:
         sys.exit(128 + signal.SIGTERM)
+
+
+def parse_pairs(option: str, texts: list[str] | None) -> list[tuple[str, str]]:
+    """Return the names and values that a repeated option was given as NAME=VALUE."""
+    pairs = []
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not equals:
+            raise Invalid(f"{option} takes NAME=VALUE, not {text!r}.")
+        pairs.append((name, value))
+    return pairs
+
+
+def parse_labels(texts: list[str] | None) -> dict[str, str]:
+    return dict(parse_pairs("--label", texts))
+
+
+def client(app: str | None) -> Runtime:
+    """Return a runtime that executes nothing, on the World of APP or of the environment."""
+    if app is None:
+        return Runtime(worker=False)
+    return load_app(app).as_client()
+
+
+@contextmanager
+def explaining_not_found(runtime: Runtime, id: str) -> Iterator[None]:
+    """Make the error for an unknown id say which World was searched."""
+    try:
+        yield
+    except NotFound:
+        raise NotFound(
+            f"There is no run {id!r} in {place(runtime.world)}. `durable-world list` shows the ids."
+        ) from None
+
+
+@asynccontextmanager
+async def inspect_run(app: str | None, id: str) -> AsyncIterator[Inspection]:
+    async with client(app) as runtime:
+        with explaining_not_found(runtime, id):
+            run = await runtime.inspect(id)
+        yield run
+
+
+@asynccontextmanager
+async def open_run(app: str | None, id: str) -> AsyncIterator[Session | WorkflowRun[Any]]:
+    async with inspect_run(app, id) as run:
+        yield await run.open()
+
+
+@asynccontextmanager
+async def open_session(app: str | None, id: str) -> AsyncIterator[Session]:
+    async with open_run(app, id) as handle:
+        if not isinstance(handle, Session):
+            raise Invalid(f"{id!r} is not a session.")
+        yield handle

@@ -1,126 +1,184 @@
-"""`durable-world list` and `show`."""
+"""The commands that only read: `list`, `show`, `tree`, `approvals`, `check` and `doctor`."""
 
+import json
+import sys
+import time
 from dataclasses import asdict
+from typing import Annotated
 
-from harness.cli.terminal import one_line, print_json, say, table
+import orjson
+from typer import Argument, Option
+
+from harness import ApprovalRequest, RunInfo, Status, TreeNode
+from harness.cli.options import (
+    App,
+    AppOption,
+    Id,
+    Json,
+    Labels,
+    Name,
+    client,
+    inspect_run,
+    open_run,
+    parse_labels,
+)
+from harness.cli.terminal import counted, one_line, print_json, say, say_aside, table
 from harness.cli.timeline import print_timeline
-from harness.client.family_tree import family_tree
-from harness.durations import moment
-from harness.runs.labels import ORIGINAL_ID
-from harness.runs.lifecycle import Status
-from harness.runs.reading import ancestors, read_log
-from harness.runs.views import RunInfo
-from harness.runtime import Runtime
-from harness.transfer.into_world import place
-from world import Invalid, NotFound, Run, World
+from harness.transfer import place
+from world import Invalid, RunQuery
 
 _STYLES = {Status.BLOCKED: "bold red", Status.FAILED: "red", Status.RUNNING: "cyan"}
+# The lines of a tree, by whether a branch is the last of its level.
+_BRANCH = {True: "└─ ", False: "├─ "}
+_BELOW_BRANCH = {True: "   ", False: "│  "}
 
 
-async def print_runs(
-    runtime: Runtime,
-    statuses: list[str] | None,
-    name: str | None,
-    labels: list[str],
-    limit: int,
-    as_json: bool,
+async def list_runs(
+    status: Annotated[list[str] | None, Option(help="Only this status. Can be repeated.")] = None,
+    name: Name = None,
+    label: Labels = None,
+    limit: Annotated[int, Option(min=1)] = 50,
+    as_json: Json = False,
+    app: AppOption = None,
 ) -> None:
-    async with runtime:
+    """List sessions and runs, newest first."""
+    async with client(app) as runtime:
         runs = await runtime.list(
-            status=statuses, name=name, labels=parse_labels(labels), limit=limit + 1
+            status=status or None, name=name, labels=parse_labels(label), limit=limit + 1
         )
     if as_json:
         print_json([asdict(run) for run in runs[:limit]])
     elif not runs:
-        say(f"No runs found in {place(runtime.world)}.", aside=True)
+        say_aside(f"No runs found in {place(runtime.world)}.")
     else:
         header = ("ID", "KIND", "NAME", "STATUS", "UPDATED", "LABELS"), "bold"
-        table([header, *((_row(run), _STYLES.get(run.status, "")) for run in runs[:limit])])
+        table([header, *((_run_cells(run), _STYLES.get(run.status, "")) for run in runs[:limit])])
     if len(runs) > limit:
-        say(f"These are the newest {limit}; --limit shows more.", "dim", aside=True)
+        say_aside(f"These are the newest {limit}; --limit shows more.", "dim")
 
 
-async def print_run(runtime: Runtime, id: str, as_json: bool) -> None:
-    async with runtime:
-        run = await find_run(world := runtime._host.world, id)
-        parents = [each async for each in ancestors(world, run)]
-        entries = await read_log(world, run, until=run.last_seq)
-    info = RunInfo.of(run)
-    if as_json:
-        events = [
-            {
-                "seq": seq,
-                "token": token,
-                "type": record.type,
-                **vars(record),
-                "at": moment(record.at),
-            }
-            for seq, token, record in entries
-        ]
-        print_json({**asdict(info), "events": events})
-        return
-    say(
-        f"{info.id}: {info.kind} {info.name}, {info.status}, created "
-        f"{info.created_at.astimezone():%F %T %Z}",
-        "bold",
-    )
-    for parent, seq in parents[:1]:
-        say(
-            one_line(f"Forked from {parent.labels.get(ORIGINAL_ID, parent.id)} at seq {seq}."),
-            "dim",
-        )
-    print_timeline(entries)
-    if unread := run.inbox_length - run.acknowledged:
-        say(f"Messages that no worker has taken in yet: {unread}", "dim")
-
-
-async def print_tree(runtime: Runtime, id: str) -> None:
-    async with runtime:
-        asked = await find_run(runtime.world, id)
-        async for run, ends in family_tree(runtime.world, asked):
-            info, how = RunInfo.of(run), [f"forked at {run.parent.seq}"] if run.parent else []
-            notes = [
-                info.name,
-                "deleted" if run.deleted else info.status,
-                *(["sub-task"] if info.owner else []),
-                *how,
-            ]
-            branch = "".join(
-                ["   " if end else "│  " for end in ends[:-1]]
-                + ["└─ " if end else "├─ " for end in ends[-1:]]
-            )
-            line = f"{branch}{run.labels.get(ORIGINAL_ID, run.id)}  ({', '.join(notes)})"
-            say(one_line(line), "bold" * (run.uid == asked.uid))
-
-
-def parse_labels(labels: list[str]) -> dict[str, str]:
-    if malformed := [label for label in labels if "=" not in label]:
-        raise Invalid(f"--label takes NAME=VALUE, not {malformed[0]!r}.")
-    return dict(label.split("=", 1) for label in labels)
-
-
-async def find_run(world: World, id: str) -> Run:
-    try:
-        return await world.runs.get(id)
-    except NotFound:
-        raise NotFound(
-            f"There is no run {id!r} in {place(world)}. `durable-world list` shows the ids."
-        ) from None
-
-
-def _remark(run: RunInfo) -> str:
-    return " (asking)" * run.is_asking + (
-        f" (failing: {run.failing_projections})" if run.failing_projections else ""
-    )
-
-
-def _row(run: RunInfo) -> list[str]:
+def _run_cells(run: RunInfo) -> list[str]:
+    status = str(run.status)
+    if run.is_asking:
+        status += " (asking)"
+    if run.failing_projections:
+        status += f" (failing: {run.failing_projections})"
     labels = " ".join(f"{name}={value}" for name, value in run.labels.items())
-    return [
-        run.id,
-        run.kind,
-        run.name,
-        run.status + _remark(run),
-        f"{run.updated_at.astimezone():%F %T}",
-        labels,
-    ]
+    return [run.id, run.kind, run.name, status, f"{run.updated_at.astimezone():%F %T}", labels]
+
+
+async def show(id: Id, as_json: Json = False, app: AppOption = None) -> None:
+    """Show the timeline of a session or run: intents, results and takeovers."""
+    async with inspect_run(app, id) as run:
+        ancestors = await run.ancestry()
+        events = await run.events(stored=as_json)
+    info = run.info
+    if as_json:
+        rows = [
+            {"seq": each.seq, "token": each.token, "type": each.type, **each.data, "at": each.at}
+            for each in events
+        ]
+        print_json({**asdict(info), "events": rows})
+        return
+    created = f"{info.created_at.astimezone():%F %T %Z}"
+    say(f"{info.id}: {info.kind} {info.name}, {info.status}, created {created}", "bold")
+    if ancestors:
+        say(one_line(f"Forked from {ancestors[0].id} at seq {ancestors[0].seq}."), "dim")
+    print_timeline(events)
+    if run.unread:
+        say(f"Messages that no worker has taken in yet: {run.unread}", "dim")
+
+
+async def tree(id: Id, app: AppOption = None) -> None:
+    """Show a run among its ancestors, forks and sub-tasks."""
+    async with inspect_run(app, id) as run:
+        async for node in run.tree():
+            if node.is_inspected:
+                say(_tree_line(node), "bold")
+            else:
+                say(_tree_line(node))
+
+
+def _tree_line(node: TreeNode) -> str:
+    notes = [node.info.name, node.info.status]
+    if node.is_deleted:
+        notes = [node.info.name, "deleted"]
+    if node.info.owner:
+        notes.append("sub-task")
+    if node.forked_at is not None:
+        notes.append(f"forked at {node.forked_at}")
+    indent = "".join(_BELOW_BRANCH[is_last] for is_last in node.is_last[:-1])
+    if node.is_last:
+        indent += _BRANCH[node.is_last[-1]]
+    return one_line(f"{indent}{node.info.id}  ({', '.join(notes)})")
+
+
+async def approvals(
+    id: Annotated[
+        str | None, Argument(metavar="[ID]", help="Only this session and its sub-tasks.")
+    ] = None,
+    labels: Labels = None,
+    as_json: Json = False,
+    app: AppOption = None,
+) -> None:
+    """List the calls and questions that wait for a person."""
+    if id is None:
+        async with client(app) as runtime:
+            requests = await runtime.approvals(labels=parse_labels(labels))
+    else:
+        async with open_run(app, id) as run:
+            requests = await run.approvals()
+    if as_json:
+        print_json(list(map(_request_fields, requests)))
+    elif not requests:
+        say_aside("Nothing waits for a person.")
+    else:
+        # The arguments are never cut, because they are what is being approved.
+        rows = [
+            ((each.session_id, each.call_id, each.tool, repr(each.arguments)), "")
+            for each in requests
+        ]
+        table([(("SESSION", "CALL", "TOOL", "ARGUMENTS"), "bold"), *rows])
+
+
+def _request_fields(request: ApprovalRequest) -> dict[str, object]:
+    # A model can write what orjson refuses: an integer past 64 bits, or a lone surrogate.
+    text = json.dumps(request.arguments, ensure_ascii=False, separators=(",", ":"))
+    return asdict(request) | {"arguments": orjson.Fragment(text.encode(errors="backslashreplace"))}
+
+
+async def check(app: App) -> None:
+    """Replay the open runs against APP, and list those that would block.
+
+    Runs no step and writes nothing.
+    """
+    async with client(app) as runtime:
+        report = await runtime.check()
+    for run, reason in report.blocked:
+        say(one_line(f"{run.id} ({run.name}): {reason}"), "red")
+    for definition, count in report.unknown.items():
+        left = counted(count, "open run")
+        say(one_line(f"APP has no {definition}, which leaves {left} to other workers."), "yellow")
+    checked = counted(report.checked, "open run")
+    if report.blocked:
+        raise Invalid(f"{len(report.blocked)} of {checked} would block.")
+    say(f"Checked {checked}: none would block.", "green")
+
+
+async def doctor(app: AppOption = None) -> None:
+    """Say which World is selected, whether it answers, and what weakens its durability."""
+    world = client(app).world
+    say(f"World:      {world.location}")
+    say(f"Namespace:  {world.namespace}")
+    async with world:
+        began = time.perf_counter()
+        await world.runs.list(RunQuery(limit=1))
+        say(f"Answers:    yes, in {(time.perf_counter() - began) * 1000:.1f} ms")
+        warnings = list(await world.warnings())
+    if not world.persistent:
+        warnings.append("This World keeps nothing once its process ends; use it for tests only.")
+    for warning in warnings:
+        say(f"Durability: {warning}", "yellow")
+    if warnings:
+        sys.exit(3)
+    say("Durability: no setting found that weakens it", "green")

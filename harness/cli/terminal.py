@@ -1,4 +1,4 @@
-"""Printing.
+"""Printing to the terminal.
 
 Text from users, models and tools stays text: it can neither style nor steer the terminal.
 """
@@ -18,23 +18,37 @@ from rich.text import Text
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def inert(text: str) -> str:
-    """The text with control characters spelled out, but for line feeds and tabs."""
+def escaped(text: str) -> str:
+    """Return the text with its control characters escaped, except for line feeds and tabs."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def one_line(text: str, most: int | None = None) -> str:
-    cut = text if most is None or len(text) <= most else text[: most - 1] + "…"
-    return inert(cut).replace("\n", "\\n").replace("\t", "\\t")
+    """Return the text cut to `most` characters, with all of its control characters escaped."""
+    if most is not None and len(text) > most:
+        text = text[: most - 1] + "…"
+    return escaped(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count} {noun}s"
 
 
-def say(text: str = "", style: str = "", *, aside: bool = False) -> None:
-    """Print a line, to standard error if it is an aside."""
-    Console(stderr=aside, soft_wrap=True).print(Text(inert(text), style))
+def say(text: str = "", style: str = "") -> None:
+    """Print a line to standard output."""
+    Console(soft_wrap=True).print(Text(escaped(text), style))
+
+
+def say_aside(text: str, style: str = "") -> None:
+    """Print a line to standard error."""
+    Console(stderr=True, soft_wrap=True).print(Text(escaped(text), style))
+
+
+def warn(text: str) -> None:
+    """Print a warning to standard error, on one line."""
+    say_aside(one_line(text), "yellow")
 
 
 def table(rows: Sequence[tuple[Sequence[str], str]]) -> None:
@@ -59,13 +73,15 @@ def print_json(data: object) -> None:
 
 @contextmanager
 def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
-    """Gives a function of a phase, a count and a total.
+    """Yield a function that shows progress, given a phase, a count and a total.
 
     Without a terminal, a line is printed every few seconds.
     """
+    # This module is slow to import, and few commands need it.
     from rich.progress import MofNCompleteColumn, Progress, TaskID
 
-    console, shown_at = Console(stderr=True), time.monotonic()
+    console = Console(stderr=True)
+    shown_at = time.monotonic()
     phases: dict[str, TaskID] = {}
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(
@@ -79,19 +95,22 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
             bars.update(phases[phase], completed=done, total=total)
             if not console.is_terminal and (done == total or time.monotonic() > shown_at + 2):
                 shown_at = time.monotonic()
-                say(f"{phase}: {done} of {total}", aside=True)
+                say_aside(f"{phase}: {done} of {total}")
 
         yield show
 
 
-class _InertFormatter(logging.Formatter):
+class _EscapingFormatter(logging.Formatter):
+    """Formats log records with their control characters escaped."""
+
     def format(self, record: logging.LogRecord) -> str:
-        return inert(super().format(record))
+        return escaped(super().format(record))
 
 
 def show_logs(level: int, format: str) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_InertFormatter(format))
+    handler.setFormatter(_EscapingFormatter(format))
     logger = logging.getLogger("durable_world")
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers = [handler]
+    logger.propagate = False
     logger.setLevel(level)

@@ -1,186 +1,195 @@
-"""A run's log as a person reads it."""
+"""A run's log as `durable-world show` prints it, with one line for each event."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any, TypeAlias
 
-from harness.agent import responses
-from harness.agents.model_calls import is_model_call, tool_call_ids
+from harness import CallOutput, Event
 from harness.cli.terminal import one_line, table
-from harness.durations import moment
-from harness.log import events
-from harness.log.codec import Packed, unpack
-from harness.log.reader import Entry
-from harness.models import Message, ToolCall
-from harness.runs.views import arguments_of
+from harness.models import ToolCall
+
+_Line: TypeAlias = tuple[str, str, str]
+"""What happened, its details, and the style to print them in."""
 
 _WIDTH = 160
-_OBJECTS = (["$object"], ["$instance"])
 _ALARMING = "bold yellow"
+_LATEST_DATE = 2 * 10**14
+"""A time in milliseconds that a datetime can still hold. A wait can be set to end later."""
 
 
-def print_timeline(entries: Sequence[Entry]) -> None:
-    table(list(_Timeline().rows(entries)))
+def print_timeline(events: Sequence[Event]) -> None:
+    calls = _Calls()
+    rows = []
+    for event in events:
+        what, details, style = calls.describe(event) or _describe(event)
+        clock = event.at.astimezone().time().isoformat("milliseconds")
+        rows.append(((str(event.seq), clock, what, details), style))
+    table(rows)
 
 
-class _Timeline:
+class _Calls:
+    """Describes the events of calls, which take their names and arguments from earlier events."""
+
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
-        self._tool_calls: dict[str, ToolCall] = {}
+        self._tool_calls: Mapping[str, ToolCall] = {}
 
-    def rows(self, entries: Sequence[Entry]) -> Iterator[tuple[Sequence[str], str]]:
-        for seq, _, record in entries:
-            what, detail, style = self._describe(record)
-            yield (str(seq), _clock(record.at), what, detail), style
-
-    def _describe(self, record: events.Record) -> tuple[str, str, str]:
-        match record:
-            case events.Claimed(takeover=True):
-                return (
-                    "TAKEOVER",
-                    f"by {record.worker}; the last worker stopped without releasing the run",
-                    _ALARMING,
-                )
-            case events.Claimed():
-                return "claimed", f"by {record.worker}", "dim"
-            case events.Started():
-                args, kwargs = arguments_of(record) or ([], {})
-                return "started", _cut(", ".join([*map(_repr, args), *_keywords(kwargs)])), ""
-            case events.Intent():
-                return "intent", self._intent(record), "cyan"
-            case events.Outcome():
-                return self._outcome(record)
-            case events.Parked():
-                waits = [f"for the signal {name!r}" for name in record.signals]
-                until = [] if record.until is None else [f"until {_date(record.until)}"]
-                return "parked", " or ".join(waits + until), "dim"
-            case events.Signal():
-                return "signal", f"{record.name} {_value(record.value)}", "bold"
-            case events.Input():
-                if record.text is None:
-                    return (
-                        ("merge asked", record.merge[0], "bold")
-                        if record.merge
-                        else ("compaction asked", "", "bold")
-                    )
-                notes = [f" [{len(record.images)} images]"] if record.images else []
-                notes += [f" [not before {_date(record.not_before)}]"] if record.not_before else []
-                return "user", _cut(unpack(record.text)) + "".join(notes), "bold"
-            case events.ApprovalRequested():
-                return "ASKS", f"{record.tool} {_value(record.arguments)} [{record.id}]", _ALARMING
-            case events.Answered():
-                parts = record.by and f"by {record.by}", unpack(record.text)
-                return record.verdict, _cut(": ".join(filter(None, parts))), "bold"
-            case events.Delegated():
-                return "sub-tasks", _cut(", ".join(unpack(record.tasks))), "cyan"
-            case events.Replied():
-                return f"child {record.status}", _cut(record.message) or _value(record.value), ""
-            case events.Verified():
-                return (
-                    "verified",
-                    f"{self._names.get(record.call, '')}: {record.verdict.replace('_', ' ')}",
-                    "bold",
-                )
-            case events.Command():
-                name = (
-                    record.value[1]
-                    if isinstance(record.value, list) and record.value[:1] in _OBJECTS
-                    else ""
-                )
-                return "command", f"{name} {_value(record.value)}".strip(), "bold"
-            case events.Decided(error=""):
-                made = enumerate(record.events or (), record.seq - len(record.events or ()) + 1)
-                return (
-                    "events",
-                    "; ".join(f"#{seq} {name} {_value(fields)}" for seq, (name, _, fields) in made)
-                    or "none",
-                    "green",
-                )
-            case events.Decided():
-                return "refused", _cut(f"{record.error}: {record.message}"), "red"
-            case events.Projected():
-                return "projected", f"{record.name}, up to {record.seq}", "dim"
-            case events.ProjectionFailed():
-                return (
-                    "PROJECTION FAILS",
-                    f"{record.name}: {_cut(record.error)} (retry at {_date(record.retry_at)})",
-                    "red",
-                )
-            case events.Seeded():
-                return "seeded", f"{len(unpack(record.files)['entries'])} files and folders", ""
-            case events.Ticked():
-                return "tick", _date(record.tick), ""
-            case events.Note():
-                return "note", record.text, "dim"
-            case events.Blocked():
-                return "BLOCKED", record.reason, "bold red"
-            case events.Moved():
-                return "moved", f"to {record.to}", "bold"
-            case events.Checked(error=""):
-                return "checked", record.input, "dim"
-            case events.Checked():
-                return "PASSED OVER", _cut(f"{record.input}: {record.error}"), _ALARMING
-            case events.Patched():
-                return "patched", record.name, ""
-            case events.Finished(error=""):
-                return record.status, _value(record.value), "bold green"
-            case events.Finished():
-                return record.status, f"{record.error}: {record.message}", "bold red"
-            case events.TurnEnded():
-                return (
-                    f"turn {record.status}",
-                    record.message,
-                    "bold red" if record.error else "green",
-                )
-        return record.type.replace("_", " "), "", "dim"
-
-    def _intent(self, intent: events.Intent) -> str:
-        self._names[intent.call] = intent.name
-        if intent.kind == "model":
-            call = f"model {intent.name}"
-        elif intent.call in self._tool_calls:
-            call = f"{intent.name} {self._tool_calls[intent.call].arguments}"
-        else:
-            call = f"{intent.name}({', '.join(_keywords(arguments_of(intent) or {}))})"
-        notes = [intent.replay] if intent.kind != "model" else []
-        notes += [f"attempt {intent.attempt}"] if intent.attempt > 1 else []
-        return _cut(call) + (f" [{', '.join(notes)}]" if notes else "")
-
-    def _outcome(self, outcome: events.Outcome) -> tuple[str, str, str]:
-        name = self._names.get(outcome.call, outcome.call.partition(":")[0])
-        match outcome:
-            case events.Result() if is_model_call(outcome.call):
-                return "result", self._response(outcome), ""
-            case events.Result() if outcome.call.startswith("summary:"):
-                summary = Message("assistant", responses.from_log(outcome.value).parts)
-                return "result", f"summary: {_cut(summary.text)}", ""
-            case events.Result(value={"text": text}) if outcome.call.startswith(("tool:", "merge")):
-                changed = unpack(outcome.value).get("files", {}).get("entries", ())
-                return (
-                    "result",
-                    f"{name}: {_value(text)}"
-                    + (f" [{_cut(', '.join(changed))}]" if changed else ""),
-                    "",
-                )
-            case events.Result():
-                return "result", f"{name}: {_value(outcome.value)}", ""
-            case events.Abandoned() if outcome.call.startswith(("model:", "summary:")):
+    def describe(self, event: Event) -> _Line | None:
+        """Return the event's line, or None if the event is not about a call."""
+        call = event.data.get("call") or ""
+        name = self._names.get(call, call.partition(":")[0])
+        match event.type, event.data:
+            case "intent", _:
+                return "intent", self._intent(event.data), "cyan"
+            case "result", _:
+                return "result", self._result(name, event), ""
+            case "failure", {"error": error, "message": message, "retry_at": retry_at}:
+                details = _cut(f"{name}: {error}: {message}")
+                if retry_at is not None:
+                    details += f" (retry at {_date(retry_at)})"
+                return "failure", details, "red"
+            case "possibly_ran", {"reason": reason}:
+                return "POSSIBLY RAN", f"{name}: {reason}", _ALARMING
+            case "abandoned", _ if call.startswith(("model:", "summary:")):
                 return "stopped", name, "dim"
-            case events.Failure():
-                retry = "" if outcome.retry_at is None else f" (retry at {_date(outcome.retry_at)})"
-                return "failure", _cut(f"{name}: {outcome.error}: {outcome.message}") + retry, "red"
-            case events.Uncertain():
-                return "POSSIBLY RAN", f"{name}: {outcome.reason}", _ALARMING
-        return "POSSIBLY RAN", f"{name}: it was cancelled after its intent was stored", _ALARMING
+            case "abandoned", _:
+                details = f"{name}: it was cancelled after its intent was stored"
+                return "POSSIBLY RAN", details, _ALARMING
+            case "verified", {"verdict": verdict}:
+                details = f"{self._names.get(call, '')}: {verdict.replace('_', ' ')}"
+                return "verified", details, "bold"
+        return None
 
-    def _response(self, result: events.Result) -> str:
-        message = Message("assistant", responses.from_log(result.value).parts)
-        self._tool_calls = tool_call_ids(result.call, message)
-        self._names.update((id, call.name) for id, call in self._tool_calls.items())
-        said = [_cut(message.text)] if message.text else []
-        return "model: " + " ".join(said + [f"→ {call.name}" for call in message.tool_calls])
+    def _intent(self, intent: Mapping[str, Any]) -> str:
+        call, name = intent["call"], intent["name"]
+        self._names[call] = name
+        notes = [intent["replay"]]
+        if intent["kind"] == "model":
+            text = f"model {name}"
+            notes = []
+        elif call in self._tool_calls:
+            text = f"{name} {self._tool_calls[call].arguments}"
+        else:
+            text = f"{name}({_arguments([], intent['arguments'] or {})})"
+        if intent["attempt"] > 1:
+            notes.append(f"attempt {intent['attempt']}")
+        return _cut(text) + _note(", ".join(notes))
+
+    def _result(self, name: str, event: Event) -> str:
+        output = CallOutput.of(event)
+        if output is None or output.kind == "aside":
+            return f"{name}: {_value(event.data['value'])}"
+        if output.kind == "summary":
+            return f"summary: {_cut(output.text)}"
+        if output.kind == "tool":
+            return f"{name}: {_value(output.text)}{_note(_cut(', '.join(output.files)))}"
+        self._tool_calls = output.tool_calls
+        self._names.update((id, call.name) for id, call in output.tool_calls.items())
+        parts = [_cut(output.text), *(f"→ {call.name}" for call in output.tool_calls.values())]
+        return "model: " + " ".join(filter(None, parts))
 
 
-def _keywords(values: dict[str, object]) -> list[str]:
-    return [f"{name}={_repr(value)}" for name, value in values.items()]
+def _describe(event: Event) -> _Line:
+    """Return the line of an event that can be read by itself."""
+    match event.type, event.data:
+        # The events of any run
+        case "claimed", {"worker": worker, "takeover": True}:
+            details = f"by {worker}; the last worker stopped without releasing the run"
+            return "TAKEOVER", details, _ALARMING
+        case "claimed", {"worker": worker}:
+            return "claimed", f"by {worker}", "dim"
+        case "started", {"arguments": arguments}:
+            args, kwargs = arguments or ([], {})
+            return "started", _cut(_arguments(args, kwargs)), ""
+        case "parked", {"signals": signals, "until": until}:
+            waits = [f"for the signal {name!r}" for name in signals]
+            if until is not None:
+                waits.append(f"until {_date(until)}")
+            return "parked", " or ".join(waits), "dim"
+        case "replied", {"status": status, "message": message, "value": value}:
+            return f"child {status}", _cut(message) or _value(value), ""
+        case "note", {"text": text}:
+            return "note", text, "dim"
+        case "blocked", {"reason": reason}:
+            return "BLOCKED", reason, "bold red"
+        case "moved", {"to": to}:
+            return "moved", f"to {to}", "bold"
+
+        # The events of workflows
+        case "signal", {"name": name, "value": value}:
+            return "signal", f"{name} {_value(value)}", "bold"
+        case "checked", {"input": what, "error": ""}:
+            return "checked", what, "dim"
+        case "checked", {"input": what, "error": error}:
+            return "PASSED OVER", _cut(f"{what}: {error}"), _ALARMING
+        case "patched", {"name": name}:
+            return "patched", name, ""
+        case "finished", {"status": status, "error": "", "value": value}:
+            return status, _value(value), "bold green"
+        case "finished", {"status": status, "error": error, "message": message}:
+            return status, f"{error}: {message}", "bold red"
+
+        # The events of sessions
+        case "input", {"text": None, "merge": [fork, *_]}:
+            return "merge asked", fork, "bold"
+        case "input", {"text": None}:
+            return "compaction asked", "", "bold"
+        case "input", {"text": text, "images": images, "not_before": not_before}:
+            details = _cut(text)
+            if images:
+                details += _note(f"{len(images)} images")
+            if not_before:
+                details += _note(f"not before {_date(not_before)}")
+            return "user", details, "bold"
+        case "seeded", {"files": files}:
+            return "seeded", f"{len(files['entries'])} files and folders", ""
+        case "approval_requested", {"tool": tool, "arguments": arguments, "id": id}:
+            return "ASKS", f"{tool} {_value(arguments)} [{id}]", _ALARMING
+        case "answered", {"verdict": verdict, "by": by, "text": text}:
+            parts = [by and f"by {by}", text]
+            return verdict, _cut(": ".join(filter(None, parts))), "bold"
+        case "delegated", {"tasks": tasks}:
+            return "sub-tasks", _cut(", ".join(tasks)), "cyan"
+        case "turn_ended", {"status": status, "error": "", "message": message}:
+            return f"turn {status}", message, "green"
+        case "turn_ended", {"status": status, "message": message}:
+            return f"turn {status}", message, "bold red"
+
+        # The events of entities, projections and schedules
+        case "command", {"value": value}:
+            return "command", f"{event.data.get('class_name', '')} {_value(value)}".strip(), "bold"
+        case "decided", {"error": "", "events": made, "seq": last_seq}:
+            return "events", _domain_events(made or [], last_seq), "green"
+        case "decided", {"error": error, "message": message}:
+            return "refused", _cut(f"{error}: {message}"), "red"
+        case "projected", {"name": name, "seq": seq}:
+            return "projected", f"{name}, up to {seq}", "dim"
+        case "projection_failed", {"name": name, "error": error, "retry_at": retry_at}:
+            return "PROJECTION FAILS", f"{name}: {_cut(error)} (retry at {_date(retry_at)})", "red"
+        case "ticked", {"tick": tick}:
+            return "tick", _date(tick), ""
+    return event.type.replace("_", " "), "", "dim"
+
+
+def _domain_events(made: list[Any], last_seq: int) -> str:
+    numbered = enumerate(made, last_seq - len(made) + 1)
+    described = [f"#{seq} {name} {_value(fields)}" for seq, (name, _, fields) in numbered]
+    return "; ".join(described) or "none"
+
+
+def _arguments(args: list[object], kwargs: dict[str, object]) -> str:
+    keywords = [f"{name}={_repr(value)}" for name, value in kwargs.items()]
+    return ", ".join([*map(_repr, args), *keywords])
+
+
+def _note(text: str) -> str:
+    if not text:
+        return ""
+    return f" [{text}]"
+
+
+def _value(value: object) -> str:
+    return _cut(_repr(value))
 
 
 def _repr(value: object) -> str:
@@ -190,17 +199,11 @@ def _repr(value: object) -> str:
         return "(a number too long to print)"
 
 
-def _value(value: Packed) -> str:
-    return _cut(_repr(unpack(value)))
-
-
 def _cut(text: str) -> str:
     return one_line(text, _WIDTH)
 
 
-def _clock(milliseconds: int) -> str:
-    return moment(milliseconds).astimezone().time().isoformat("milliseconds")
-
-
 def _date(milliseconds: int) -> str:
-    return moment(min(milliseconds, 2 * 10**14)).astimezone().isoformat(" ", "seconds")
+    since_epoch = timedelta(milliseconds=min(milliseconds, _LATEST_DATE))
+    moment = datetime.fromtimestamp(0, UTC) + since_epoch
+    return moment.astimezone().isoformat(" ", "seconds")

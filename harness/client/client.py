@@ -10,6 +10,7 @@ from harness.agents.approvals import ApprovalRequest
 from harness.agents.fold import SESSION
 from harness.client import approvals, retention
 from harness.client.entity import EntityHandle
+from harness.client.inspection import Inspection
 from harness.client.rebuilding import rebuild
 from harness.client.session import Session
 from harness.client.workflow_run import WorkflowRun
@@ -22,7 +23,8 @@ from harness.log.classes import NO_CLASSES
 from harness.log.codec import digest
 from harness.log.events import Started
 from harness.runs.delivery import check_same, create_run, first_digest, pack_input
-from harness.runs.labels import checked_labels
+from harness.runs.erasure import finish_erasures
+from harness.runs.labels import ASKING, checked_labels
 from harness.runs.lifecycle import KINDS, Status, check_live, stored_name
 from harness.runs.reading import started_of
 from harness.runs.storage import Storage, refuse_workflow_code
@@ -30,7 +32,7 @@ from harness.runs.views import RunInfo
 from harness.worker.worker import ExecutionTask
 from harness.workflows.definition import Workflow
 from harness.workflows.function import pack_arguments
-from world import MAX_BATCH, Conflict, Created, Invalid, RunQuery
+from world import MAX_BATCH, Conflict, Created, Invalid, Run, RunQuery
 from world.limits import check_number
 
 T = TypeVar("T")
@@ -78,6 +80,11 @@ class Client:
             raise Invalid(
                 f"Two {definition.kind}s are named {definition.name!r}; give one another name."
             )
+
+    @property
+    def is_worker(self) -> bool:
+        """Whether it was made with `worker=True`, and so executes the runs of its definitions."""
+        return self._is_worker
 
     @property
     def _storage(self) -> Storage:
@@ -234,11 +241,17 @@ class Client:
 
         Raises `NotFound`.
         """
+        return await self._make_handle(check_live(await self._storage.runs.get(id)))
+
+    async def inspect(self, id: str) -> Inspection:
+        """Look at the run with this id, whatever its kind or state. Raises `NotFound`."""
+        return Inspection(self._storage, await self._storage.runs.get(id), self._make_handle)
+
+    async def _make_handle(self, run: Run) -> Session | WorkflowRun[Any]:
         storage = self._storage
-        run = check_live(await storage.runs.get(id))
         kind = RunInfo.of(run).kind
         if kind not in (Agent.kind, Workflow.kind):
-            raise Invalid(f"{id!r} is of the kind {kind}, not a session or a workflow's run.")
+            raise Invalid(f"{run.id!r} is of the kind {kind}, not a session or a workflow's run.")
         await first_digest(storage, run)  # Raises if this process lacks the run's encryption key.
         if kind == Agent.kind:
             return Session(storage, run, self._agents)
@@ -295,12 +308,49 @@ class Client:
                 break
         return found
 
+    async def list_page(
+        self,
+        *,
+        status: Statuses = None,
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        asking: bool = False,
+        cursor: str | None = None,
+        limit: int = 100,
+    ) -> tuple[builtins.list[RunInfo], str | None]:
+        """Return one page of runs, newest first, and the next page's `cursor` if there is one.
+
+        The filters are those of `list`, and `asking` keeps only the sessions that wait for a
+        person. Unlike `list`, this finds a session under `idle` until a worker reads its message.
+        """
+        labels = dict(labels or {})
+        if asking:
+            labels[ASKING] = "yes"
+        statuses = None
+        if status is not None:
+            statuses = sorted(each.value for each in statuses_of(status))
+        query = RunQuery(
+            definitions_named(name), statuses, labels, newest_first=True, limit=limit, cursor=cursor
+        )
+        page = await self._storage.runs.list(query)
+        return [RunInfo.of(run) for run in page.runs], page.cursor
+
     async def approvals(
         self, *, labels: Mapping[str, str] | None = None, status: Statuses = None
     ) -> builtins.list[ApprovalRequest]:
         """Return the requests that wait for a person, in sessions with these labels and status."""
         statuses = sorted(each.value for each in statuses_of(status))
         return await approvals.waiting(self._storage, checked_labels(labels), statuses)
+
+    async def delete(self, id: str, *, force: bool = False) -> None:
+        """Delete the run with this id as its handle would, whatever its kind or state.
+
+        If a deletion of this id was cut off, this finishes it instead, and leaves alone any run
+        that has the id now. Raises `NotFound`.
+        """
+        storage = self._storage
+        if not await finish_erasures(storage, id):
+            await retention.delete(storage, await storage.runs.get(id), force=force)
 
     async def prune(
         self,

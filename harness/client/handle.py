@@ -12,7 +12,7 @@ from harness.runs.erasure import finish_erasures
 from harness.runs.labels import ORIGINAL_ID, owned_by, user_labels
 from harness.runs.leasing import claim, holding, wake
 from harness.runs.lifecycle import Status, check_live, status_of
-from harness.runs.reading import ancestors, read_log, started_of
+from harness.runs.reading import Entry, ancestors, read_log, started_of
 from harness.runs.storage import Storage
 from harness.runs.tracking import TrackedRun
 from harness.runs.views import Ancestor, Event, RunInfo
@@ -106,19 +106,12 @@ class Handle(BaseHandle):
 
     async def events(self, *, after: int = 0, limit: int | None = None) -> list[Event]:
         """Return the log past the seq `after`: all of it, or the next `limit` events."""
-        check_number("seq to read after", after)
-        if limit is not None:
-            check_number("limit", limit)
-        run = await self._tracked.refresh()
-        until = run.last_seq
-        if limit is not None:
-            until = min(until, after + limit)
-        return [Event.of(entry) for entry in await read_log(self._storage, run, after, until)]
+        entries = await entries_of(self._storage, await self._tracked.refresh(), after, limit)
+        return list(map(Event.of, entries))
 
     async def ancestry(self) -> list[Ancestor]:
         """Return the runs that this one was forked from, parent first."""
-        line = ancestors(self._storage, await self._tracked.refresh())
-        return [Ancestor(run.labels.get(ORIGINAL_ID, run.id), seq) async for run, seq in line]
+        return await ancestry_of(self._storage, await self._tracked.refresh())
 
     async def approvals(self) -> list[ApprovalRequest]:
         """Return the requests that wait for a person, here and in the runs that this one owns."""
@@ -144,6 +137,21 @@ def _packed_text(what: str, text: str) -> Packed:
     if not isinstance(text, str):
         raise Invalid(f"The {what} must be a string, not a {type(text).__name__}.")
     return pack_input(f"The {what}", text)
+
+
+async def entries_of(storage: Storage, run: Run, after: int, limit: int | None) -> list[Entry]:
+    """Return the part of a run's log that a caller asked for, or raise `Invalid`."""
+    check_number("seq to read after", after)
+    until = run.last_seq
+    if limit is not None:
+        check_number("limit", limit)
+        until = min(until, after + limit)
+    return await read_log(storage, run, after, until)
+
+
+async def ancestry_of(storage: Storage, run: Run) -> list[Ancestor]:
+    line = ancestors(storage, run)
+    return [Ancestor(each.labels.get(ORIGINAL_ID, each.id), seq) async for each, seq in line]
 
 
 async def children_of(storage: Storage, run: Run) -> list[Run]:

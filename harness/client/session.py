@@ -3,28 +3,45 @@
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
 from harness.agents.agent import Agent
 from harness.agents.content import pack_message
 from harness.agents.fold import FULL_CONVERSATION, SESSION
+from harness.agents.model_calls import is_model_call
 from harness.agents.replies import Output
 from harness.agents.state import SessionState
 from harness.client.handle import Handle
 from harness.client.turn import Turn
 from harness.durations import Duration, instant
+from harness.engine.folding import read_tail
 from harness.errors import Busy
-from harness.log.events import CancelRequested, Input, Record
+from harness.log.events import Applied, CancelRequested, Corrected, Input, Record, Result
 from harness.models import Image, Message, Usage
 from harness.runs.delivery import inbox_key
 from harness.runs.lifecycle import stored_name
-from harness.runs.reading import last_entry, read_current
+from harness.runs.reading import last_entry, last_of, read_current
 from harness.runs.storage import Storage
-from harness.workspace.files import Files
+from harness.workspace.files import Files, seeded_at
 from harness.workspace.merging import Merged
 from world import MAX_BATCH, Invalid, NotFound, Run
 from world.limits import check_number
+
+
+@dataclass(frozen=True, slots=True)
+class HistoryEntry:
+    """One message of a session's history, with what the log says about it."""
+
+    message: Message
+    stop: str | None = None
+    """For a response of the model, why the model stopped."""
+    is_correction: bool = False
+    """Whether the message tells the model that its reply did not fit the agent's output type.
+
+    Such a message can quote the exception of a validator.
+    """
 
 
 class Session(Handle):
@@ -89,6 +106,13 @@ class Session(Handle):
         """Return the turn that is running and those that are queued, in order."""
         return [await self.turn(id) for id in await self._open_turn_ids(due_only=False)]
 
+    async def current_turn(self) -> Turn | None:
+        """Return the turn that is running, or else the next that is due, if there is one."""
+        ids = await self._open_turn_ids(due_only=True)
+        if not ids:
+            return None
+        return await self.turn(ids[0])
+
     async def cancel(self, *, queued: bool = False) -> None:
         """Stop the running turn, or else the next that is due, with its sub-tasks.
 
@@ -107,6 +131,27 @@ class Session(Handle):
         if full:
             fold = FULL_CONVERSATION
         return (await fold.read(self._storage, await self._tracked.refresh())).transcript()
+
+    async def history(self) -> list[HistoryEntry]:
+        """Return the same messages as `messages(full=True)`, each with how it came about."""
+        run = await self._tracked.refresh()
+        folded, records = await read_tail(self._storage, run, run.last_seq, FULL_CONVERSATION)
+        state = folded.state
+        stops = {}
+        corrections = set()
+        for record in records:
+            index = len(state.messages)
+            FULL_CONVERSATION.apply(state, record)
+            if len(state.messages) == index:
+                continue
+            if isinstance(record, Corrected):
+                corrections.add(index)
+            elif isinstance(record, Result) and is_model_call(record.call):
+                stops[index] = record.value["stop"]
+        return [
+            HistoryEntry(message, stops.get(index), index in corrections)
+            for index, message in enumerate(state.transcript())
+        ]
 
     async def usage(self, *, subtasks: bool = True) -> Usage:
         """Return the tokens of the model calls that have finished. A fork starts at zero.
@@ -155,6 +200,23 @@ class Session(Handle):
             check_number("seq", at, 0, run.last_seq)
         state = await SESSION.read(self._storage, run, at)
         return Files(self._storage, run, state.files)
+
+    async def seeded_at(self) -> int:
+        """Return the seq at which it got its first files, or 0 if it inherited them."""
+        return await seeded_at(self._storage, await self._tracked.refresh())
+
+    async def applied_at(self) -> int:
+        """Return the seq that `mark_applied` was last given, or else `seeded_at()`."""
+        run, unread = await read_current(self._storage, await self._tracked.refresh())
+        for record in [*reversed(unread), await last_of(self._storage, run, Applied)]:
+            if isinstance(record, Applied):
+                return record.seq
+        return await seeded_at(self._storage, run)
+
+    async def mark_applied(self, seq: int) -> None:
+        """Record that its files as of this seq were written back to the folder that seeded them."""
+        check_number("seq", seq, 0, (await self._tracked.refresh()).last_seq)
+        await self._tracked.send(self._storage.ids(), Applied(seq))
 
     async def merge(self, fork: "Session", *, timeout: Duration | None = None) -> Merged:
         """Bring in what a fork has done to its files so far, as a turn behind any that are open."""

@@ -4,6 +4,7 @@ Each built-in provider is a module of this package, and is imported when it is f
 """
 
 from harness.models.messages import Image, Message, Opaque, Part, Text, ToolCall, ToolResult, Usage
+from harness.models.pool import ModelPool
 from harness.models.protocol import Model, ModelError, ModelRequest, ModelResponse, ToolSpec
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "Message",
     "Model",
     "ModelError",
+    "ModelPool",
     "ModelRequest",
     "ModelResponse",
     "Opaque",

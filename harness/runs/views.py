@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.durations import moment
 from harness.log.codec import Packed, unpack
-from harness.log.events import ContinuedAsNew, Intent, Started
+from harness.log.events import Command, ContinuedAsNew, Decided, Intent, Record, Started
 from harness.runs.labels import ASKING, LAGGING, OWNER, user_labels
 from harness.runs.lifecycle import DELETING, Status, status_of
 from harness.runs.reading import Entry
@@ -33,15 +33,10 @@ class Event:
     """Its fields, with values as plain data."""
 
     @classmethod
-    def of(cls, entry: Entry) -> "Event":
-        data = {}
-        for name, item in vars(entry.record).items():
-            if name == "arguments":
-                data[name] = arguments_of(entry.record)
-            elif name in _PACKED_FIELDS:
-                data[name] = unpack(item)
-            elif name not in _HIDDEN_FIELDS:
-                data[name] = item
+    def of(cls, entry: Entry, *, stored: bool = False) -> "Event":
+        data = vars(entry.record)
+        if not stored:
+            data = _plain_fields(entry.record)
         return cls(entry.seq, entry.record.type, moment(entry.record.at), entry.token, data)
 
 
@@ -97,6 +92,23 @@ class Ancestor:
     """The id that it had. If it was deleted, another run may have that id now."""
     seq: int
     """The fork inherits its log up to this seq."""
+
+
+def _plain_fields(record: Record) -> dict[str, Any]:
+    data = {}
+    for name, item in vars(record).items():
+        if name == "arguments":
+            data[name] = arguments_of(record)
+        elif name in _PACKED_FIELDS:
+            data[name] = unpack(item)
+        elif name not in _HIDDEN_FIELDS:
+            data[name] = item
+    match record:
+        case Command(value=["$object" | "$instance", class_name, *_]):
+            data["class_name"] = class_name
+        case Decided(events=list(made)):
+            data["events"] = [[name, version, unpack(fields)] for name, version, fields in made]
+    return data
 
 
 def arguments_of(record: Any) -> Any:

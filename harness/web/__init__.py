@@ -1,4 +1,4 @@
-"""HTTP: the chat routes, the trace viewer and a health check, as ASGI apps."""
+"""ASGI apps for a runtime: the chat routes, the trace viewer and a health check."""
 
 from importlib.util import find_spec
 
@@ -8,7 +8,8 @@ if find_spec("starlette") is None or find_spec("uvicorn") is None:
     raise Invalid("This needs the web extra: pip install 'durable-world[web]'")
 
 from harness.web.access import Access, Grant
+from harness.web.application import health_app
 from harness.web.chat import chat_app
-from harness.web.health import health_app
+from harness.web.viewer import viewer_app
 
-__all__ = ["Access", "Grant", "chat_app", "health_app"]
+__all__ = ["Access", "Grant", "chat_app", "health_app", "viewer_app"]

@@ -1,36 +1,38 @@
-"""The chat routes.
+"""The chat routes, and their OpenAPI description.
 
 They keep nothing in the process, so any number of servers can stand behind one address.
 """
 
+import hashlib
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel
+import orjson
+from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, JsonValue, RootModel
+from pydantic.alias_generators import to_camel
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from harness.agents.agent import Agent
-from harness.agents.content import pack_message
-from harness.client.session import Session
-from harness.client.workflow_run import WorkflowRun
-from harness.log.codec import digest
-from harness.log.patience import patiently
-from harness.models import Image
-from harness.runs.views import RunInfo
-from harness.runtime import Runtime
-from harness.web import bodies, frames
-from harness.web.access import Access, Action, Authorize, Grant, ask, checked
-from harness.web.history import read_messages
-from harness.web.problems import application, be_impatient, body_of, query_of, reply
-from world import Conflict, Invalid, NotFound, Run, check_name
-from world.limits import check_number
+from harness import Agent, Image, Inspection, Runtime, Session, WorkflowRun
+from harness.web.access import Access, Action, Authorize, Grant, require_grant
+from harness.web.application import body_of, make_app, query_of, reply
+from harness.web.conversation import END, history_messages, parse_cursor, stream_turn
+from world import MAX_NUMBER, Conflict, Invalid, NotFound, check_name
 
 MAX_BODY = 2**20
-_LEAST_ANONYMOUS_KEY = 20
+_SHORTEST_ANONYMOUS_KEY = 20
+_ERROR_STATUSES = {
+    400: "Bad input",
+    403: "Refused",
+    404: "Not found",
+    409: "A conflict",
+    413: "Too large",
+    503: "Storage is down",
+}
 
 
 def chat_app(
@@ -40,98 +42,213 @@ def chat_app(
     authorize: Authorize | Literal["public"] | None = None,
     max_body: int = MAX_BODY,
 ) -> Starlette:
-    """An ASGI app for this agent's sessions.
+    """Return an ASGI app that serves the sessions of one agent.
 
-    `authorize` is asked on every request, before anything is told or done.
+    Args:
+        runtime: The runtime that opens the sessions.
+        agent: The agent, or its name if another process has its code.
+        authorize: A function that is asked on every request, before anything is told or done.
+            `"public"` lets everybody chat.
+        max_body: The most bytes that the body of a request may have.
     """
-    runtime._name(Agent, agent)
-    check_number("value of max_body=", max_body, 1)
-    return application(runtime, ChatRoutes(runtime, agent, checked(authorize), max_body).routes())
+    _check_agent(runtime, agent)
+    if type(max_body) is not int or not 1 <= max_body <= MAX_NUMBER:
+        raise Invalid(
+            f"The value of max_body= must be a whole number from 1 to {MAX_NUMBER}, "
+            f"not {max_body!r}."
+        )
+    if authorize == "public":
+        return chat_app(runtime, agent, authorize=lambda access: Grant(), max_body=max_body)
+    if not callable(authorize):
+        raise Invalid(
+            "chat_app() needs authorize=: a function of an Access that returns a Grant or None, "
+            'or "public".'
+        )
+    return make_app(runtime, ChatRoutes(runtime, agent, authorize, max_body).routes())
+
+
+def _check_agent(runtime: Runtime, agent: Agent | str) -> None:
+    """Raise `Invalid` now for an agent that every request would fail on."""
+    names = [each.name for each in runtime.definitions if isinstance(each, Agent)]
+    if isinstance(agent, str):
+        check_name("agent's name", agent)
+    elif not isinstance(agent, Agent):
+        raise Invalid(f"Expected the agent or its name, not {agent!r}.")
+    elif runtime.is_worker and agent.name not in names:
+        raise Invalid(
+            f"This Runtime does not have the agent {agent.name!r}, so it would never run here. "
+            "Pass it to Runtime(...), or, if another process runs it, name it by string or set "
+            "worker=False."
+        )
+
+
+class _Body(BaseModel):
+    """The base of the JSON bodies, in which an unknown field is an error."""
+
+    model_config = ConfigDict(alias_generator=to_camel, extra="forbid")
+
+
+class _Query(BaseModel):
+    """The base of the query strings, to which the senders of webhooks may add parameters."""
+
+    model_config = ConfigDict(alias_generator=to_camel)
+
+
+class Send(_Body):
+    """A message to a session. Without a session's id, it starts a session."""
+
+    session_id: str | None = None
+    text: str
+    kind: Literal["prompt", "steer", "reject"] = "prompt"
+    key: str | None = Field(
+        None, description="An idempotency key. The header Idempotency-Key does the same."
+    )
+    images: list[Base64Bytes] = []
+
+
+class SessionQuery(_Query):
+    """The session to read."""
+
+    session_id: str
+
+
+class Resume(SessionQuery):
+    """The session to stream, and the place to go on from."""
+
+    cursor: str | None = Field(
+        None, description="The id of the last event. The header Last-Event-ID overrides it."
+    )
+
+
+class Answer(_Body):
+    """A person's reply to a request for approval, or to a question."""
+
+    session_id: str
+    call_id: str
+    text: str = Field("", description="The reason for a denial, or the answer to a question.")
+
+
+class Cancel(_Body):
+    """The session whose running turn is to stop, and whether its queued turns stop too."""
+
+    session_id: str
+    queued: bool = False
+
+
+class Fork(_Body):
+    """The session to fork, and the seq to fork it at."""
+
+    session_id: str
+    at: int | None = None
+
+
+class Signal(_Query):
+    """The workflow's run to signal, the signal's name, and an idempotency key."""
+
+    run_id: str
+    name: str
+    key: str | None = None
+
+
+class SignalValue(RootModel[JsonValue]):
+    """The value of a signal, which is any JSON."""
+
+
+class _Operation(NamedTuple):
+    """One route. It is a POST if it takes a body, and a GET otherwise."""
+
+    path: str
+    handler: Callable[..., Awaitable[Response]]
+    query: type[BaseModel] | None = None
+    body: type[BaseModel] | None = None
+
+    @property
+    def method(self) -> str:
+        if self.body is None:
+            return "get"
+        return "post"
 
 
 class ChatRoutes:
+    """The handlers of the chat routes. Their docstrings are the summaries in `/openapi.json`.
+
+    With no `agent`, they serve every session and workflow's run, and create none.
+    """
+
     def __init__(
         self, runtime: Runtime, agent: Agent | str | None, authorize: Authorize, max_body: int
     ) -> None:
-        """With no `agent` it serves every session and run, and makes none."""
-        self._runtime, self._agent, self._authorize, self._max_body = (
-            runtime,
-            agent,
-            authorize,
-            max_body,
-        )
-        self._table: list[
-            tuple[
-                str,
-                Callable[..., Awaitable[Response]],
-                type[BaseModel] | None,
-                type[BaseModel] | None,
-            ]
-        ] = [
-            ("/", self.send, None, bodies.Send),
-            ("/", self.resume, bodies.Resume, None),
-            ("/history", self.history, bodies.About, None),
-            ("/approve", self.approve, None, bodies.Answer),
-            ("/deny", self.deny, None, bodies.Answer),
-            ("/answer", self.answer, None, bodies.Answer),
-            ("/cancel", self.cancel, None, bodies.Cancel),
-            ("/fork", self.fork, None, bodies.Fork),
-            ("/signal", self.signal, bodies.Signal, bodies.Payload),
-        ]
+        self._runtime = runtime
+        self._agent = agent
+        self._agent_name = getattr(agent, "name", agent)
+        self._authorize = authorize
+        self._max_body = max_body
 
     def routes(self) -> list[Route]:
-        async def describe(request: Request) -> Response:
-            return reply(_openapi(self._table, request.scope.get("root_path", "")))
+        operations = [
+            _Operation("/", self.send, body=Send),
+            _Operation("/", self.resume, query=Resume),
+            _Operation("/history", self.history, query=SessionQuery),
+            _Operation("/approve", self.approve, body=Answer),
+            _Operation("/deny", self.deny, body=Answer),
+            _Operation("/answer", self.answer, body=Answer),
+            _Operation("/cancel", self.cancel, body=Cancel),
+            _Operation("/fork", self.fork, body=Fork),
+            _Operation("/signal", self.signal, query=Signal, body=SignalValue),
+        ]
+        routes = [
+            Route(each.path, partial(self._handle, each), methods=[each.method])
+            for each in operations
+        ]
+        return [*routes, Route("/openapi.json", partial(_openapi, operations))]
 
-        return [*(self._route(*row) for row in self._table), Route("/openapi.json", describe)]
+    async def _handle(self, operation: _Operation, request: Request) -> Response:
+        arguments = []
+        if operation.query is not None:
+            arguments.append(query_of(request, operation.query))
+        if operation.body is not None:
+            arguments.append(await body_of(request, operation.body, self._max_body))
+        return await operation.handler(request, *arguments)
 
-    async def send(self, request: Request, body: bodies.Send) -> Response:
+    async def send(self, request: Request, body: Send) -> Response:
         """Send a message, and stream its turn. A disconnect does not stop the turn."""
-        key, id, images = (
-            body.key or request.headers.get("idempotency-key"),
-            body.session_id,
-            list(map(Image, body.images)),
-        )
-        pack_message(body.text, images)
+        # The input is checked first, so that a bad message leaves no empty session behind.
+        images = list(map(Image, body.images))
+        if not (body.text.strip() or images):
+            raise Invalid("A message must be a string with some text in it.")
+        key = body.key or request.headers.get("idempotency-key")
         if key is not None:
             check_name("key", key)
+        id = body.session_id
         if self._agent is not None and (id is None or await self._find(id) is None):
-            grant = await ask(self._authorize, Access(request, "create", None, id))
-            if id is not None and grant.session_id is None:
-                raise NotFound(f"There is no session {id!r}. Leave sessionId out to start one.")
-            id = grant.session_id or self._new_id(grant, key)
-            with suppress(Conflict):
-                await self._runtime.session(
-                    self._agent, id=id, context=grant.context, labels=grant.labels
-                )
-        session, grant = await self._session(request, "send", id or "")
-        turn = await session.send(
-            body.text,
-            key=key,
-            images=images,
-            when_busy="queue" if body.kind == "prompt" else body.kind,
-        )
-        return frames.events(session.id, turn, None, grant)
+            id = await self._create(request, self._agent, id, key)
+        session, grant = await self._open_session(request, "send", id or "")
+        when_busy: Literal["queue", "steer", "reject"] = "queue"
+        if body.kind != "prompt":
+            when_busy = body.kind
+        turn = await session.send(body.text, key=key, images=images, when_busy=when_busy)
+        return stream_turn(session.id, turn, None, grant)
 
-    async def resume(self, request: Request, query: bodies.Resume) -> Response:
+    async def resume(self, request: Request, query: Resume) -> Response:
         """Stream the rest of a turn, or with no cursor the open turn from its start.
 
         After the end it gives 204.
         """
-        session, grant = await self._session(request, "stream", query.session_id)
-        if (cursor := request.headers.get("last-event-id") or query.cursor) is None:
-            ids = await session._open_ids(due_only=True)
-            turn = await session.turn(ids[0]) if ids else None
-            return frames.events(session.id, turn, None, grant)
-        if cursor.endswith(frames.END):
+        session, grant = await self._open_session(request, "stream", query.session_id)
+        cursor = request.headers.get("last-event-id") or query.cursor
+        if cursor is None:
+            return stream_turn(session.id, await session.current_turn(), None, grant)
+        if cursor.endswith(END):
             return Response(status_code=204)
-        turn_id, place = frames.parse_cursor(cursor)
-        turn = await session.turn(turn_id) if turn_id else None
-        return frames.events(session.id, turn, place, grant)
+        turn_id, place = parse_cursor(cursor)
+        turn = None
+        if turn_id:
+            turn = await session.turn(turn_id)
+        return stream_turn(session.id, turn, place, grant)
 
-    async def history(self, request: Request, query: bodies.About) -> Response:
-        """The whole conversation, and the requests that wait for a person."""
-        session, grant = await self._session(request, "history", query.session_id)
+    async def history(self, request: Request, query: SessionQuery) -> Response:
+        """Return the whole conversation, and the requests that wait for a person."""
+        session, grant = await self._open_session(request, "history", query.session_id)
         waiting = [
             {
                 "callId": each.call_id,
@@ -142,161 +259,150 @@ class ChatRoutes:
             }
             for each in await session.approvals()
         ]
-        world, run = self._runtime._host.world, await session._refresh()
-        messages = await read_messages(world, run, shows_errors=grant.can_see_errors)
+        messages = history_messages(await session.history(), grant)
         return reply({"messages": messages, "approvals": waiting, "status": await session.status()})
 
-    async def approve(self, request: Request, body: bodies.Answer) -> Response:
+    async def approve(self, request: Request, body: Answer) -> Response:
         """Let a call run. If it was denied first, this gives 409."""
-        handle, grant = await self._handle(request, "approve", body.session_id)
+        handle, grant = await self._open(request, "approve", body.session_id)
         await handle.approve(body.call_id, by=grant.by)
         return reply({})
 
-    async def deny(self, request: Request, body: bodies.Answer) -> Response:
+    async def deny(self, request: Request, body: Answer) -> Response:
         """Refuse a call."""
-        handle, grant = await self._handle(request, "deny", body.session_id)
+        handle, grant = await self._open(request, "deny", body.session_id)
         await handle.deny(body.call_id, body.text, by=grant.by)
         return reply({})
 
-    async def answer(self, request: Request, body: bodies.Answer) -> Response:
+    async def answer(self, request: Request, body: Answer) -> Response:
         """Answer the agent's question."""
-        handle, grant = await self._handle(request, "answer", body.session_id)
+        handle, grant = await self._open(request, "answer", body.session_id)
         await handle.answer(body.call_id, body.text, by=grant.by)
         return reply({})
 
-    async def cancel(self, request: Request, body: bodies.Cancel) -> Response:
+    async def cancel(self, request: Request, body: Cancel) -> Response:
         """Stop the running turn."""
-        handle, _ = await self._handle(request, "cancel", body.session_id)
-        await (
-            handle.cancel(queued=body.queued) if isinstance(handle, Session) else handle.cancel()
-        )
+        handle, _ = await self._open(request, "cancel", body.session_id)
+        if isinstance(handle, Session):
+            await handle.cancel(queued=body.queued)
+        else:
+            await handle.cancel()
         return reply({})
 
-    async def fork(self, request: Request, body: bodies.Fork) -> Response:
+    async def fork(self, request: Request, body: Fork) -> Response:
         """Fork the session. The fork has its labels and context."""
-        handle, _ = await self._handle(request, "fork", body.session_id)
-        return reply({"sessionId": (await handle.fork(at=body.at)).id})
+        handle, _ = await self._open(request, "fork", body.session_id)
+        fork = await handle.fork(at=body.at)
+        return reply({"sessionId": fork.id})
 
-    async def signal(
-        self, request: Request, query: bodies.Signal, body: bodies.Payload
-    ) -> Response:
+    async def signal(self, request: Request, query: Signal, body: SignalValue) -> Response:
         """Send a workflow a signal whose value is the body, as a webhook does."""
-        handle, _ = await self._handle(request, "signal", query.run_id)
+        handle, _ = await self._open(request, "signal", query.run_id)
         if not isinstance(handle, WorkflowRun):
             raise Invalid(f"{query.run_id!r} is not a workflow's run.")
-        await handle.signal(
-            query.name, body.root, key=query.key or request.headers.get("idempotency-key")
-        )
+        key = query.key or request.headers.get("idempotency-key")
+        await handle.signal(query.name, body.root, key=key)
         return reply({})
 
-    def _new_id(self, grant: Grant, key: str | None) -> str:
-        """A first message that is sent again must find the session that it made, and nobody else's."""
+    async def _create(
+        self, request: Request, agent: Agent | str, asked_id: str | None, key: str | None
+    ) -> str | None:
+        """Create the session of a first message, if the application allows it. Return its id."""
+        grant = await require_grant(self._authorize, Access(request, "create", None, asked_id))
+        if asked_id is not None and grant.session_id is None:
+            raise NotFound(f"There is no session {asked_id!r}. Leave sessionId out to start one.")
+        id = grant.session_id or self._id_for_key(grant, key)
+        # If another run has the id, the authorization of the message decides what happens.
+        with suppress(Conflict):
+            session = await self._runtime.session(
+                agent, id=id, context=grant.context, labels=grant.labels
+            )
+            id = session.id
+        return id
+
+    def _id_for_key(self, grant: Grant, key: str | None) -> str | None:
+        """Return an id by which a repeated first message finds its own session, and no other."""
         if key is None:
-            return self._runtime._host.ids()
-        if not (grant.by or grant.labels) and len(key) < _LEAST_ANONYMOUS_KEY:
+            return None
+        if not (grant.by or grant.labels) and len(key) < _SHORTEST_ANONYMOUS_KEY:
             raise Invalid(
                 "The key of an anonymous first message leads to its session. Use a random one, "
                 "such as a UUID."
             )
-        return digest([self._runtime._name(Agent, self._agent), grant.by, dict(grant.labels), key])
+        # Sessions are stored under this id, so the way in which it is made must not change.
+        parts = [f"agent:{self._agent_name}", grant.by, dict(grant.labels), key]
+        data = orjson.dumps(parts, option=orjson.OPT_SORT_KEYS)
+        return hashlib.blake2b(data, digest_size=16).hexdigest()
 
-    async def _find(self, id: str) -> Run | None:
+    async def _find(self, id: str) -> Inspection | None:
         try:
-            return await patiently(lambda: self._runtime._host.world.runs.get(id))
+            return await self._runtime.inspect(id)
         except NotFound:
             return None
 
-    async def _handle(
+    async def _open(
         self, request: Request, action: Action, id: str
     ) -> tuple[Session | WorkflowRun[Any], Grant]:
-        run = await self._find(id)
-        grant = await ask(
-            self._authorize, Access(request, action, None if run is None else RunInfo.of(run), id)
-        )
-        is_ours = run and (
-            self._agent is None
-            or action == "signal"
-            or run.definition == self._runtime._name(Agent, self._agent)
-        )
-        handle = await self._runtime.get(id) if is_ours else None
-        # What was authorized is the run that had the id then.
-        if run is None or handle is None or handle._run.uid != run.uid:
-            raise NotFound(f"There is no {'run' if action == 'signal' else 'session'} {id!r}.")
-        return handle, grant
+        """Authorize the request, and return the handle of the very run that was authorized."""
+        missing = NotFound(f"There is no session {id!r}.")
+        if action == "signal":
+            missing = NotFound(f"There is no run {id!r}.")
+        found = await self._find(id)
+        if found is None:
+            # A client that is refused must not learn which ids exist.
+            await require_grant(self._authorize, Access(request, action, None, id))
+            raise missing
+        grant = await require_grant(self._authorize, Access(request, action, found.info, id))
+        is_of_our_agent = (found.info.kind, found.info.name) == ("agent", self._agent_name)
+        if not (is_of_our_agent or self._agent is None or action == "signal"):
+            raise missing
+        return await found.open(), grant
 
-    async def _session(self, request: Request, action: Action, id: str) -> tuple[Session, Grant]:
-        handle, grant = await self._handle(request, action, id)
+    async def _open_session(
+        self, request: Request, action: Action, id: str
+    ) -> tuple[Session, Grant]:
+        handle, grant = await self._open(request, action, id)
         if not isinstance(handle, Session):
             raise Invalid(f"{id!r} is not a session.")
         return handle, grant
 
-    def _route(
-        self,
-        path: str,
-        handler: Callable[..., Awaitable[Response]],
-        query: type[BaseModel] | None,
-        body: type[BaseModel] | None,
-    ) -> Route:
-        async def endpoint(request: Request) -> Response:
-            be_impatient()
-            given = [query_of(request, query)] if query else []
-            return await handler(
-                request, *given, *([await body_of(request, body, self._max_body)] if body else [])
-            )
 
-        return Route(path, endpoint, methods=["POST" if body else "GET"])
-
-
-def _openapi(table: list[Any], root: str) -> dict[str, Any]:
-    statuses = {
-        400: "Bad input",
-        403: "Refused",
-        404: "Not found",
-        409: "A conflict",
-        413: "Too large",
-        503: "Storage is down",
-    }
-    error = {
-        "application/json": {
-            "schema": {"type": "object", "properties": {"error": {"type": "string"}}}
-        }
-    }
+async def _openapi(operations: list[_Operation], request: Request) -> Response:
     paths: dict[str, dict[str, Any]] = {}
-    for path, handler, query, body in table:
-        done = {
-            "description": "Done",
-            "content": {"text/event-stream" if path == "/" else "application/json": {}},
-        }
-        failed = {
-            str(status): {"description": text, "content": error}
-            for status, text in statuses.items()
-        }
-        operation = {
-            "operationId": handler.__name__,
-            "summary": handler.__doc__,
-            "responses": {"200": done, **failed},
-        }
-        if query is not None:
-            schema = query.model_json_schema()
-            operation["parameters"] = [
-                {
-                    "name": name,
-                    "in": "query",
-                    "required": name in schema["required"],
-                    "schema": each,
-                }
-                for name, each in schema["properties"].items()
-            ]
-        if body is not None:
-            schema = {} if body is bodies.Payload else body.model_json_schema()
-            operation["requestBody"] = {
-                "required": True,
-                "content": {"application/json": {"schema": schema}},
-            }
-        paths.setdefault(path, {})["post" if body else "get"] = operation
-    return {
-        "openapi": "3.1.0",
-        "info": {"title": "durable-world chat", "version": "1"},
-        "servers": [{"url": root or "/"}],
-        "paths": paths,
+    for operation in operations:
+        paths.setdefault(operation.path, {})[operation.method] = _describe(operation)
+    info = {"title": "durable-world chat", "version": "1"}
+    servers = [{"url": request.scope.get("root_path") or "/"}]
+    return reply({"openapi": "3.1.0", "info": info, "servers": servers, "paths": paths})
+
+
+def _describe(operation: _Operation) -> dict[str, Any]:
+    """Return the OpenAPI description of one route."""
+    media_type = "application/json"
+    if operation.path == "/":
+        media_type = "text/event-stream"
+    responses = {"200": {"description": "Done", "content": {media_type: {}}}}
+    error = _json_content({"type": "object", "properties": {"error": {"type": "string"}}})
+    for status, text in _ERROR_STATUSES.items():
+        responses[str(status)] = {"description": text, "content": error}
+    described: dict[str, Any] = {
+        "operationId": operation.handler.__name__,
+        "summary": operation.handler.__doc__,
+        "responses": responses,
     }
+    if operation.query is not None:
+        schema = operation.query.model_json_schema()
+        described["parameters"] = [
+            {"name": name, "in": "query", "required": name in schema["required"], "schema": each}
+            for name, each in schema["properties"].items()
+        ]
+    if operation.body is not None:
+        schema = {}
+        if operation.body is not SignalValue:
+            schema = operation.body.model_json_schema()
+        described["requestBody"] = {"required": True, "content": _json_content(schema)}
+    return described
+
+
+def _json_content(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"application/json": {"schema": schema}}

@@ -1,39 +1,85 @@
-"""The trace viewer: its page, and the routes that only it uses."""
+"""The trace viewer: its page, which is in `static/`, and the routes that only that page uses."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp
 
-from harness.client import approvals, retrying
-from harness.client.client import definitions_named, statuses_of
-from harness.client.family_tree import family_tree
-from harness.client.session import Session
-from harness.log.patience import patiently
-from harness.runs.labels import ASKING, ORIGINAL_ID, under
-from harness.runs.lifecycle import Status, check_live
-from harness.runs.reading import read_log
-from harness.runs.views import RunInfo
-from harness.runtime import Runtime
-from harness.transfer.into_world import place
-from harness.web.access import operator_grant
-from harness.web.chat import MAX_BODY, ChatRoutes
-from harness.web.problems import be_impatient, body_of, query_of, reply
-from harness.web.trace import row
-from world import Invalid, NotFound, Run, RunQuery
+from harness import Agent, CallOutput, Event, Runtime, Session, Status
+from harness.transfer import place
+from harness.web.access import Access, Grant, TokenGuard
+from harness.web.application import body_of, health_route, make_app, query_of, reply
+from harness.web.chat import MAX_BODY, ChatRoutes, chat_app
+from world import Invalid, NotFound
 
-WINDOW = 300
-PAGE = 50
+_EVENTS_AT_ONCE = 300
+_RUNS_AT_ONCE = 50
 _MAX_TREE = 200
+_MAX_FILES = 200
+_MAX_TEXT = 20_000
+_MAX_DIFF = 200_000
+
+_COPIED_FIELDS = (
+    *("call", "name", "kind", "replay", "attempt", "status", "error"),
+    *("worker", "takeover", "verdict", "by", "tool", "turn"),
+)
+"""The fields of an event that its row in a trace has unchanged."""
+_TEXT_FIELDS = ("message", "reason", "text", "value", "arguments", "tasks", "to")
+"""The first of these fields that an event has is the text of its row."""
+
+
+def viewer_app(
+    runtime: Runtime, *, token: str, hosts: Sequence[str] = (), agent: Agent | str | None = None
+) -> ASGIApp:
+    """Return the ASGI app of `durable-world ui` and `serve`. It must be served at the root path.
+
+    Args:
+        runtime: The runtime whose runs it shows.
+        token: The secret that every request needs, except for `/health`. Whoever has it is an
+            operator, with every right on every run.
+        hosts: The host names that it is reached by, besides `localhost` and IP addresses.
+        agent: An agent whose chat routes are served at `/chat/`, behind the same token.
+    """
+    if not isinstance(token, str) or not token.strip():
+        raise Invalid("token= takes a secret string, such as secrets.token_urlsafe(24).")
+    routes: list[BaseRoute] = [health_route(runtime)]
+    if agent is not None:
+        chat = chat_app(runtime, agent, authorize=partial(_grant_all, "operator"))
+        routes += [Route("/chat", _add_slash, methods=["GET", "POST"]), Mount("/chat", chat)]
+    actions = ChatRoutes(runtime, None, partial(_grant_all, "viewer"), MAX_BODY)
+    routes += [
+        Route("/api/runs", partial(_runs, runtime)),
+        Route("/api/trace", partial(_trace, runtime)),
+        Route("/api/tree", partial(_tree, runtime)),
+        Route("/api/diff", partial(_diff, runtime)),
+        Route("/api/approvals", partial(_approvals, runtime)),
+        Route("/api/retry", partial(_retry, runtime), methods=["POST"]),
+        Mount("/api/chat", routes=actions.routes()),
+        Mount("/", StaticFiles(directory=Path(__file__).with_name("static"), html=True)),
+    ]
+    return TokenGuard(make_app(runtime, routes), token, hosts)
+
+
+def _grant_all(by: str, access: Access) -> Grant:
+    """Grant every right. Only a request with the token gets this far."""
+    return Grant(by, session_id=access.id, can_approve=True, can_signal=True, can_see_errors=True)
+
+
+async def _add_slash(request: Request) -> Response:
+    return RedirectResponse(f"/chat/?{request.url.query}")
 
 
 class _Filter(BaseModel):
+    """What the list of runs is narrowed to. `id` can be part of an id."""
+
     id: str | None = None
     status: str | None = None
     name: str | None = None
@@ -41,125 +87,143 @@ class _Filter(BaseModel):
     cursor: str | None = None
 
 
-class _About(BaseModel):
+class _RunRequest(BaseModel):
+    """The run that a request is about, with the seqs or the option that some routes take."""
+
     id: str
     after: int | None = Field(None, ge=0)
     before: int | None = Field(None, ge=1)
     force: bool = False
 
 
-def viewer_routes(runtime: Runtime) -> list[BaseRoute]:
-    viewer = _Viewer(runtime)
-    chat = ChatRoutes(runtime, None, lambda access: operator_grant("viewer"), MAX_BODY)
-
-    def get(
-        path: str, handler: Callable[[Any], Awaitable[object]], model: type[BaseModel]
-    ) -> Route:
-        async def endpoint(request: Request) -> Response:
-            be_impatient()
-            return reply(await handler(query_of(request, model)))
-
-        return Route(f"/api/{path}", endpoint)
-
-    async def retry(request: Request) -> Response:
-        about = await body_of(request, _About, MAX_BODY)
-        await retrying.retry(
-            runtime._host, check_live(await viewer.find(about.id)), force=about.force
-        )
-        return reply({})
-
-    return [
-        *(get("runs", viewer.runs, _Filter), get("trace", viewer.trace, _About)),
-        *(
-            get("tree", viewer.tree, _About),
-            get("diff", viewer.diff, _About),
-            get("approvals", viewer.approvals, _About),
-        ),
-        Route("/api/retry", retry, methods=["POST"]),
-        Mount("/api/chat", routes=chat.routes()),
-        Mount("/", StaticFiles(directory=Path(__file__).with_name("static"), html=True)),
-    ]
-
-
-class _Viewer:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-
-    async def find(self, id: str) -> Run:
-        return await patiently(lambda: self._runtime._host.world.runs.get(id))
-
-    async def runs(self, wanted: _Filter) -> object:
-        world = self._runtime._host.world
-
-        async def page(**filters: Any) -> tuple[list[RunInfo], str | None]:
-            found = await patiently(
-                lambda: world.runs.list(RunQuery(newest_first=True, limit=PAGE, **filters))
-            )
-            return list(map(RunInfo.of, found.runs)), found.cursor
-
-        statuses = (
-            None if wanted.status is None else [each.value for each in statuses_of(wanted.status)]
-        )
-        if wanted.label is not None and "=" not in wanted.label:
+async def _runs(runtime: Runtime, request: Request) -> Response:
+    """Return one page of runs, and the runs that need a person's attention."""
+    wanted = query_of(request, _Filter)
+    labels = {}
+    if wanted.label is not None:
+        name, equals, value = wanted.label.partition("=")
+        if not equals:
             raise Invalid("Filter by a label as NAME=VALUE.")
-        labels = dict([wanted.label.split("=", 1)]) if wanted.label else {}
-        runs, cursor = await page(
-            statuses=statuses,
-            definitions=definitions_named(wanted.name),
-            labels=labels,
-            cursor=wanted.cursor,
-        )
-        if wanted.id is not None:
-            runs = [each for each in runs if wanted.id in each.id and each.id != wanted.id]
+        labels[name] = value
+    page = partial(runtime.list_page, limit=_RUNS_AT_ONCE)
+    runs, cursor = await page(
+        status=wanted.status, name=wanted.name, labels=labels, cursor=wanted.cursor
+    )
+    if wanted.id is not None:
+        runs = [run for run in runs if wanted.id in run.id and run.id != wanted.id]
+        if wanted.cursor is None:
             with suppress(NotFound):
-                runs[:0] = [] if wanted.cursor else [RunInfo.of(await self.find(wanted.id))]
-        attention = (await page(labels={ASKING: "yes"}))[0] + (
-            await page(statuses=[Status.BLOCKED.value])
-        )[0]
-        return {"runs": runs, "cursor": cursor, "attention": attention, "world": place(world)}
+                runs.insert(0, (await runtime.inspect(wanted.id)).info)
+    asking, _ = await page(asking=True)
+    blocked, _ = await page(status=Status.BLOCKED)
+    world = place(runtime.world)
+    return reply({"runs": runs, "cursor": cursor, "attention": asking + blocked, "world": world})
 
-    async def trace(self, about: _About) -> object:
-        """A window of events: those past `after`, those ahead of `before`, or the last."""
-        run = await self.find(about.id)
-        until = min(
-            run.last_seq,
-            about.before - 1
-            if about.before
-            else run.last_seq
-            if about.after is None
-            else about.after + WINDOW,
-        )
-        after = max(0, until - WINDOW) if about.after is None else about.after
-        return {
-            "run": RunInfo.of(run),
-            "rows": list(map(row, await read_log(self._runtime._host.world, run, after, until))),
+
+async def _trace(runtime: Runtime, request: Request) -> Response:
+    """Return a window of events: those past `after`, those ahead of `before`, or the last ones."""
+    asked = query_of(request, _RunRequest)
+    run = await runtime.inspect(asked.id)
+    until = run.info.last_seq
+    if asked.before is not None:
+        until = min(until, asked.before - 1)
+    elif asked.after is not None:
+        until = min(until, asked.after + _EVENTS_AT_ONCE)
+    after = asked.after
+    if after is None:
+        after = max(0, until - _EVENTS_AT_ONCE)
+    events = await run.events(after=after, limit=max(0, until - after))
+    return reply({"run": run.info, "rows": list(map(_row, events))})
+
+
+async def _tree(runtime: Runtime, request: Request) -> Response:
+    run = await runtime.inspect(query_of(request, _RunRequest).id)
+    rows = []
+    async for node in run.tree():
+        row = {
+            "id": node.info.id,
+            "depth": len(node.is_last),
+            "status": node.info.status,
+            "forkedAt": node.forked_at,
+            "owner": node.info.owner,
         }
+        if node.is_deleted:
+            row["status"] = "deleted"
+        rows.append(row)
+        if len(rows) == _MAX_TREE:
+            break
+    return reply(rows)
 
-    async def approvals(self, about: _About) -> object:
-        host, run = self._runtime._host, await self.find(about.id)
-        return await approvals.waiting_in(host, run) + await approvals.waiting(host, under(run))
 
-    async def tree(self, about: _About) -> object:
-        found = []
-        async for run, ends in family_tree(self._runtime._host.world, await self.find(about.id)):
-            info, id = RunInfo.of(run), run.labels.get(ORIGINAL_ID, run.id)
-            status, at = "deleted" if run.deleted else info.status, run.parent and run.parent.seq
-            found.append(
-                {
-                    "id": id,
-                    "depth": len(ends),
-                    "status": status,
-                    "forkedAt": at,
-                    "owner": info.owner,
-                }
-            )
-            if len(found) == _MAX_TREE:
-                break
-        return found
+async def _diff(runtime: Runtime, request: Request) -> Response:
+    """Return what the event that follows `after` changed in a session's files."""
+    asked = query_of(request, _RunRequest)
+    session = await runtime.get(asked.id)
+    if not isinstance(session, Session):
+        raise Invalid("Only a session has files.")
+    seq = asked.after or 0
+    changed = await session.files(at=seq + 1)
+    diff = await changed.diff(await session.files(at=seq))
+    return reply(diff[:_MAX_DIFF])
 
-    async def diff(self, about: _About) -> object:
-        """Of the event that follows `after`."""
-        session, seq = await self._runtime.get(about.id), about.after or 0
-        if not isinstance(session, Session):
-            raise Invalid("Only a session has files.")
-        return (await (await session.files(at=seq + 1)).diff(await session.files(at=seq)))[:200_000]
+
+async def _approvals(runtime: Runtime, request: Request) -> Response:
+    run = await runtime.inspect(query_of(request, _RunRequest).id)
+    return reply(await run.approvals())
+
+
+async def _retry(runtime: Runtime, request: Request) -> Response:
+    asked = await body_of(request, _RunRequest, MAX_BODY)
+    run = await runtime.inspect(asked.id)
+    await run.retry(force=asked.force)
+    return reply({})
+
+
+def _row(event: Event) -> dict[str, Any]:
+    """Return an event as a flat row of a trace, in which every value is text of a bounded size."""
+    copied = {name: event.data[name] for name in _COPIED_FIELDS if event.data.get(name)}
+    milliseconds = round(event.at.timestamp() * 1000)
+    return {"seq": event.seq, "type": event.type, "at": milliseconds} | copied | _content(event)
+
+
+def _content(event: Event) -> dict[str, Any]:
+    match event.type, event.data:
+        case "result", {"value": {"discarded": [error, text], "stop": "incomplete"}}:
+            return {"error": error, "text": _text(text)}
+        case "decided", {"message": message, "events": made}:
+            return {"text": message or _text([[name, fields] for name, _, fields in made or ()])}
+        case "turn_ended", {"message": message, "partial": partial_reply}:
+            return {"text": message, "partial": _text(partial_reply)}
+    output = CallOutput.of(event)
+    if output is not None:
+        return _output_content(output)
+    for name in _TEXT_FIELDS:
+        text = _text(event.data.get(name))
+        if text:
+            return {"text": text}
+    return {"text": ""}
+
+
+def _output_content(output: CallOutput) -> dict[str, Any]:
+    content: dict[str, Any] = {"text": _text(output.text)}
+    if output.kind != "tool":
+        calls = {id: [call.name, _text(call.arguments)] for id, call in output.tool_calls.items()}
+        content.update(calls=calls, usage=output.usage, said=output.kind == "reply")
+    if output.files:
+        content["files"] = output.files[:_MAX_FILES]
+    if output.is_error:
+        content["error"] = "error"
+    return content
+
+
+def _text(value: object) -> str:
+    if value is None:
+        return ""
+    if not isinstance(value, str):
+        try:
+            value = repr(value)
+        except ValueError:
+            return "(a number too long to print)"
+    if len(value) > _MAX_TEXT:
+        value = value[:_MAX_TEXT] + "…"
+    return value.encode(errors="backslashreplace").decode()

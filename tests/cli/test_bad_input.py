@@ -10,7 +10,7 @@ FILES = {
     "syntax.py": "def (",
     "lacks.py": "import not_installed",
     "empty.py": "",
-    "two.py": "from harness import Agent\na, b = (Agent(name, model='openai-chat/m') for name in 'ab')",
+    "two.py": "from harness import Agent\na, b = (Agent(n, model='openai-chat/m') for n in 'ab')",
     "wrong.env": "A=1\n\nWORKFLOW_TARGET_WORLD: postgres\n",
     "wide.env": "A=1".encode("utf-16").decode("latin-1"),
 }

@@ -4,6 +4,7 @@ import subprocess
 import pytest
 
 from conformance.servers import npm
+from harness.log.codec import digest
 from tests.support.model_server import KEY, Call, ModelServer, Pause, Reply
 
 
@@ -84,6 +85,8 @@ def test_a_killed_task_resumes(cli, server):
     process.kill()
     cli("code", "--session", "s", "--yes", **variables)
     assert ((cli.folder / "a").read_text(), len(server.requests)) == ("once\n", 3)
+    # Sessions of earlier releases are stored under this name of their agent.
+    assert f"code-{digest('s')[:12]}" in cli("list")[0]
 
 
 def test_bad_options_say_what_to_do(cli):

@@ -121,7 +121,8 @@ from harness.testing import ScriptedModel, call
 def wipe() -> str:
     return "wiped"
 
-agent = Agent("a", model=ScriptedModel(call("wipe"), then="Done.", summary="In short."), tools=[wipe])
+model = ScriptedModel(call("wipe"), then="Done.", summary="In short.")
+agent = Agent("a", model=model, tools=[wipe])
 runtime = Runtime(agent, world=open_world("local", data_dir="elsewhere"), poll=0.05)
 """
 

@@ -9,10 +9,11 @@ from fastapi import FastAPI
 
 from backends import open_world
 from harness import Agent, Runtime, current_call, tool, wait_for_signal, workflow
-from harness.cli.serving import _listening
+from harness.cli.serving import listening
+from harness.log.codec import digest
 from harness.models import ModelError
 from harness.testing import ScriptedModel, call
-from harness.web import Grant, chat_app, frames, health_app, problems
+from harness.web import Grant, application, chat_app, conversation, health_app, viewer_app
 from tests.support.agents import echo, pending
 from tests.support.processes import ROOT
 from tests.support.spies import intercept
@@ -68,7 +69,7 @@ async def served(runtime):
         )
         outer.mount("/", health_app(running))
         async with (
-            _listening(outer, "127.0.0.1", 0) as url,
+            listening(outer, "127.0.0.1", 0) as url,
             httpx2.AsyncClient(
                 base_url=f"{url}/chat/", headers={"x-user": "ada"}, trust_env=False, timeout=60
             ) as http,
@@ -141,6 +142,43 @@ async def test_a_turn_outlives_its_client_and_every_route_keeps_tenants_apart(se
     assert await run.result(30) == {"cents": 5}
 
 
+async def test_a_run_that_takes_the_id_of_the_authorized_one_is_not_acted_on(runtime):
+    async with runtime(agent, worker=False) as running:
+
+        async def authorize(access):
+            assert access.session.labels == {"user": "ada"}
+            await running.delete("s", force=True)
+            await running.session(agent, id="s", labels={"user": "bob"})
+            return Grant("ada")
+
+        await running.session(agent, id="s", labels={"user": "ada"})
+        transport = httpx2.ASGITransport(chat_app(running, agent, authorize=authorize))
+        async with httpx2.AsyncClient(transport=transport, base_url="http://test") as http:
+            response = await http.post("/fork", json={"sessionId": "s"})
+        assert response.status_code == 404
+        assert [run.labels for run in await running.list()] == [{"user": "bob"}]
+
+
+async def test_the_id_that_a_key_leads_to_is_the_same_in_every_release(served):
+    response = await served[1].post("", json={"text": "hi", "key": "k"})
+    assert response.headers["x-session-id"] == digest(["agent:a", "ada", {"user": "ada"}, "k"])
+
+
+async def test_an_app_that_cannot_work_is_refused_at_once(runtime):
+    with pytest.raises(Invalid, match="does not have the agent 'a'"):
+        chat_app(runtime(hooked), agent, authorize="public")
+    with pytest.raises(Invalid, match="max_body="):
+        chat_app(runtime(agent), agent, authorize="public", max_body=0)
+    with pytest.raises(Invalid, match="token="):
+        viewer_app(runtime(), token="")
+
+
+async def test_health_fails_once_the_worker_has_stopped(served):
+    running, http = served
+    await running.drain()
+    assert (await http.get(http.base_url.join("/health"))).json() == {"status": "stopping"}
+
+
 async def test_statuses(served, world, monkeypatch):
     running, http = served
     for status, cause, response in (
@@ -168,7 +206,7 @@ async def test_statuses(served, world, monkeypatch):
     async def down(original, *args):
         raise Unavailable("db.internal is down")
 
-    monkeypatch.setattr(problems, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(application, "OUTAGE_SECONDS", 0.001)
     for name in ("create", "list"):
         intercept(world.runs, name, down)
     response = await http.post("", json={"text": "hi"})
@@ -179,7 +217,7 @@ async def test_statuses(served, world, monkeypatch):
 
 
 async def test_a_quiet_stream_is_kept_alive(served, monkeypatch):
-    monkeypatch.setattr(frames, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(conversation, "KEEP_ALIVE_SECONDS", 0.01)
     async with served[1].stream("POST", "", json={"text": "pay"}) as response:
         text = ""
         async for piece in response.aiter_text():
@@ -221,7 +259,7 @@ async def test_a_thousand_streams_share_a_few_connections_and_a_stalled_one_hold
             Runtime(talker, world=open_world("postgres", url=own_postgres.url), poll=10)
         )
         url = await stack.enter_async_context(
-            _listening(chat_app(running, talker, authorize="public"), "127.0.0.1", 0)
+            listening(chat_app(running, talker, authorize="public"), "127.0.0.1", 0)
         )
         await (session := await running.session(talker, id="s")).send("go")
         [request] = await pending(session)

@@ -119,5 +119,6 @@ def test_host_origin_and_token(cli, options):
 
 
 def test_a_worker_serves_its_health(cli):
-    url = cli.start("worker", "tests.web.app", "--health", 0).stderr.readline().split()[-1]
+    worker = cli.start("worker", "tests.web.app", "--health", 0)
+    url = next(line for line in worker.stderr if line.startswith("Health at")).split()[-1]
     assert httpx2.get(url, trust_env=False).json() == {"status": "ok"}
