@@ -21,6 +21,7 @@ MEMBERS = {
         "ApprovalRequest": (
             "call_id tool arguments session_id labels requested_at expires_at question"
         ),
+        "CallOutput": "of kind text tool_calls usage files is_error",
         "Change": "run_id seq event labels",
         "Child": "id result cancel send signal merge",
         "Chunk": "type text attempt tool arguments call_id is_error cursor",
@@ -30,7 +31,9 @@ MEMBERS = {
         "EntityHandle": "id info execute state seq events follow fork ancestry delete",
         "Event": "seq type at token data",
         "Executed": "seq events",
-        "Files": "size read diff export",
+        "Files": "size read diff export changes_for",
+        "HistoryEntry": "message stop is_correction",
+        "Inspection": "info unread open events context ancestry approvals retry tree",
         "MCPServer": "__init__",
         "Merged": "changed conflicts",
         "Ran": "__init__",
@@ -40,15 +43,17 @@ MEMBERS = {
             "id kind name status labels created_at updated_at last_seq owner failing_projections"
         ),
         "Runtime": (
-            "__init__ session start run get entity list approvals prune rebuild serve drain"
+            "__init__ session start run get entity list approvals prune rebuild serve drain "
+            "inspect list_page delete check as_client is_worker is_entered is_working"
         ),
         "Schedule": "__init__",
         "Session": (
             f"{HANDLE} {APPROVALS} send turn open_turns cancel messages usage compact fork "
-            "files merge"
+            "files merge current_turn history seeded_at applied_at mark_applied"
         ),
         "Step": "keyed",
         "StepFailed": "step type message",
+        "TreeNode": "info is_last forked_at is_deleted is_inspected",
         "Turn": "id result stream cancel withdraw",
         "TurnFailed": "partial",
         "WorkflowRun": f"{HANDLE} {APPROVALS} result signal cancel retry fork usage",
@@ -58,6 +63,7 @@ MEMBERS = {
         "Message": "role parts text tool_calls tool_results interrupted",
         "Model": "name respond",
         "ModelError": "__init__ retryable retry_after rejected too_long",
+        "ModelPool": "__init__ get close",
         "ModelRequest": "instructions messages tools settings purpose",
         "ModelResponse": "__init__ parts usage stop stop_detail",
         "Opaque": "__init__ model data",

@@ -156,7 +156,7 @@ async def ancestry_of(storage: Storage, run: Run) -> list[Ancestor]:
 
 async def children_of(storage: Storage, run: Run) -> list[Run]:
     """Return a run's forks and the runs that it owns directly, oldest first."""
-    found = {}
+    found: dict[str, Run] = {}
     for query in (RunQuery(parent_uid=run.uid), owned_by(run)):
         found |= {child.uid: child async for child in storage.all_runs(query)}
     return sorted(found.values(), key=lambda child: child.created_at)
