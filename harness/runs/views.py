@@ -11,7 +11,7 @@ from harness.log.events import Command, ContinuedAsNew, Decided, Intent, Record,
 from harness.runs.labels import ASKING, LAGGING, OWNER, user_labels
 from harness.runs.lifecycle import DELETING, Status, status_of
 from harness.runs.reading import Entry
-from world import Run
+from world import Corrupt, Run
 
 _PACKED_FIELDS = frozenset({"value", "context", "text", "tasks", "partial", "details", "files"})
 _HIDDEN_FIELDS = frozenset({"at", "state", "pinned"})
@@ -107,8 +107,15 @@ def _plain_fields(record: Record) -> dict[str, Any]:
         case Command(value=["$object" | "$instance", class_name, *_]):
             data["class_name"] = class_name
         case Decided(events=list(made)):
-            data["events"] = [[name, version, unpack(fields)] for name, version, fields in made]
+            data["events"] = list(map(_plain_domain_event, made))
     return data
+
+
+def _plain_domain_event(stored: Packed) -> list[Any]:
+    match stored:
+        case [name, version, fields]:
+            return [name, version, unpack(fields)]
+    raise Corrupt("An entity's event is damaged: it must have a name, a version and fields.")
 
 
 def arguments_of(record: Any) -> Any:
