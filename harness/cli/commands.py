@@ -4,6 +4,7 @@ import functools
 import inspect
 import io
 import logging
+import os
 import sys
 from collections.abc import Callable
 from importlib import metadata
@@ -14,7 +15,7 @@ import typer
 
 from harness import RunFailed
 from harness.cli import chat, coding, demo, drill, moving, operating, reports, serving
-from harness.cli.loading import allow_backend_here, load_app, load_env_file
+from harness.cli.loading import allow_backend_here, load_app, load_env_file, refuse_backend_here
 from harness.cli.options import EnvFile, run_until_sigterm
 from harness.cli.terminal import say, say_aside, show_logs
 from world import WorldError
@@ -62,8 +63,11 @@ def _as_command(function: Callable[..., Any]) -> Callable[..., None]:
     def command(env_file: Path | None, **options: Any) -> None:
         if env_file is not None:
             load_env_file(env_file)
+        chosen_target = os.environ.get("WORKFLOW_TARGET_WORLD", "")
         if Path(".env").is_file():
             load_env_file(Path(".env"))
+        if function is coding.code and not chosen_target:
+            refuse_backend_here()
         allow_backend_here()
         if not inspect.iscoroutinefunction(function):
             function(**options)

@@ -81,13 +81,31 @@ def allow_backend_here(target: str | None = None) -> None:
     The folder is put on the path only then, so that its files do not otherwise stand in for
     libraries. The target is WORKFLOW_TARGET_WORLD by default.
     """
+    package = _backend_here(target)
+    if package is not None:
+        _refuse_hidden(Path.cwd() / package)
+        sys.path.insert(0, str(Path.cwd()))
+
+
+def refuse_backend_here() -> None:
+    """Raise if the backend is a module of the current folder, whose code is not to be trusted."""
+    package = _backend_here(None)
+    if package is not None:
+        raise Invalid(
+            f"This folder's .env names the backend {package!r}, whose code would run outside the "
+            "sandbox. If you trust it, pass --env-file .env."
+        )
+
+
+def _backend_here(target: str | None) -> str | None:
+    """Return the top-level module of a `module:factory` target, if the current folder has it."""
     if target is None:
         target = os.environ.get("WORKFLOW_TARGET_WORLD", "")
     module, colon, _ = target.strip().partition(":")
     package = module.partition(".")[0]
     if colon and package.isidentifier() and PathFinder.find_spec(package, [str(Path.cwd())]):
-        _refuse_hidden(Path.cwd() / package)
-        sys.path.insert(0, str(Path.cwd()))
+        return package
+    return None
 
 
 @functools.cache

@@ -99,6 +99,14 @@ def test_a_backend_is_found_in_the_current_folder(cli):
     assert str(cli.folder / "shelf") in cli("copy", "--to-env-file", "to.env", **INSTALLED)[0]
 
 
+def test_code_runs_no_backend_that_only_the_folder_names(cli):
+    write(cli.folder / "shelving.py", "raise SystemExit('imported')")
+    write(cli.folder / ".env", "WORKFLOW_TARGET_WORLD=shelving:create")
+    command = "code", "--model", "openai-chat/m", "hello"
+    assert "pass --env-file .env" in cli(*command, status=1, **INSTALLED)[1]
+    assert "imported" in cli(*command, "--env-file", ".env", status=1, **INSTALLED)[1]
+
+
 def test_a_backend_in_a_folder_named_like_ours_is_refused(cli):
     write(cli.folder / "backends" / "mine.py", BACKEND)
     _, err = cli("list", status=1, WORKFLOW_TARGET_WORLD="backends.mine:create", **INSTALLED)
