@@ -2,8 +2,8 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TYPE_CHECKING, Any, cast
 
 from harness.agents.agent import Agent
 from harness.agents.approvals import as_json
@@ -16,10 +16,17 @@ from harness.agents.tools import BaseTool
 from harness.engine.folding import FoldingDriver
 from harness.errors import storable
 from harness.log.codec import pack, unpack
-from harness.log.events import Abandoned, TurnEnded
+from harness.log.events import Abandoned, Mirrored, TurnEnded
 from harness.models.messages import stored_usage
 from harness.runs.lifecycle import Status
+from harness.workspace.content import entry_of
+from harness.workspace.manifest import Entry
+from harness.workspace.protocol import File
 from harness.workspace.session import WorkspaceSession
+
+if TYPE_CHECKING:
+    # Importing this needs a provider's extra.
+    from harness.models.provider import Provider
 
 
 class HeldSession:
@@ -45,6 +52,10 @@ class HeldSession:
         self._driver = driver
 
     @property
+    def id(self) -> str:
+        return self.journal.held.run.id
+
+    @property
     def context(self) -> Any:
         """A copy of the session's `context=`."""
         return unpack(self.journal.context)
@@ -56,6 +67,30 @@ class HeldSession:
     def tools(self) -> dict[str, BaseTool]:
         """Return the agent's own tools for this session, by name."""
         return self.agent.tools_for(self.context, self._mcp_tools)
+
+    async def provider(self) -> "Provider":
+        """Return the built-in provider of an agent whose `model=` is a name."""
+        assert isinstance(self.agent.model, str)
+        return cast("Provider", await self.models.load(self.agent.model))
+
+    def wake(self) -> None:
+        """Have the driver advanced again, because something has happened outside the journal."""
+        self.journal.held.wake_up.notify()
+
+    async def save_mirror(self, data: bytes, skipped: Iterable[str]) -> None:
+        """Store a piece of another harness's own session with the files, and record `Mirrored`."""
+        assert self.workspace is not None
+        file = File("file", data)
+        delta = await self.workspace.writer.store(self.state.files, [("", file)])
+        sha = entry_of(file).sha
+        self.journal.record(Mirrored(sha, pack(delta["places"]), pack(sorted(skipped))))
+
+    async def read_mirror(self, hashes: Iterable[str]) -> list[bytes]:
+        """Return the pieces that `save_mirror` stored, given the `sha` of each `Mirrored` event."""
+        assert self.workspace is not None
+        content = self.workspace.reader(self.state.files)
+        files = [await content.one(Entry("file", sha)) for sha in hashes]
+        return [file.data for file in files if file]
 
     def limit_reached(self, turn: TurnState) -> tuple[str, str] | None:
         """Return the error and the message to fail with, if no further model call may start."""
