@@ -1,4 +1,5 @@
-"""Other agent harnesses, made durable from outside.
+"""Adapters that make other agent harnesses and frameworks durable from outside.
 
-Each is a module here, imported by name: see docs/adapters.md.
+Import each from its own module, since each needs an extra. They build only on public names, chiefly
+those of `harness.drivers`. See docs/adapters.md and docs/writing-an-adapter.md.
 """

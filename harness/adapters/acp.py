@@ -1,6 +1,6 @@
 """Any agent that speaks the Agent Client Protocol on its standard streams.
 
-It is started anew for each turn.
+The agent's program is started anew for each turn.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Unpack, cast
 
+from harness import Agent
 from harness.adapters.recorded import (
     CANCEL_SECONDS,
     Approval,
@@ -28,11 +29,11 @@ from harness.adapters.recorded import (
     Options,
     recorded_agent,
 )
-from harness.agents.agent import Agent
-from harness.errors import summarise
+from harness.drivers import Stop, summarise
 from harness.models import Image, Message, ModelError, ToolResult, Usage
-from harness.models.protocol import Stop
 from world import Invalid
+
+__all__ = ["acp_agent"]
 
 _STOPS: dict[str, Stop] = {
     "end_turn": "end",
@@ -52,7 +53,9 @@ def acp_agent(
     approval: Approval = True,
     **options: Unpack[Options],
 ) -> Agent:
-    """`command` runs in `cwd` on the worker's host, outside any sandbox, with `env` as its whole
+    """Return an agent whose turns a program plays, over the Agent Client Protocol.
+
+    `command` runs in `cwd` on the worker's host, outside any sandbox, with `env` as its whole
     environment.
 
     Its permission requests wait for a person, unless `approval` is False or a function of the
@@ -88,15 +91,18 @@ async def _serve(
 
 
 class _AcpLink(Link):
-    """It is also the SDK's client, with no file or terminal capability."""
+    """One turn's ACP program. This is also the SDK's client, with no files and no terminal."""
 
     def __init__(
         self, session: str | None, command: list[str], cwd: str, env: dict[str, str]
     ) -> None:
         super().__init__(session)
-        self._command, self._cwd, self._env = command, cwd, env
+        self._command = command
+        self._cwd = cwd
+        self._env = env
         self._known: dict[str, dict[str, Any]] = {}
-        self._is_prompting = self._is_cancelled = False
+        self._is_prompting = False
+        self._is_cancelled = False
         self._usage = Usage()
 
     @asynccontextmanager
@@ -123,12 +129,10 @@ class _AcpLink(Link):
                 yield
             except (ConnectionError, acp.RequestError) as error:
                 errors.seek(max(0, os.fstat(errors.fileno()).st_size - 1000))
-                details = (
-                    getattr(error, "data", None) or errors.read().decode(errors="replace").strip()
-                )
-                raise ModelError(
-                    f"The agent failed. {summarise(error)} {details}".strip()
-                ) from None
+                stderr = errors.read().decode(errors="replace").strip()
+                details = getattr(error, "data", None) or stderr
+                message = f"The agent failed. {summarise(error)} {details}"
+                raise ModelError(message.strip()) from None
             finally:
                 await self._close(process)
 
@@ -173,8 +177,10 @@ class _AcpLink(Link):
         ]
         if blocks and not self._takes_images:
             raise ModelError("This agent takes no images.")
-        blocks += [schema.TextContentBlock(type="text", text=message.text)] if message.text else []
-        self._is_prompting, self._usage = True, Usage()
+        if message.text:
+            blocks.append(schema.TextContentBlock(type="text", text=message.text))
+        self._is_prompting = True
+        self._usage = Usage()
         asked = asyncio.create_task(self._agent.prompt(self.session, blocks))
         try:
             response = await asyncio.shield(asked)
@@ -192,9 +198,7 @@ class _AcpLink(Link):
         return End(_STOPS.get(response.stop_reason, "incomplete"), self._usage)
 
     def _note_usage(self, event: Any) -> None:
-        """Read from the wire: agents send it, but it is no stable part of the protocol, and the SDK
-        drops it.
-        """
+        """Read the usage from the raw message. The SDK drops it, as an unstable part of ACP."""
         match event.message:
             case {
                 "result": {
@@ -221,51 +225,51 @@ class _AcpLink(Link):
     ) -> Any:
         from acp import schema
 
-        known, chosen = self._merge(tool_call), None
+        known = self._merge(tool_call)
+        outcome: Any = schema.DeniedOutcome(outcome="cancelled")
         if self._is_prompting and not self._is_cancelled:
-            # One call can ask twice. The earlier request must not wait for a result that the later
-            # one will get.
-            if (earlier := self.calls.get(tool_call.tool_call_id)) and not earlier.outcome.done():
-                earlier.outcome.set_result(
-                    ToolResult(earlier.id, "It was allowed, and asked for more.")
-                )
-            call = self.report(
-                ForeignCall(tool_call.tool_call_id, known["name"], _arguments(known), "asking")
-            )
-            # Never "always": that would decide later calls too.
-            kind = "allow_once" if await asyncio.shield(call.answer) is None else "reject_once"
+            kind = await self._ask(tool_call.tool_call_id, known)
             chosen = next((option.option_id for option in options if option.kind == kind), None)
-        if chosen is None or self._is_cancelled:
-            return schema.RequestPermissionResponse(
-                outcome=schema.DeniedOutcome(outcome="cancelled")
-            )
-        return schema.RequestPermissionResponse(
-            outcome=schema.AllowedOutcome(outcome="selected", option_id=chosen)
-        )
+            if chosen is not None and not self._is_cancelled:
+                outcome = schema.AllowedOutcome(outcome="selected", option_id=chosen)
+        return schema.RequestPermissionResponse(outcome=outcome)
+
+    async def _ask(self, id: str, known: dict[str, Any]) -> str:
+        """Wait for the session's decision on a call, and return the kind of option to choose."""
+        earlier = self.calls.get(id)
+        if earlier is not None and not earlier.outcome.done():
+            # A call can ask twice, and only the later request will get the call's result.
+            earlier.outcome.set_result(ToolResult(id, "It was allowed, and asked for more."))
+        call = self.report(ForeignCall(id, known["name"], _arguments(known), "asking"))
+        # An "always" option would decide later calls too.
+        if await asyncio.shield(call.answer) is None:
+            return "allow_once"
+        return "reject_once"
 
     def _merge(self, update: Any) -> dict[str, Any]:
-        """An update holds only what changed.
-
-        A title is a tool's name only at first, and only with some agents.
-        """
+        """Return all that is known of a tool call, given an update that holds only what changed."""
         known = self._known.setdefault(update.tool_call_id, {})
         known.update(update.model_dump(mode="json", exclude_none=True))
-        title = known.get("title", "")
-        known.setdefault(
-            "name", title if re.fullmatch(r"[\w-]{1,64}", title) else known.get("kind", "other")
-        )
+        # A title is the tool's name only at first, and only with some agents.
+        name = known.get("title", "")
+        if not re.fullmatch(r"[\w-]{1,64}", name):
+            name = known.get("kind", "other")
+        known.setdefault("name", name)
         return known
 
 
 def _arguments(known: Mapping[str, Any]) -> dict[str, Any]:
-    if isinstance(given := known.get("raw_input"), dict) and given:
+    given = known.get("raw_input")
+    if isinstance(given, dict) and given:
         return given
     return {key: known[key] for key in ("title", "raw_input", "locations") if known.get(key)}
 
 
 def _output(known: Mapping[str, Any]) -> str:
-    texts = [
-        text for each in known.get("content", ()) if (text := each.get("content", {}).get("text"))
-    ]
+    texts = [each.get("content", {}).get("text") for each in known.get("content", ())]
+    if any(texts):
+        return "\n".join(text for text in texts if text)
     raw = known.get("raw_output", known.get("content", ""))
-    return "\n".join(texts) or (raw if isinstance(raw, str) else json.dumps(raw))
+    if isinstance(raw, str):
+        return raw
+    return json.dumps(raw)

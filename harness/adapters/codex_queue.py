@@ -1,4 +1,4 @@
-"""Run as Codex's hook inside the sandbox: lets one command at a time go on to ask for approval.
+"""A script that Codex runs as a hook. It lets one command at a time go on to ask for approval.
 
 Codex holds back a command's result while another's approval is pending, and the gate opens for the
 next only when it has that result. This is only a queue: a command that gets past it still needs its
@@ -12,25 +12,27 @@ import time
 from pathlib import Path
 
 FOLDER = "queue"
-ASKED, DONE = b"asked", b"done"
+ASKED = b"asked"
+DONE = b"done"
 _REFUSED_AFTER_SECONDS = 10
 """A command that Codex refuses by itself never asks."""
 
 
-def note_of(call_id: str) -> str:
-    """Where in its home the adapter says how far a call has come."""
+def progress_file(call_id: str) -> str:
+    """Return the file, in Codex's home, in which the adapter says how far a call has come."""
     return f"{FOLDER}/{call_id.encode().hex()}"
 
 
-def _is_ahead(note: Path, since: float) -> bool:
+def _is_ahead(progress: Path, since: float) -> bool:
     try:
-        return note.read_bytes() != DONE
+        return progress.read_bytes() != DONE
     except FileNotFoundError:
         return time.time() < since + _REFUSED_AFTER_SECONDS
 
 
 if __name__ == "__main__":
-    home, mine = Path(sys.argv[1]), note_of(json.load(sys.stdin)["tool_use_id"])
+    home = Path(sys.argv[1])
+    mine = progress_file(json.load(sys.stdin)["tool_use_id"])
     last = home / f"{FOLDER}.last"
     with (home / f"{FOLDER}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

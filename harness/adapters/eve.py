@@ -1,6 +1,6 @@
 """A running eve app, over its HTTP API.
 
-Durability is eve's own; our tools reach it through a `ToolBridge`.
+eve keeps its own state. It calls our tools through a `ToolBridge`.
 """
 
 import asyncio
@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 from urllib.parse import quote
 
+from harness import Agent, Tool
 from harness.adapters.recorded import (
     CANCEL_SECONDS,
     End,
@@ -24,8 +25,6 @@ from harness.adapters.recorded import (
     Options,
     recorded_agent,
 )
-from harness.agents.agent import Agent
-from harness.agents.tools import Tool
 from harness.models import Image, Message, ModelError, ToolResult, Usage
 from world import Invalid, Unavailable
 from world.limits import check_number
@@ -33,6 +32,8 @@ from world.limits import check_number
 if TYPE_CHECKING:
     import aiohttp
     from aiohttp import web
+
+__all__ = ["ToolBridge", "eve_agent"]
 
 _STREAM_VERSION = "27"
 _LONGEST_LINE = 64 * 2**20
@@ -50,7 +51,8 @@ export default defineTool({{
   async execute(input, ctx) {{
     const headers = {{ authorization: `Bearer ${{process.env.DURABLE_WORLD_BRIDGE_TOKEN}}` }};
     const options = {{ method: "POST", headers, agent: false, signal: ctx.abortSignal }};
-    const body = JSON.stringify({{ session: ctx.session.id, call: ctx.callId, tool: {name}, input }});
+    const call = {{ session: ctx.session.id, call: ctx.callId, tool: {name}, input }};
+    const body = JSON.stringify(call);
     const response = await new Promise((resolve, reject) =>
       request("http://127.0.0.1:{port}/call", options, resolve).on("error", reject).end(body),
     );
@@ -80,14 +82,13 @@ class ToolBridge:
     def write_tools(self, directory: str | Path, tools: Iterable[Tool[..., Any]]) -> None:
         """Write NAME.ts for each tool into the app's `agent/tools`, before `eve build`."""
         Path(directory).mkdir(parents=True, exist_ok=True)
-        for spec in (tool.spec for tool in tools):
-            values = {
-                "name": spec.name,
-                "description": spec.description or spec.name,
-                "schema": spec.parameters,
-            }
+        for tool in tools:
+            spec = tool.spec
             source = _TOOL_FILE.format(
-                port=self.port, **{key: json.dumps(value) for key, value in values.items()}
+                port=self.port,
+                name=json.dumps(spec.name),
+                description=json.dumps(spec.description or spec.name),
+                schema=json.dumps(spec.parameters),
             )
             Path(directory, f"{spec.name}.ts").write_text(source)
 
@@ -101,14 +102,15 @@ def eve_agent(
     bridge: ToolBridge | None = None,
     **options: Unpack[Options],
 ) -> Agent:
-    """The eve app at `url`. `headers` carry what its channel's auth wants.
+    """Return an agent whose turns the eve app at `url` plays.
 
-    `tools` run in our loop, with their own replay policy and approval. eve's own are recorded once
-    they have ended.
+    `headers` carry the credentials for the app's channel. `tools` run in the worker, with their own
+    replay policy and approval. eve's own tool calls are recorded once they have ended.
     """
     if not isinstance(url, str) or not url.startswith(("http://", "https://")):
         raise Invalid("eve_agent takes the http(s) URL of a running eve app.")
-    tools = list(tools) if isinstance(tools, Iterable) else tools
+    if isinstance(tools, Iterable):
+        tools = list(tools)
     if not isinstance(tools, list) or not all(isinstance(tool, Tool) for tool in tools):
         raise Invalid("eve_agent takes a list of functions that have @tool on them.")
     if tools and bridge is None:
@@ -205,11 +207,15 @@ async def _start_listener(bridge: ToolBridge) -> _Listener:
 
 
 class _EveLink(Link):
+    """One turn's connection to eve: it posts the prompts, and follows the session's stream."""
+
     def __init__(
-        self, session: str | None, url: str, headers: dict[str, str], routes: dict[str, "_EveLink"]
+        self, session: str | None, url: str, headers: dict[str, str], routes: _Routes
     ) -> None:
         super().__init__(session)
-        self._url, self._headers, self._routes = url, headers, routes
+        self._url = url
+        self._headers = headers
+        self._routes = routes
         self._line = 0
         self._requested: dict[str, dict[str, Any]] = {}
         self._streamed: dict[str, int] = {}
@@ -225,15 +231,15 @@ class _EveLink(Link):
         async with aiohttp.ClientSession(
             headers=self._headers, timeout=limits, read_bufsize=_LONGEST_LINE
         ) as http:
-            self._http, is_new = http, self.session is None
-            session = self.session = self.session or str((await self._post("", {}))["sessionId"])
+            self._http: aiohttp.ClientSession = http
+            is_new = self.session is None
+            if not self.session:
+                created = await self._post("", {})
+                self.session = str(created["sessionId"])
+            session = self.session
             self._url += f"/{quote(session, safe='')}"
             if not is_new:
-                async with http.get(
-                    f"{self._url}/stream?startIndex=-1&includeTailIndex=1"
-                ) as response:
-                    await _check(response)
-                    self._line = int(response.headers["x-eve-stream-tail-index"]) + 1
+                await self._skip_history()
             self._routes[session] = self
             try:
                 yield
@@ -241,6 +247,11 @@ class _EveLink(Link):
                 del self._routes[session]
                 self._is_closed = True
                 self._changed.set()
+
+    async def _skip_history(self) -> None:
+        async with self._http.get(f"{self._url}/stream?startIndex=-1&includeTailIndex=1") as tail:
+            await _check(tail)
+            self._line = int(tail.headers["x-eve-stream-tail-index"]) + 1
 
     async def bridge(self, id: str, name: str, arguments: dict[str, Any]) -> ToolResult | None:
         """Run a call that this turn's stream announces, once however often eve asks."""
@@ -258,7 +269,7 @@ class _EveLink(Link):
         if any(isinstance(part, Image) for part in message.parts):
             raise ModelError("eve_agent sends no images.")
         try:
-            # Behind any turn that an earlier worker left running.
+            # The message queues behind any turn that an earlier worker left running.
             receipt = await self._post("", {"message": message.text, "turnPolicy": "queue"})
             return await self._follow(receipt["deliveryId"])
         except BaseException:
@@ -267,89 +278,83 @@ class _EveLink(Link):
             raise
 
     async def _follow(self, delivery: str) -> End:
-        turn, usage = None, Usage()
+        """Pass on the events of the turn that takes this delivery, until that turn ends."""
+        turn = None
+        usage = Usage()
         async with aclosing(self._read()) as events:
             async for event in events:
-                kind, data, scope = (
-                    event["type"],
-                    event["data"],
-                    event.get("scope", {}).get("turnId"),
-                )
+                kind, data = event["type"], event["data"]
+                scope = event.get("scope", {}).get("turnId")
                 if kind == "delivery.consumed" and data["deliveryId"] == delivery:
                     turn = data.get("turnId", scope)
                 elif turn is None and kind == "delivery.settled" and data["deliveryId"] == delivery:
-                    raise ModelError(
-                        f"eve did not take the message: {data.get('reason', data['outcome'])}"
-                    )
+                    reason = data.get("reason", data["outcome"])
+                    raise ModelError(f"eve did not take the message: {reason}")
                 elif turn is None or scope not in (turn, None):
                     continue
                 elif kind == "usage.recorded":
                     spent = data["usage"]
                     usage += Usage(spent.get("inputTokens", 0), spent.get("outputTokens", 0))
-                elif kind == "turn.paused":
-                    raise ModelError(
-                        "eve asked a person, which is not relayed. Use approval= on a bridged tool."
-                    )
-                elif kind == "turn.settled":
-                    if data["outcome"] != "completed":
-                        raise ModelError(
-                            f"eve's turn ended as {data['outcome']}. {_error(data)}".strip()
-                        )
+                elif kind == "turn.settled" and data["outcome"] == "completed":
                     return End(usage=usage)
                 else:
-                    self._take(kind, data)
+                    self._handle(kind, data)
         raise ModelError("eve's session has ended. Start a new session.")
 
-    def _take(self, kind: str, data: dict[str, Any]) -> None:
-        # Only a part's first delta has its kind.
-        if kind == "content.delta" and (
-            data.get("kind") == "text" or data["partId"] in self._streamed
-        ):
-            self._streamed[data["partId"]] = self._streamed.get(data["partId"], 0) + len(
-                data["delta"]
-            )
-            self.say(data["delta"])
-        elif kind == "content.completed" and data["kind"] == "text":
-            if rest := data.get("value", "")[self._streamed.pop(data["partId"], 0) :]:
-                self.say(rest)
-        elif kind == "call.requested":
-            self._requested[data["callId"]] = data
-            self._changed.set()
-        elif kind == "call.settled" and (requested := self._requested.get(data["callId"])):
-            given, output = (
-                requested.get("input", {}),
-                data.get("output", _error(data) or data["outcome"]),
-            )
-            text = output if isinstance(output, str) else json.dumps(output)
-            result = ToolResult(data["callId"], text, data["outcome"] != "completed")
-            self.report_end(
-                requested["capability"]["name"],
-                given if isinstance(given, dict) else {"input": given},
-                result,
-            )
+    def _handle(self, kind: str, data: dict[str, Any]) -> None:
+        match kind:
+            # Only a part's first delta has its kind.
+            case "content.delta" if data.get("kind") == "text" or data["partId"] in self._streamed:
+                self._streamed.setdefault(data["partId"], 0)
+                self._streamed[data["partId"]] += len(data["delta"])
+                self.say(data["delta"])
+            case "content.completed" if data["kind"] == "text":
+                streamed = self._streamed.pop(data["partId"], 0)
+                rest = data.get("value", "")[streamed:]
+                if rest:
+                    self.say(rest)
+            case "call.requested":
+                self._requested[data["callId"]] = data
+                self._changed.set()
+            case "call.settled" if data["callId"] in self._requested:
+                self._report_settled(self._requested[data["callId"]], data)
+            case "turn.paused":
+                raise ModelError(
+                    "eve asked a person, which is not relayed. Use approval= on a bridged tool."
+                )
+            case "turn.settled":
+                raise ModelError(f"eve's turn ended as {data['outcome']}. {_error(data)}".strip())
+
+    def _report_settled(self, requested: dict[str, Any], settled: dict[str, Any]) -> None:
+        arguments = requested.get("input", {})
+        if not isinstance(arguments, dict):
+            arguments = {"input": arguments}
+        output = settled.get("output", _error(settled) or settled["outcome"])
+        if not isinstance(output, str):
+            output = json.dumps(output)
+        result = ToolResult(settled["callId"], output, settled["outcome"] != "completed")
+        self.report_end(requested["capability"]["name"], arguments, result)
 
     async def _read(self) -> AsyncGenerator[dict[str, Any], None]:
-        """The session's events from the cursor on. eve ends each read after a while, to be opened
-        again.
-        """
+        """Yield the session's new events. eve ends each read after a while, so this reads again."""
         while True:
             async with self._http.get(f"{self._url}/stream?startIndex={self._line}") as response:
                 await _check(response)
-                if (version := response.headers.get("x-eve-stream-version")) != _STREAM_VERSION:
-                    raise ModelError(
-                        f"eve's stream has version {version}. We read {_STREAM_VERSION}, of eve "
-                        "1.9."
-                    )
+                _check_version(response.headers.get("x-eve-stream-version"))
                 async for raw in response.content:
-                    line: Any = json.loads(raw) if raw.strip() else {"$eve": "heartbeat"}
+                    if not raw.strip():
+                        continue
+                    line = json.loads(raw)
                     if line.get("$eve") == "stream.ended":
                         return
-                    if "$eve" not in line:
-                        self._line += 1
-                        for event in (
-                            [line["progress"]] if "progress" in line else line.get("facts", ())
-                        ):
-                            yield event
+                    if "$eve" in line:
+                        continue
+                    self._line += 1
+                    if "progress" in line:
+                        yield line["progress"]
+                    else:
+                        for fact in line.get("facts", ()):
+                            yield fact
             await asyncio.sleep(0.1)
 
     async def _post(self, path: str, body: dict[str, Any]) -> Any:
@@ -360,8 +365,14 @@ class _EveLink(Link):
 
 async def _check(response: "aiohttp.ClientResponse") -> None:
     if not response.ok:
+        text = await response.text(errors="replace")
+        raise ModelError(f"eve answered {response.status}: {text[:500]}")
+
+
+def _check_version(version: str | None) -> None:
+    if version != _STREAM_VERSION:
         raise ModelError(
-            f"eve answered {response.status}: {(await response.text(errors='replace'))[:500]}"
+            f"eve's stream has version {version}. We read {_STREAM_VERSION}, of eve 1.9."
         )
 
 

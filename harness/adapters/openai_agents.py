@@ -7,7 +7,7 @@ so also reaches the runs that guardrails and agents-as-tools start.
 import copy
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,18 +28,15 @@ from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_
 from agents.tool import _DEFAULT_FAILURE_HANDLED_ATTR, _FailureHandlingFunctionToolInvoker
 from agents.tool_context import ToolContext
 
+from harness import PossiblyRan, Unencodable
 from harness.adapters.framework_calls import Policies, journalled, possibly_ran
 from harness.adapters.openai_agents_model import JournalledModel, JournalledProvider
-from harness.drivers import Policy, in_workflow
-from harness.durations import Duration
-from harness.errors import PossiblyRan, Unencodable
-from harness.log.annotations import annotations_of
-from harness.log.classes import Classes
-from harness.log.codec import pack, unpack
+from harness.drivers import Classes, Duration, Policy, annotations_of, in_workflow, pack, unpack
 
 __all__ = ["durable"]
 
 _Invoke = Callable[[ToolContext[Any], str], Awaitable[Any]]
+_Handoff = Agent[Any] | Handoff[Any, Any]
 
 _HOSTED = (
     agents.CodeInterpreterTool,
@@ -55,9 +52,11 @@ _ORIGINAL = "_durable_world_original"
 
 @dataclass
 class _Scope:
+    """What one `durable()` block holds: its policies, and the copies that it has made."""
+
     policies: Policies
     copies: dict[int, Agent[Any]] = field(default_factory=dict)
-    """By the `id` of the original, which its copy keeps alive."""
+    """The copies by the `id` of their originals, which they keep alive."""
 
 
 _SCOPE: ContextVar[_Scope | None] = ContextVar("durable_world.openai_agents", default=None)
@@ -71,15 +70,15 @@ def durable(
     model_backoff: Duration = 1.0,
     model_timeout: Duration | None = None,
 ) -> Iterator[None]:
-    """In a workflow, journal the model and function tool calls of each run that `Runner` starts
-    inside the block.
+    """Journal the model and function tool calls of each run that `Runner` starts in the block.
 
     After a crash, the tools named in `safe` run again with the same idempotency key, and the model
     is told that any other possibly ran. These runs are not traced. Outside a workflow it does
     nothing.
     """
     token = _SCOPE.set(_Scope(Policies.checked(safe, model_retries, model_backoff, model_timeout)))
-    if not isinstance(runner := get_default_agent_runner(), _Runner):
+    runner = get_default_agent_runner()
+    if not isinstance(runner, _Runner):
         set_default_agent_runner(_Runner(runner))
     try:
         yield
@@ -88,6 +87,8 @@ def durable(
 
 
 class _Runner(AgentRunner):
+    """Wraps the SDK's runner, and hands it journalled copies of agents inside `durable()`."""
+
     def __init__(self, runner: AgentRunner) -> None:
         self._runner = runner
 
@@ -114,8 +115,9 @@ def _prepared(agent: Agent[Any], options: dict[str, Any]) -> tuple[Agent[Any], d
             "A session= would be written again by each replay of the workflow. "
             "Pass result.to_input_list() to the next run instead."
         )
-    given = options.get("run_config") or {}
-    config = RunConfig(**given) if isinstance(given, dict) else copy.copy(given)
+    config = copy.copy(options.get("run_config") or {})
+    if isinstance(config, dict):
+        config = RunConfig(**config)
     if config.sandbox is not None:
         raise UserError(
             "The work of a sandbox cannot be journalled. Run this agent inside a @step."
@@ -124,14 +126,13 @@ def _prepared(agent: Agent[Any], options: dict[str, Any]) -> tuple[Agent[Any], d
     config.model_provider = JournalledProvider(config.model_provider, _model_policy)
     if isinstance(config.model, Model):
         config.model = JournalledModel(config.model, _model_policy)
-    return _agent(agent, scope), options | {"run_config": config}
+    return _copy_agent(agent, scope), options | {"run_config": config}
 
 
 def _policies() -> Policies:
-    """Looked up at each call, as a result or a paused run can carry our copies out of the block
-    that made them.
-    """
-    if (scope := _SCOPE.get()) is None:
+    """Return the current block's policies. A copy can outlive its own block, as in a paused run."""
+    scope = _SCOPE.get()
+    if scope is None:
         raise UserError("In a workflow, run this agent inside `with durable():`.")
     return scope.policies
 
@@ -140,7 +141,7 @@ def _model_policy() -> Policy:
     return _policies().model
 
 
-def _agent(agent: Agent[Any], scope: _Scope) -> Agent[Any]:
+def _copy_agent(agent: Agent[Any], scope: _Scope) -> Agent[Any]:
     if hasattr(agent, _ORIGINAL):
         return agent
     if id(agent) in scope.copies:
@@ -150,35 +151,39 @@ def _agent(agent: Agent[Any], scope: _Scope) -> Agent[Any]:
             f"The agent {agent.name!r} has mcp_servers, whose connections cannot outlive a worker. "
             "Call the server from a function tool."
         )
-    tools = [_tool(tool, agent) for tool in agent.tools]
-    # Entered before its handoffs are followed, since they can lead back to it.
-    scope.copies[id(agent)] = twin = copy.copy(agent)
-    vars(twin).update({_ORIGINAL: agent, "tools": tools})
+    tools = [_copy_tool(tool, agent) for tool in agent.tools]
+    copied = copy.copy(agent)
+    # The copy is noted before its handoffs are followed, since they can lead back to it.
+    scope.copies[id(agent)] = copied
+    vars(copied).update({_ORIGINAL: agent, "tools": tools})
     if isinstance(agent.model, Model):
-        twin.model = JournalledModel(agent.model, _model_policy)
+        copied.model = JournalledModel(agent.model, _model_policy)
     try:
-        twin.handoffs = [
-            _agent(each, scope) if isinstance(each, Agent) else _handoff(each, scope)
-            for each in agent.handoffs
-        ]
+        copied.handoffs = [_copy_handoff(each, scope) for each in agent.handoffs]
     except UserError:
         scope.copies.clear()  # Some are half made, or lead to one that is.
         raise
-    return twin
+    return copied
 
 
-def _handoff(handoff: Handoff[Any, Any], scope: _Scope) -> Handoff[Any, Any]:
+def _copy_handoff(handoff: _Handoff, scope: _Scope) -> _Handoff:
+    if isinstance(handoff, Agent):
+        return _copy_agent(handoff, scope)
+
     async def invoke(context: agents.RunContextWrapper[Any], arguments: str) -> Agent[Any]:
-        return _agent(await handoff.on_invoke_handoff(context, arguments), scope)
+        return _copy_agent(await handoff.on_invoke_handoff(context, arguments), scope)
 
-    twin = copy.copy(handoff)
-    twin.on_invoke_handoff = invoke
-    if handoff._agent_ref is not None and isinstance(target := handoff._agent_ref(), Agent):
-        twin._agent_ref = weakref.ref(_agent(target, scope))
-    return twin
+    copied = copy.copy(handoff)
+    copied.on_invoke_handoff = invoke
+    reference = handoff._agent_ref  # noqa: SLF001
+    if reference is not None:
+        target = reference()
+        if isinstance(target, Agent):
+            copied._agent_ref = weakref.ref(_copy_agent(target, scope))  # noqa: SLF001
+    return copied
 
 
-def _tool(tool: Tool, agent: Agent[Any]) -> Tool:
+def _copy_tool(tool: Tool, agent: Agent[Any]) -> Tool:
     if isinstance(tool, _HOSTED) or (isinstance(tool, agents.ShellTool) and tool.executor is None):
         return tool
     if not isinstance(tool, FunctionTool):
@@ -186,24 +191,25 @@ def _tool(tool: Tool, agent: Agent[Any]) -> Tool:
             f"The agent {agent.name!r} has a {type(tool).__name__}, whose calls cannot be "
             "journalled. Do that work in a function tool."
         )
-    if tool._is_agent_tool:
+    if tool._is_agent_tool:  # noqa: SLF001
         return tool  # Its run comes back to our runner, so each of its calls is journalled.
-    twin = copy.copy(tool)
-    if isinstance(invoker := twin.on_invoke_tool, _FailureHandlingFunctionToolInvoker):
-        # Beneath the SDK's handling of errors, so that the log shows a failure as one.
-        invoker._invoke_tool_impl = _journalling(tool, invoker._invoke_tool_impl)
+    copied = copy.copy(tool)
+    invoker = copied.on_invoke_tool
+    if isinstance(invoker, _FailureHandlingFunctionToolInvoker):
+        # This goes beneath the SDK's handling of errors, so that the log shows a failure as one.
+        invoker._invoke_tool_impl = _journalling(tool, invoker._invoke_tool_impl)  # noqa: SLF001
     else:
-        twin.on_invoke_tool = _journalling(tool, invoker)
+        copied.on_invoke_tool = _journalling(tool, invoker)
     if (
         tool.timeout_seconds is not None
         and tool.timeout_error_function is None
         and tool.output_json_schema is None
     ):
         # A timeout also passes while no worker runs, so this can be how a crash is told.
-        twin.timeout_error_function = lambda context, error: possibly_ran(
+        copied.timeout_error_function = lambda context, error: possibly_ran(
             f"it timed out after {tool.timeout_seconds:g} seconds"
         )
-    return twin
+    return copied
 
 
 def _journalling(tool: FunctionTool, invoke: _Invoke) -> _Invoke:
@@ -215,7 +221,9 @@ def _journalling(tool: FunctionTool, invoke: _Invoke) -> _Invoke:
     async def call(context: ToolContext[Any], arguments: str) -> Any:
         async def body() -> object:
             output = await invoke(context, arguments)
-            return output if tool.output_json_schema is not None else _storable(output, classes)
+            if tool.output_json_schema is not None:
+                return output
+            return _storable(output, classes)
 
         if not in_workflow():
             return await invoke(context, arguments)
@@ -224,7 +232,7 @@ def _journalling(tool: FunctionTool, invoke: _Invoke) -> _Invoke:
         try:
             return await journalled(name, key, _policies().of_tool(name), body, classes=classes)
         except PossiblyRan:
-            # Marked as the SDK's own words, which are not held to the tool's output schema.
+            # This marks the text as the SDK's own, which need not fit the tool's output schema.
             setattr(context, _DEFAULT_FAILURE_HANDLED_ATTR, True)
             return possibly_ran()
 
@@ -234,11 +242,9 @@ def _journalling(tool: FunctionTool, invoke: _Invoke) -> _Invoke:
 
 
 def _storable(output: object, classes: Classes) -> object:
-    """The model is shown `str(output)`.
-
-    An output that would read otherwise once stored is stored as that text.
-    """
-    try:
-        return output if str(unpack(pack(output, classes), classes)) == str(output) else str(output)
-    except Unencodable:
-        return str(output)
+    """Return the output, or the text that the model is shown if storing would change that text."""
+    with suppress(Unencodable):
+        stored = unpack(pack(output, classes), classes)
+        if str(stored) == str(output):
+            return output
+    return str(output)

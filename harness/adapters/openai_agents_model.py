@@ -18,28 +18,31 @@ from openai._models import construct_type
 from pydantic import BaseModel, TypeAdapter
 
 from harness.adapters.framework_calls import Body, is_transient, journalled
-from harness.drivers import Policy, in_workflow
-from harness.log.codec import digest, pack
+from harness.drivers import Policy, digest, in_workflow, pack
 
 _USAGE = TypeAdapter(Usage)
 
 
 class JournalledModel(Model):
+    """Wraps a model, so that inside a workflow each response is stored before the SDK sees it."""
+
     def __init__(self, model: Model, policy: Callable[[], Policy]) -> None:
-        self._model: Model = model._model if isinstance(model, JournalledModel) else model
+        if isinstance(model, JournalledModel):
+            model = model.wrapped_model
+        self.wrapped_model: Model = model
         self._policy = policy
 
     def get_default_model_settings(self) -> ModelSettings | None:
-        return self._model.get_default_model_settings()
+        return self.wrapped_model.get_default_model_settings()
 
     def _get_request_settings(self, settings: ModelSettings, **options: Any) -> ModelSettings:
-        return self._model._get_request_settings(settings, **options)
+        return self.wrapped_model._get_request_settings(settings, **options)  # noqa: SLF001
 
     def __getattr__(self, name: str) -> Any:
         """The SDK probes models for optional abilities, such as a default prompt cache key."""
-        if name == "_model":
+        if name == "wrapped_model":
             raise AttributeError(name)
-        return getattr(self._model, name)
+        return getattr(self.wrapped_model, name)
 
     async def get_response(
         self,
@@ -50,7 +53,7 @@ class JournalledModel(Model):
         **kwargs: Any,
     ) -> ModelResponse:
         async def body() -> object:
-            response = await self._model.get_response(
+            response = await self.wrapped_model.get_response(
                 system_instructions, input, model_settings, *args, **kwargs
             )
             return {
@@ -76,12 +79,10 @@ class JournalledModel(Model):
         *args: Any,
         **kwargs: Any,
     ) -> AsyncIterator[TResponseStreamEvent]:
-        """The events come once all are stored, so that no tool starts on a response that a crash
-        could lose.
-        """
+        """Yield the events once all are stored, so no tool starts on a response that is lost."""
 
         async def body() -> object:
-            events = self._model.stream_response(
+            events = self.wrapped_model.stream_response(
                 system_instructions, input, model_settings, *args, **kwargs
             )
             return [_to_data(event) async for event in events]
@@ -99,12 +100,13 @@ class JournalledModel(Model):
                 "ModelSettings(retry=) waits for random times, which a workflow cannot replay. "
                 "Use durable(model_retries=) instead."
             )
-        return await journalled(
-            name, {"prompt": _prompt_digest(input)}, self._policy(), body, patience=_patience
-        )
+        key: dict[str, object] = {"prompt": _prompt_digest(input)}
+        return await journalled(name, key, self._policy(), body, retry_delay=_retry_delay)
 
 
 class JournalledProvider(ModelProvider):
+    """Wraps a provider, so that each model that it looks up by name is journalled."""
+
     def __init__(self, provider: ModelProvider, policy: Callable[[], Policy]) -> None:
         self._provider = provider
         self._policy = policy
@@ -114,14 +116,10 @@ class JournalledProvider(ModelProvider):
 
 
 def _prompt_digest(input: str | list[Any]) -> str:
-    """Of the last user message alone: instructions often hold the date, and other items hold
-    generated ids.
-    """
-    said = (
-        [input]
-        if isinstance(input, str)
-        else [item.get("content") for item in input if item.get("role") == "user"]
-    )
+    """Digest the last user message alone. Instructions may hold the date, and other items ids."""
+    if isinstance(input, str):
+        return digest(pack([input]))
+    said = [item.get("content") for item in input if item.get("role") == "user"]
     return digest(pack(said[-1:]))
 
 
@@ -130,23 +128,20 @@ def _to_data(item: BaseModel) -> object:
 
 
 def _from_data(kind: object, data: object) -> Any:
-    """As leniently as the client reads the wire, since providers leave fields out and add their
-    own.
-    """
+    """Rebuild an object as leniently as the client does, since providers omit and add fields."""
     return construct_type(type_=kind, value=data)
 
 
-def _patience(error: Exception) -> float | None:
+def _retry_delay(error: Exception) -> float | None:
     if isinstance(error, openai.APIStatusError):
         if not is_transient(error.status_code) or error.code == "insufficient_quota":
             return None
         asked = error.response.headers.get("retry-after", "")
-        return float(asked) if asked.isdecimal() else 0.0
-    # What is left of the client's errors are lost connections and error events. A cut stream is
-    # httpx's own.
+        if asked.isdecimal():
+            return float(asked)
+        return 0.0
+    # The client's other errors are lost connections and error events. A cut stream raises httpx's.
     is_cut = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
-    return (
-        0.0
-        if is_cut or isinstance(error, openai.APIError | ConnectionError | TimeoutError)
-        else None
-    )
+    if is_cut or isinstance(error, openai.APIError | ConnectionError | TimeoutError):
+        return 0.0
+    return None

@@ -3,23 +3,29 @@
 `opencode_runner.py` drives it inside the sandbox; `opencode_plugin.mjs` is the gate.
 """
 
-import asyncio
 import json
 import os
 import shutil
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Unpack
 
+from harness import Agent, Image
 from harness.adapters.process.agent import Options, program_agent
-from harness.adapters.process.bridge import HOME, PYTHON, Bridge
-from harness.adapters.process.program_kind import Conversation, ProgramKind, installation_of
-from harness.agents.agent import Agent
-from harness.models import Image
-from harness.models.transcript import Json
-from harness.workspace.protocol import ROOT
+from harness.adapters.process.pipes import JsonPipe, open_pipe
+from harness.adapters.process.program import (
+    HOME,
+    PYTHON,
+    Bridge,
+    Conversation,
+    ProgramKind,
+    installation_of,
+)
+from harness.adapters.process.wire_format import Json
+from harness.drivers import ROOT
+
+__all__ = ["opencode"]
 
 _PROVIDERS = {
     "anthropic": ("anthropic", "@ai-sdk/anthropic"),
@@ -45,14 +51,17 @@ _DISABLED = (
 def opencode(
     name: str, *, model: str, program: str | Path | None = None, **options: Unpack[Options]
 ) -> Agent:
-    """OpenCode as an agent. `program` is its binary, which is found on PATH by default.
+    """Return an agent whose turns OpenCode plays.
 
-    It has its glob and grep tools only if `rg` is on PATH.
+    `program` is its binary, which is found on PATH by default. It has its glob and grep tools only
+    if `rg` is on PATH.
     """
     return program_agent(_OpenCode(program), name, model, **options)
 
 
 class _OpenCode(ProgramKind):
+    """How to find, configure and start OpenCode."""
+
     title = "OpenCode"
     version = "1.19.5"
     how_to_install = f"Install it with: npm install -g opencode-ai@{version}"
@@ -60,28 +69,23 @@ class _OpenCode(ProgramKind):
     builtins = ("read", "glob", "grep", "bash", "edit", "write", "apply_patch", "todowrite")
     read_only = ("read", "glob", "grep")
 
-    def __init__(self, program: str | Path | None) -> None:
-        self._program = program
-
     def command(self) -> list[str]:
-        return [self.find("opencode", self._program)]
+        return [self.find("opencode", self.program)]
 
     @asynccontextmanager
     async def open(self, bridge: Bridge) -> AsyncIterator[Conversation]:
-        ripgrep = [os.path.realpath(found)] if (found := shutil.which("rg")) else []
-        # With these three it does not try to install its plugin SDK.
+        ripgrep = []
+        found = shutil.which("rg")
+        if found:
+            ripgrep.append(os.path.realpath(found))
+        # With the first three of these files, it does not try to install its plugin SDK.
         manifest = {"dependencies": {"@opencode-ai/plugin": self.version}}
         files: dict[str, Any] = {
             ".config/opencode/package.json": manifest,
             ".config/opencode/package-lock.json": {"packages": {"": manifest}},
             ".config/opencode/node_modules/.keep": {},
             ".config/opencode/opencode.json": self._configuration(bridge, can_search=bool(ripgrep)),
-            "bridge.json": {
-                "url": bridge.url,
-                "token": bridge.token,
-                "handshake": _HANDSHAKE,
-                "tools": list(map(asdict, bridge.tools)),
-            },
+            "bridge.json": {**bridge.settings(), "handshake": _HANDSHAKE},
         }
         await bridge.write({path: json.dumps(data).encode() for path, data in files.items()})
         env = {
@@ -90,8 +94,9 @@ class _OpenCode(ProgramKind):
         }
         (program,) = self.command()
         command = [PYTHON, "-I", "-S", str(_RUNNER), program, *ripgrep]
-        async with bridge.spawn(command, env, [installation_of(program), *ripgrep]) as process:
-            conversation = _Conversation(bridge, process)
+        expose = [installation_of(program), *ripgrep]
+        async with open_pipe(bridge.spawn(command, env, expose)) as pipe:
+            conversation = _Conversation(bridge, pipe)
             await conversation.begin()
             yield conversation
 
@@ -128,9 +133,13 @@ class _OpenCode(ProgramKind):
 
 
 class _Conversation:
-    def __init__(self, bridge: Bridge, process: asyncio.subprocess.Process) -> None:
-        self._bridge, self._process = bridge, process
-        self._session, self._restored = "", 0
+    """A running OpenCode server with one session, which is restored and exported as events."""
+
+    def __init__(self, bridge: Bridge, pipe: JsonPipe) -> None:
+        self._bridge = bridge
+        self._pipe = pipe
+        self._session = ""
+        self._restored = 0
 
     async def begin(self) -> None:
         # OpenCode carries on without a plugin that it cannot load.
@@ -138,7 +147,8 @@ class _Conversation:
             raise RuntimeError("It did not load the plugin that gates its tools.")
         saved = [event for part in self._bridge.saved for event in json.loads(part)]
         if saved:
-            self._session, self._restored = saved[0]["data"]["sessionID"], len(saved)
+            self._session = saved[0]["data"]["sessionID"]
+            self._restored = len(saved)
             events = [
                 {**event, "aggregateID": self._session, "seq": seq}
                 for seq, event in enumerate(saved)
@@ -149,53 +159,49 @@ class _Conversation:
             self._session = (await self._call("/session", {"title": "Session"}))["id"]
 
     async def prompt(self, text: str, images: Sequence[Image]) -> None:
-        parts = [{"type": "text", "text": text}] if text else []
+        parts = []
+        if text:
+            parts.append({"type": "text", "text": text})
         for image in images:
-            parts.append(
-                {
-                    "type": "file",
-                    "mime": image.media_type,
-                    "url": f"data:{image.media_type};base64,{image.base64}",
-                }
-            )
-        system = {"system": self._bridge.instructions} if self._bridge.instructions else {}
-        reply = (await self._call(f"/session/{self._session}/message", {"parts": parts, **system}))[
-            "info"
-        ]
+            url = f"data:{image.media_type};base64,{image.base64}"
+            parts.append({"type": "file", "mime": image.media_type, "url": url})
+        body: Json = {"parts": parts}
+        if self._bridge.instructions:
+            body["system"] = self._bridge.instructions
+        message = await self._call(f"/session/{self._session}/message", body)
+        reply = message["info"]
         # A response that came whole, such as a refusal, is the turn's answer whatever OpenCode
         # makes of it.
         if "error" in reply and "finish" not in reply:
             raise RuntimeError(json.dumps(reply["error"]))
 
     async def export(self) -> bytes:
-        events = await self._call(
-            "/sync/history", {self._session: self._restored - 1} if self._restored else {}
-        )
-        ours = sorted(
-            (each for each in events if each["aggregate_id"] == self._session),
-            key=lambda each: each["seq"],
-        )
+        known = {}
+        if self._restored:
+            known[self._session] = self._restored - 1
+        events = await self._call("/sync/history", known)
+        ours = [event for event in events if event["aggregate_id"] == self._session]
+        ours.sort(key=lambda event: event["seq"])
         return json.dumps(_without_superseded(ours), separators=(",", ":")).encode()
 
     async def _call(self, path: str, body: Json | None = None) -> Any:
-        assert self._process.stdin is not None and self._process.stdout is not None
-        self._process.stdin.write(json.dumps([path, body]).encode() + b"\n")
-        if not (line := await self._process.stdout.readline()):
-            raise EOFError("It exited.")
-        status, text = json.loads(line)
+        self._pipe.send([path, body])
+        status, text = await self._pipe.receive()
         if status != 200:
             raise RuntimeError(f"It answered {path} with {status}: {text[:500]}")
         return json.loads(text)
 
 
 def _without_superseded(events: Sequence[Json]) -> list[Json]:
-    """An update has the whole record, so the last stands for all.
+    """Keep only the last update of each record, since an update holds the whole record.
 
-    It takes the place of the first, before its parts.
+    It takes the place of the first update, so that a message still comes before its parts.
     """
     kept: dict[tuple[str, str], Json] = {}
     for event in events:
         record = event["data"].get("part") or event["data"].get("info")
-        id = record["id"] if record and ".updated." in event["type"] else event["id"]
+        id = event["id"]
+        if record and ".updated." in event["type"]:
+            id = record["id"]
         kept[event["type"], id] = {name: event[name] for name in ("id", "type", "data")}
     return list(kept.values())

@@ -1,8 +1,7 @@
-"""Run as a script inside the sandbox: starts OpenCode's server, which the worker cannot reach, and
-relays requests.
+"""A script for the sandbox: it starts OpenCode's server, and relays the worker's requests to it.
 
-A line of standard input is `[path, body]`, with null for a GET. Its answer is a line of `[status,
-text]`.
+The worker cannot reach that server itself. Each line of standard input is `[path, body]`, with a
+null body for a GET. The answer is a line of `[status, text]`.
 """
 
 import base64
@@ -18,10 +17,20 @@ import threading
 from pathlib import Path
 
 
+def _read_port(server: "subprocess.Popen[str]") -> int:
+    assert server.stdout is not None
+    for line in server.stdout:
+        found = re.search(r"127\.0\.0\.1:(\d+)", line)
+        if found:
+            return int(found[1])
+    sys.exit(f"Its server exited with {server.wait()}.")
+
+
 def _main(program: str, ripgrep: str | None = None) -> None:
     if ripgrep is not None:
-        # Where it would download its own to.
-        (folder := Path.home() / ".cache/opencode/bin").mkdir(parents=True)
+        # OpenCode would download its own copy to this folder.
+        folder = Path.home() / ".cache/opencode/bin"
+        folder.mkdir(parents=True)
         (folder / "rg").symlink_to(ripgrep)
     # A sandbox that is allowed the network shares the host's ports.
     password = secrets.token_hex(16)
@@ -32,17 +41,7 @@ def _main(program: str, ripgrep: str | None = None) -> None:
         stdout=subprocess.PIPE,
         text=True,
     )
-    assert server.stdout is not None
-    port = next(
-        (
-            int(found[1])
-            for line in server.stdout
-            if (found := re.search(r"127\.0\.0\.1:(\d+)", line))
-        ),
-        None,
-    )
-    if port is None:
-        sys.exit(f"Its server exited with {server.wait()}.")
+    port = _read_port(server)
     threading.Thread(
         target=shutil.copyfileobj, args=(server.stdout, sys.stderr), daemon=True
     ).start()
@@ -51,12 +50,10 @@ def _main(program: str, ripgrep: str | None = None) -> None:
     for line in sys.stdin:
         path, body = json.loads(line)
         connection = http.client.HTTPConnection("127.0.0.1", port)
-        connection.request(
-            "GET" if body is None else "POST",
-            path,
-            None if body is None else json.dumps(body),
-            headers,
-        )
+        if body is None:
+            connection.request("GET", path, None, headers)
+        else:
+            connection.request("POST", path, json.dumps(body), headers)
         response = connection.getresponse()
         sys.stdout.write(json.dumps([response.status, response.read().decode()]) + "\n")
         sys.stdout.flush()

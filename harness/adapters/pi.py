@@ -1,18 +1,19 @@
 """The Pi coding agent, over its RPC mode. `pi_extension.mjs` is the gate."""
 
-import asyncio
 import json
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import asdict
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
+from harness import Agent, Image
 from harness.adapters.process.agent import Options, program_agent
-from harness.adapters.process.bridge import HOME, Bridge
-from harness.adapters.process.program_kind import Conversation, ProgramKind
-from harness.agents.agent import Agent
-from harness.models import Image
+from harness.adapters.process.pipes import JsonPipe, open_pipe
+from harness.adapters.process.program import HOME, Bridge, Conversation, ProgramKind
+from harness.adapters.process.wire_format import Json
+
+__all__ = ["pi"]
 
 _APIS = {
     "anthropic": ("anthropic-messages", ""),
@@ -30,95 +31,89 @@ def pi(
     node: str | Path | None = None,
     **options: Unpack[Options],
 ) -> Agent:
-    """Pi as an agent. `program` and `node` are found on PATH by default."""
+    """Return an agent whose turns Pi plays. `program` and `node` are found on PATH by default."""
     return program_agent(_Pi(program, node), name, model, **options)
 
 
-class _Pi(ProgramKind):
-    title = "Pi"
-    version = "1.10.0"
-    how_to_install = (
-        f"With Node 22.19 or later: npm install -g @earendil-works/pi-coding-agent@{version}"
-    )
+class PiFamily(ProgramKind):
+    """What Pi and Pi Durable share: they run on Node, and have the same APIs and tools."""
+
     providers = tuple(_APIS)
     builtins = ("read", "bash", "edit", "write")
     read_only = ("read",)
 
     def __init__(self, program: str | Path | None, node: str | Path | None) -> None:
-        self._program, self._node = program, node
+        super().__init__(program)
+        self.node = node
+
+
+def image_parts(images: Sequence[Image]) -> list[Json]:
+    return [{"type": "image", "data": each.base64, "mimeType": each.media_type} for each in images]
+
+
+class _Pi(PiFamily):
+    """How to find, configure and start Pi."""
+
+    title = "Pi"
+    version = "1.10.0"
+    how_to_install = (
+        f"With Node 22.19 or later: npm install -g @earendil-works/pi-coding-agent@{version}"
+    )
 
     def command(self) -> list[str]:
-        return [self.find("node", self._node), self.find("pi", self._program)]
+        return [self.find("node", self.node), self.find("pi", self.program)]
 
     @asynccontextmanager
     async def open(self, bridge: Bridge) -> AsyncIterator[Conversation]:
-        api, path = _APIS[bridge.provider]
-        model: dict[str, Any] = {"id": bridge.model, "input": ["text", "image"]}
-        if bridge.provider == "openai-chat":
-            model["compat"] = {"supportsStore": False}
-        provider = {
-            "baseUrl": bridge.url + path,
-            "api": api,
-            "apiKey": bridge.token,
-            "models": [model],
-        }
-        files: dict[str, Any] = {
-            ".pi/agent/models.json": {"providers": {"proxy": provider}},
+        files: Json = {
+            ".pi/agent/models.json": {"providers": {"proxy": _provider(bridge)}},
             # Warming the cache would make requests of its own, and the worker does the retrying.
             ".pi/agent/settings.json": {"cacheWarming": "off", "retry": {"enabled": False}},
-            "bridge.json": {
-                "url": bridge.url,
-                "token": bridge.token,
-                "instructions": bridge.instructions,
-                "tools": list(map(asdict, bridge.tools)),
-            },
+            "bridge.json": bridge.settings(),
         }
-        saved = b"".join(bridge.saved)
         await bridge.write({path: json.dumps(data).encode() for path, data in files.items()})
-        await bridge.write({_SESSION: saved} if saved else {})
-        options = [
-            "--mode",
-            "rpc",
-            "--provider",
-            "proxy",
-            "--model",
-            bridge.model,
-            "--session",
-            f"{HOME}/{_SESSION}",
-        ]
-        # Without the extension, which registers them again behind the gate, it has no tools at all.
-        options += ["-ne", "-ns", "-np", "-na", "--no-mcp", "--no-builtin-tools"]
-        options += ["-e", str(Path(__file__).with_name("pi_extension.mjs"))]
-        async with bridge.spawn(
-            [*self.command(), *options], {"PI_OFFLINE": "1", "PI_SKIP_VERSION_CHECK": "1"}
-        ) as process:
-            yield _Conversation(bridge, process, len(saved))
+        saved = b"".join(bridge.saved)
+        if saved:
+            await bridge.write({_SESSION: saved})
+        command = [*self.command(), "--mode", "rpc", "--provider", "proxy"]
+        command += ["--model", bridge.model, "--session", f"{HOME}/{_SESSION}"]
+        # Without the extension, which registers them again behind the gate, Pi has no tools at all.
+        command += ["-ne", "-ns", "-np", "-na", "--no-mcp", "--no-builtin-tools"]
+        command += ["-e", str(Path(__file__).with_name("pi_extension.mjs"))]
+        env = {"PI_OFFLINE": "1", "PI_SKIP_VERSION_CHECK": "1"}
+        async with open_pipe(bridge.spawn(command, env)) as pipe:
+            yield _Conversation(bridge, pipe, len(saved))
 
 
+def _provider(bridge: Bridge) -> Json:
+    """Return the entry of Pi's list of providers that stands for the proxy."""
+    api, path = _APIS[bridge.provider]
+    model: Json = {"id": bridge.model, "input": ["text", "image"]}
+    if bridge.provider == "openai-chat":
+        model["compat"] = {"supportsStore": False}
+    return {"baseUrl": bridge.url + path, "api": api, "apiKey": bridge.token, "models": [model]}
+
+
+@dataclass
 class _Conversation:
-    def __init__(self, bridge: Bridge, process: asyncio.subprocess.Process, restored: int) -> None:
-        self._bridge, self._process, self._restored = bridge, process, restored
+    """A running Pi, whose session file began with `restored` bytes from the mirror."""
+
+    bridge: Bridge
+    pipe: JsonPipe
+    restored: int
 
     async def prompt(self, text: str, images: Sequence[Image]) -> None:
-        assert self._process.stdin is not None and self._process.stdout is not None
-        pictures = [
-            {"type": "image", "data": image.base64, "mimeType": image.media_type}
-            for image in images
-        ]
-        # With a slash first, it would be one of Pi's commands.
-        command = {
-            "type": "prompt",
-            "message": f" {text}" if text.startswith("/") else text,
-            "images": pictures,
-        }
-        self._process.stdin.write(json.dumps(command).encode() + b"\n")
-        async for line in self._process.stdout:
-            event = json.loads(line)
+        if text.startswith("/"):
+            # Pi would take it for one of its commands.
+            text = f" {text}"
+        self.pipe.send({"type": "prompt", "message": text, "images": image_parts(images)})
+        while True:
+            event = await self.pipe.receive()
             if event["type"] == "agent_settled":
                 return
             if event["type"] == "response" and not event["success"]:
                 raise RuntimeError(event.get("error"))
-        raise EOFError("It exited.")
 
     async def export(self) -> bytes:
-        return (await self._bridge.read(_SESSION))[self._restored :]
+        session = await self.bridge.read(_SESSION)
+        return session[self.restored :]

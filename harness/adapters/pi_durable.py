@@ -1,4 +1,4 @@
-"""Pi Durable, which is a library, in two ways.
+"""Two ways to use Pi Durable, which is a library.
 
 `pi_durable` makes an agent of it, run by `pi_durable_runner.mjs`. The commits of a turn are its
 mirror, stored together when the turn ends; until then the proxy and the gate keep the turn durable,
@@ -10,26 +10,21 @@ commit is stored in a World before Pi Durable sees it succeed.
 
 import asyncio
 import json
-import math
-import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
-from dataclasses import asdict
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
 
+from harness import Agent, Image
+from harness.adapters.pi import PiFamily, image_parts
 from harness.adapters.process.agent import Options, program_agent
-from harness.adapters.process.bridge import Bridge
-from harness.adapters.process.program_kind import Conversation, ProgramKind, installation_of
-from harness.agents.agent import Agent
-from harness.log.encoding import encode
-from harness.log.envelope import ENCRYPTED, key_name, lacks_key
-from harness.log.events import Note
-from harness.models import Image
-from harness.runs.encryption import with_keys
-from harness.runs.lifecycle import KINDS, Status
-from harness.runs.storage import Storage
-from world import MAX_PAYLOAD, Batch, Conflict, Invalid, Lease, World
+from harness.adapters.process.pipes import JsonPipe, open_pipe
+from harness.adapters.process.program import Bridge, Conversation, installation_of
+from harness.drivers import LeasedStream
+from world import MAX_PAYLOAD, Invalid, Lease, World
+
+__all__ = ["STORAGE_MODULE", "pi_durable", "serve_storage"]
 
 STORAGE_MODULE = Path(__file__).with_name("pi_durable_storage.mjs")
 """The JavaScript end of `serve_storage`."""
@@ -37,8 +32,6 @@ STORAGE_MODULE = Path(__file__).with_name("pi_durable_storage.mjs")
 _RUNNER = Path(__file__).with_name("pi_durable_runner.mjs")
 _PACKAGE = "@earendil-works/pi-durable"
 _COMMITS = "commits.jsonl"
-_ACTIVITY_SECONDS = 60.0
-"""How far the `updated_at` of a storage run may lag behind its latest commit."""
 
 
 def pi_durable(
@@ -49,7 +42,7 @@ def pi_durable(
     node: str | Path | None = None,
     **options: Unpack[Options],
 ) -> Agent:
-    """Pi Durable with its coding tools as an agent.
+    """Return an agent whose turns Pi Durable plays, with its coding tools.
 
     `program` is the package's folder, by default in the nearest `node_modules` from the working
     directory up. `node` is found on PATH by default.
@@ -73,57 +66,21 @@ async def serve_storage(
     `encryption_keys`, or else with the keys in WORKFLOW_ENCRYPTION_KEYS.
     """
     try:
-        storage = Storage(with_keys(world, encryption_keys))
-        stored = await _send_history(storage, lease.uid, stream, writer)
+        commits = LeasedStream(world, lease, stream, "Pi Durable stored a commit", encryption_keys)
+        async for commit in commits.read():
+            writer.write(commit + b"\n")
+            await writer.drain()
         # An empty line ends the history, and from then on each one is a receipt.
         writer.write(b"\n")
-        noted_at = -math.inf
         async for commit in _lines(reader):
-            if time.monotonic() - noted_at >= _ACTIVITY_SECONDS:
-                await _note_activity(storage, lease)
-                noted_at = time.monotonic()
-            await storage.streams.append(lease, stream, stored, [commit])
-            stored += 1
+            await commits.append(commit)
             writer.write(b"\n")
     finally:
         writer.close()
 
 
-async def _send_history(
-    storage: Storage, uid: str, stream: str, writer: asyncio.StreamWriter
-) -> int:
-    """Write each stored commit as a line, and return how many there are."""
-    stored = 0
-    while True:
-        page = await storage.streams.read(uid, stream, stored)
-        if not page.chunks:
-            return stored
-        for chunk in page.chunks:
-            if chunk.payload.startswith(ENCRYPTED):
-                raise lacks_key(key_name(chunk.payload))
-            writer.write(chunk.payload + b"\n")
-        await writer.drain()
-        stored += len(page.chunks)
-
-
-async def _note_activity(storage: Storage, lease: Lease) -> None:
-    """Mark the run as idle and recently used, which is what `prune` and `delete` go by.
-
-    Writing to a stream changes neither. While the program uses the run, its lease protects it.
-    """
-    run = await storage.runs.get_by_uid(lease.uid)
-    if run.definition.partition(":")[0] in KINDS:
-        # The engine keeps the log and the status of its own runs.
-        return
-    note = encode(Note("Pi Durable stored a commit", at=int(time.time() * 1000)))
-    batch = Batch(lease, run.last_seq, [note], status=Status.IDLE.value, hint=False)
-    # A conflict means that a connection to another of the run's streams has just done this.
-    with suppress(Conflict):
-        await storage.events.append(batch)
-
-
 async def _lines(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
-    """Whole lines only, whatever the reader's own limit."""
+    """Yield only whole lines, whatever the reader's own limit."""
     line = bytearray()
     while data := await reader.read(2**16):
         *ends, rest = data.split(b"\n")
@@ -135,25 +92,22 @@ async def _lines(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
             raise Invalid(f"A commit of Pi Durable is over the limit of {MAX_PAYLOAD} bytes.")
 
 
-class _PiDurable(ProgramKind):
+class _PiDurable(PiFamily):
+    """How to find the Pi Durable package, and start our runner on it."""
+
     title = "Pi Durable"
     version = "1.6.1"
     how_to_install = f"With Node 22.19 or later: npm install {_PACKAGE}@{version}"
-    providers = ("anthropic", "openai", "openai-chat")
-    builtins = ("read", "bash", "edit", "write")
-    read_only = ("read",)
-
-    def __init__(self, program: str | Path | None, node: str | Path | None) -> None:
-        self._program, self._node = program, node
 
     def command(self) -> list[str]:
-        nearby = (each / "node_modules" / _PACKAGE for each in (Path.cwd(), *Path.cwd().parents))
-        for folder in [Path(self._program)] if self._program else nearby:
-            if (manifest := folder / "package.json").is_file():
-                return [self.find("node", self._node), str(_RUNNER), str(manifest.resolve())]
-        raise Invalid(
-            f"{self.title} needs the program {self._program or _PACKAGE}. {self.how_to_install}"
-        )
+        folders = [each / "node_modules" / _PACKAGE for each in (Path.cwd(), *Path.cwd().parents)]
+        if self.program:
+            folders = [Path(self.program)]
+        for folder in folders:
+            manifest = folder / "package.json"
+            if manifest.is_file():
+                return [self.find("node", self.node), str(_RUNNER), str(manifest.resolve())]
+        raise self.missing(self.program or _PACKAGE)
 
     def installed_versions(self, command: list[str]) -> list[str]:
         # A library has no `--version`.
@@ -161,34 +115,30 @@ class _PiDurable(ProgramKind):
 
     @asynccontextmanager
     async def open(self, bridge: Bridge) -> AsyncIterator[Conversation]:
-        settings = {
-            name: getattr(bridge, name)
-            for name in ("url", "token", "provider", "model", "instructions")
-        }
-        settings["tools"] = list(map(asdict, bridge.tools))
-        saved, command = b"".join(bridge.saved), self.command()
-        await bridge.write({"bridge.json": json.dumps(settings).encode(), _COMMITS: saved})
-        async with bridge.spawn(command, {}, [installation_of(command[-1])]) as process:
-            yield _Conversation(bridge, process, len(saved))
+        saved = b"".join(bridge.saved)
+        await bridge.write({"bridge.json": json.dumps(bridge.settings()).encode(), _COMMITS: saved})
+        command = self.command()
+        async with open_pipe(bridge.spawn(command, {}, [installation_of(command[-1])])) as pipe:
+            yield _Conversation(bridge, pipe, len(saved))
 
 
+@dataclass
 class _Conversation:
-    def __init__(self, bridge: Bridge, process: asyncio.subprocess.Process, restored: int) -> None:
-        self._bridge, self._process, self._restored = bridge, process, restored
+    """Our runner of Pi Durable, whose file of commits began with `restored` bytes."""
+
+    bridge: Bridge
+    pipe: JsonPipe
+    restored: int
 
     async def prompt(self, text: str, images: Sequence[Image]) -> None:
-        pictures = [
-            {"type": "image", "data": image.base64, "mimeType": image.media_type}
-            for image in images
-        ]
-        await self._tell([{"type": "text", "text": text}] * bool(text) + pictures)
+        content = image_parts(images)
+        if text:
+            content.insert(0, {"type": "text", "text": text})
+        self.pipe.send(content)
+        await self.pipe.read_line()
 
     async def export(self) -> bytes:
-        await self._tell(None)
-        return (await self._bridge.read(_COMMITS))[self._restored :]
-
-    async def _tell(self, content: object) -> None:
-        assert self._process.stdin is not None and self._process.stdout is not None
-        self._process.stdin.write(json.dumps(content).encode() + b"\n")
-        if not await self._process.stdout.readline():
-            raise EOFError("It exited.")
+        self.pipe.send(None)
+        await self.pipe.read_line()
+        commits = await self.bridge.read(_COMMITS)
+        return commits[self.restored :]

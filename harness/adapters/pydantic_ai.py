@@ -28,19 +28,15 @@ from pydantic_ai.exceptions import (
 from pydantic_ai.models import Model
 from pydantic_ai.tools import AgentDepsT
 
-from harness import current_call
+from harness import PossiblyRan, current_call
 from harness.adapters.framework_calls import Body, Policies, is_transient, journalled, possibly_ran
-from harness.drivers import Policy, in_workflow
-from harness.durations import Duration
-from harness.errors import PossiblyRan
-from harness.log.codec import digest, pack
+from harness.drivers import Duration, Policy, digest, in_workflow, pack
 
 __all__ = ["Durability"]
 
 
 class Durability(BaseDurabilityCapability[AgentDepsT]):
-    """Among an agent's `capabilities`, it journals the model and tool calls of each run inside a
-    workflow.
+    """A capability that journals an agent's model calls and tool calls inside a workflow.
 
     After a crash, the tools named in `safe` run again with the same idempotency key, and the model
     is told that any other possibly ran. Outside a workflow it does nothing. `name`, `models` and
@@ -96,11 +92,15 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
 
 
 class _Backend(JournalCallableOperationBackend[Policy]):
+    """Runs each of Pydantic AI's durable operations as a call of the workflow's journal."""
+
     def __init__(self, agent: str, default_model: str | None, policies: Policies) -> None:
         safe = Policy("safe")
 
         def of_tool(operation: DurableOperationId, tool: object, name: str) -> Policy:
-            return policies.of_tool(name) if isinstance(operation, ToolsetCallToolId) else safe
+            if isinstance(operation, ToolsetCallToolId):
+                return policies.of_tool(name)
+            return safe
 
         config = RoleBasedOperationConfig(
             model=policies.model, event=safe, capability=safe, tool=safe, resolve_tool=of_tool
@@ -129,41 +129,39 @@ class _Backend(JournalCallableOperationBackend[Policy]):
             finally:
                 _disable_threads.reset(token)
 
-        # Messages hold timestamps and random ids. A tool call's id comes from a stored response, so
-        # it replays.
         context = next((part for part in cache_key if isinstance(part, RunContext)), None)
         if context is None or not isinstance(operation_id, ToolsetCallToolId):
-            key = {} if context is None else _prompt_key(context)
-            return await journalled(name, key, config, with_threads, patience=_patience)
+            key = _prompt_key(context)
+            return await journalled(name, key, config, with_threads, retry_delay=_retry_delay)
+        # A tool call's id comes from a stored response, so it is the same at each replay.
+        key = {"tool": context.tool_name, "id": context.tool_call_id}
         try:
-            return await journalled(
-                name, {"tool": context.tool_name, "id": context.tool_call_id}, config, with_threads
-            )
+            return await journalled(name, key, config, with_threads)
         except PossiblyRan as error:
-            # Unlike `ModelRetry`, this neither asks for the call again nor uses up the tool's
-            # retries.
+            # Unlike `ModelRetry`, this neither asks for the call again nor uses up its retries.
             raise ToolFailed(possibly_ran()) from error
 
 
-def _prompt_key(context: RunContext[Any]) -> dict[str, object]:
-    parts = [context.prompt] if isinstance(context.prompt, str) else context.prompt or ()
+def _prompt_key(context: RunContext[Any] | None) -> dict[str, object]:
+    """Return a key made of the prompt's text alone, since messages hold times and random ids."""
+    if context is None:
+        return {}
+    parts = context.prompt or ()
+    if isinstance(context.prompt, str):
+        parts = [context.prompt]
     return {"prompt": digest(pack([part for part in parts if isinstance(part, str)]))}
 
 
-def _patience(error: Exception) -> float | None:
+def _retry_delay(error: Exception) -> float | None:
     if isinstance(error, FallbackExceptionGroup):
-        return min(
-            (wait for wait in map(_patience, error.exceptions) if wait is not None), default=None
-        )
-    if (
-        not isinstance(error, ModelAPIError)
-        or is_non_retryable(error)
-        or isinstance(error, ModelRequestRejectedError | ModelQuotaExceededError)
-        or (
-            isinstance(error, ModelHTTPError)
-            and not error.in_stream
-            and not is_transient(error.status_code)
-        )
+        delays = map(_retry_delay, error.exceptions)
+        return min((delay for delay in delays if delay is not None), default=None)
+    if not isinstance(error, ModelAPIError) or is_non_retryable(error):
+        return None
+    if isinstance(error, ModelRequestRejectedError | ModelQuotaExceededError):
+        return None
+    if isinstance(error, ModelHTTPError) and not (
+        error.in_stream or is_transient(error.status_code)
     ):
         return None
     return error.retry_after or 0.0

@@ -1,10 +1,8 @@
-"""Agents that keep their own state.
+"""Sessions for agents that keep their own state, whose turns and tool calls are only recorded.
 
-We give them the Session API, and record their turns and tool calls.
-
-To the loop such an agent is a model: each response is what it said up to its next tool call, or up
-to its end. A turn lives in a `Link` in one worker's memory. Without that link the turn fails, since
-a prompt must never be sent twice.
+To the agent loop, such an agent is a model: each response is what it said up to its next tool call,
+or up to its end. A turn lives in a `Link` in one worker's memory. Without that link the turn fails,
+since a prompt must never be sent twice.
 """
 
 import asyncio
@@ -16,25 +14,25 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from harness import Agent, ApprovalRequest, PossiblyRan, Tool, current_call
 from harness.drivers import (
     AdaptedAgent,
     Adapter,
-    BaseTool,
+    Duration,
     ExternalTool,
     HeldSession,
     ModelLoop,
     Policy,
     SessionState,
+    Stop,
     TurnDriver,
     TurnDriverFactory,
     TurnState,
     asks_for_approval,
+    summarise,
 )
-from harness.durations import Duration
-from harness.errors import summarise
 from harness.models import (
     Message,
     ModelError,
@@ -47,7 +45,6 @@ from harness.models import (
     ToolSpec,
     Usage,
 )
-from harness.models.protocol import Stop
 from world import Invalid
 
 Approval = bool | Callable[[str, dict[str, Any]], bool]
@@ -56,7 +53,8 @@ CANCEL_SECONDS = 5.0
 """How long an agent has to take a cancellation."""
 
 _MODEL = "recorded"
-_PATIENCE_SECONDS = 10.0
+_BATCH_CHECK_SECONDS = 10.0
+"""How often to check whether an allowed call is held up by another request for permission."""
 _LOST = (
     "The worker that was connected to the agent stopped, or another took the session over, so "
     "the rest of this turn is not known. Check what the agent did, then send another message."
@@ -64,7 +62,7 @@ _LOST = (
 
 
 class Options(TypedDict, total=False):
-    """As for `Agent`. A model call is here the stretch from one tool call to the next."""
+    """These are as for `Agent`. A model call is here the stretch from one tool call to the next."""
 
     model_timeout: Duration
     max_model_calls: int
@@ -79,6 +77,8 @@ def _future() -> asyncio.Future[Any]:
 
 @dataclass(slots=True)
 class ForeignCall:
+    """A tool call that the other agent has told us of."""
+
     id: str
     name: str
     arguments: dict[str, Any]
@@ -92,18 +92,20 @@ class ForeignCall:
 
 @dataclass(frozen=True, slots=True)
 class End:
+    """The end of the other agent's answer to one prompt."""
+
     stop: Stop = "end"
     usage: Usage = field(default_factory=Usage)
 
 
 class Link(ABC):
-    """One turn's connection to the agent. A task owns it."""
+    """One turn's connection to the agent, which a task keeps open in `run`."""
 
     def __init__(self, session: str | None) -> None:
         self.session = session
         """The agent's own id for the conversation. `connect` sets it if it is None."""
         self.calls: dict[str, ForeignCall] = {}
-        self.heard = 0
+        self.prompts_sent = 0
         self._events = asyncio.Queue[str | ForeignCall | End | ModelError]()
         self._prompts = asyncio.Queue[Message]()
         self._unanswered = 0
@@ -115,7 +117,7 @@ class Link(ABC):
 
     @abstractmethod
     async def prompt(self, message: Message) -> End:
-        """Send it, and pass what follows to `say` and `report`. When cancelled, tell the agent."""
+        """Send a message, and pass the answer to `say` and `report`. Pass on a cancellation too."""
 
     def say(self, text: str) -> None:
         self._events.put_nowait(text)
@@ -126,9 +128,9 @@ class Link(ABC):
         return call
 
     def report_end(self, name: str, arguments: dict[str, Any], result: ToolResult) -> None:
-        call = self.calls.get(result.call_id) or self.report(
-            ForeignCall(result.call_id, name, arguments, "ended")
-        )
+        call = self.calls.get(result.call_id)
+        if call is None:
+            call = self.report(ForeignCall(result.call_id, name, arguments, "ended"))
         if not call.outcome.done():
             call.outcome.set_result(result)
 
@@ -137,19 +139,19 @@ class Link(ABC):
             if not call.answer.done():
                 call.answer.set_result(ToolResult(call.id, "The turn has ended.", True))
 
-    async def hold(self) -> None:
+    async def run(self) -> None:
+        """Connect, and send each prompt in turn, until this is cancelled or the agent fails."""
         failure = ModelError(_LOST)
         try:
             async with self.connect():
                 while True:
-                    self._events.put_nowait(await self.prompt(await self._prompts.get()))
+                    message = await self._prompts.get()
+                    self._events.put_nowait(await self.prompt(message))
                     self._give_up_outcomes()
+        except ModelError as error:
+            failure = error
         except Exception as error:
-            failure = (
-                error
-                if isinstance(error, ModelError)
-                else ModelError(f"The agent failed. {summarise(error)}")
-            )
+            failure = ModelError(f"The agent failed. {summarise(error)}")
         finally:
             self._events.put_nowait(failure)
             self.refuse_waiting()
@@ -158,15 +160,13 @@ class Link(ABC):
     async def advance(
         self, messages: Sequence[Message], result: ToolResult | None, on_text: Callable[[str], None]
     ) -> ForeignCall | End:
-        """Hand over the last call's result and any new messages, and wait for the next call or the
-        end.
-        """
+        """Hand over the last call's result and new messages. Return the next call, or the end."""
         if self._open is not None and not self._open.answer.done():
             assert result is not None
             self._open.answer.set_result(result)
         for message in messages:
             self._prompts.put_nowait(message)
-        self.heard += len(messages)
+        self.prompts_sent += len(messages)
         self._unanswered += len(messages)
         while True:
             event = await self._events.get()
@@ -189,16 +189,16 @@ class Link(ABC):
         assert call is not None
         if not call.answer.done():
             call.answer.set_result(None)
-        while not (await asyncio.wait([call.outcome], timeout=_PATIENCE_SECONDS))[0]:
+        while True:
+            await asyncio.wait([call.outcome], timeout=_BATCH_CHECK_SECONDS)
+            if call.outcome.done():
+                return call.outcome.result()
             # An agent may want every permission of a batch before it runs any of it.
-            if any(
-                each.kind == "asking" and not each.answer.done() for each in self.calls.values()
-            ):
+            asking = [each for each in self.calls.values() if each.kind == "asking"]
+            if not all(each.answer.done() for each in asking):
                 self.calls.pop(call.id, None)
-                return ToolResult(
-                    call.id, "It was allowed. Its result is recorded as a later call."
-                )
-        return call.outcome.result()
+                text = "It was allowed. Its result is recorded as a later call."
+                return ToolResult(call.id, text)
 
     def _give_up_outcomes(self) -> None:
         for call in self.calls.values():
@@ -206,26 +206,38 @@ class Link(ABC):
                 call.outcome.set_result(None)
 
 
+class _RunningLink(NamedTuple):
+    """A link, with the id of its turn and the task that keeps it open."""
+
+    turn: str
+    link: Link
+    task: asyncio.Task[None]
+
+
 class Links:
-    """A worker's links, at most one a run."""
+    """A worker's links, at most one for each run. They outlast a lease, such as for an approval."""
 
     def __init__(self) -> None:
-        self._live: dict[str, tuple[str, Link, asyncio.Task[None]]] = {}
+        self._live: dict[str, _RunningLink] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def start(self, run: str, turn: str, link: Link) -> None:
-        self._live[run] = turn, link, (task := asyncio.create_task(link.hold()))
+        task = asyncio.create_task(link.run())
+        self._live[run] = _RunningLink(turn, link, task)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
     def find(self, run: str, turn: str) -> Link | None:
         live = self._live.get(run)
-        return live[1] if live and live[0] == turn else None
+        if live is None or live.turn != turn:
+            return None
+        return live.link
 
     async def stop(self, run: str) -> None:
-        if live := self._live.pop(run, None):
-            live[2].cancel()
-            await asyncio.wait([live[2]])
+        live = self._live.pop(run, None)
+        if live is not None:
+            live.task.cancel()
+            await asyncio.wait([live.task])
 
     async def aclose(self) -> None:
         await asyncio.gather(*map(self.stop, list(self._live)))
@@ -276,7 +288,7 @@ class _Unconnected:
 
 @dataclass(frozen=True)
 class _RecordingAdapter(Adapter):
-    """The adapter of an agent that keeps its own state. It owns the worker's links to that agent."""
+    """The adapter of an agent that keeps its own state. It owns the worker's links to it."""
 
     protocol: str
     serve_links: Callable[[], AbstractAsyncContextManager[LinkFactory]]
@@ -308,7 +320,7 @@ class _RecordedTurns(TurnDriver):
         self._links = links
         self._make_link = make_link
         self._state = session.state
-        self._run_id = session.journal.held.run.id
+        self._run_id = session.id
         self._loop = ModelLoop(session, model=self, find_tool=self._find_tool)
 
     async def advance(self, turn: TurnState) -> bool:
@@ -328,15 +340,16 @@ class _RecordedTurns(TurnDriver):
         link = await self._link_for(turn)
         said: list[str] = []
 
-        def hear(text: str) -> None:
+        def collect(text: str) -> None:
             said.append(text)
             on_text(text)
 
         from_user = [message for message in request.messages if message.role == "user"]
-        unheard = from_user[len(from_user) - (1 + len(turn.steered) - link.heard) :]
+        unsent_count = 1 + len(turn.steered) - link.prompts_sent
+        unsent = from_user[len(from_user) - unsent_count :]
         results = (each.tool_results[0] for each in reversed(request.messages) if each.tool_results)
         try:
-            event = await link.advance(unheard, next(results, None), hear)
+            event = await link.advance(unsent, next(results, None), collect)
         except asyncio.CancelledError:
             await self._links.stop(self._run_id)
             raise
@@ -368,9 +381,10 @@ class _RecordedTurns(TurnDriver):
             raise ModelError(_LOST)
         return link
 
-    def _find_tool(self, call: ToolCall) -> BaseTool | None:
+    def _find_tool(self, call: ToolCall) -> ExternalTool | None:
         """Return a tool that lets the agent run the call, unless it is one of our own tools."""
-        note, approval = _last_note(self._state), self._approval
+        note = _last_note(self._state)
+        approval = self._approval
         if note["call"] == "bridged":
             return None
         asks = note["call"] == "asking" and approval is not False

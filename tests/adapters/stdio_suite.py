@@ -6,7 +6,7 @@ import sys
 from types import SimpleNamespace
 
 from harness import Runtime
-from harness.adapters.process.bridge import Bridge
+from harness.adapters.process.program import Bridge
 from harness.models import Image
 from tests.adapters.suite import ProgramSuite, count_processes
 from tests.support.agents import pending

@@ -57,7 +57,7 @@ class Rig:
         ), self.workers.log()
 
     async def quiet(self):
-        """Every process in a sandbox descends from one that has the worker's disk in its arguments."""
+        """Wait until no sandbox is left. Each has the worker's disk in its arguments."""
         await until(lambda: not count_processes(f"{self.workers.folder}/d"))
 
     def sent(self, index=-1):
@@ -240,6 +240,6 @@ class ProgramSuite:
                 make("coder", program=rig.workers.folder / "absent"), world=rig.client.world
             ).__aenter__()
         agent = make("coder")
-        monkeypatch.setattr(type(agent.program_kind), "version", "0.0.1")
+        monkeypatch.setattr(type(agent.adapter.kind), "version", "0.0.1")
         with pytest.raises(Invalid, match="any_version=True"):
             await Runtime(agent, world=rig.client.world).__aenter__()

@@ -194,11 +194,12 @@ async def test_tokens_are_counted_if_the_agent_reports_them(world, tmp_path, sai
 
 
 async def test_a_later_prompt_of_a_turn_does_not_count_the_earlier_tokens_again(tmp_path):
-    link = answering(tmp_path, {"usage": {"inputTokens": 7, "outputTokens": 3}}, {}).link(
-        None, None
-    )
-    async with link.connect():
-        ends = [await link.prompt(Message("user", (Text(text),))) for text in ("Go", "And this")]
+    agent = answering(tmp_path, {"usage": {"inputTokens": 7, "outputTokens": 3}}, {})
+    async with agent.adapter.serve_links() as make_link:
+        link = make_link(None)
+        async with link.connect():
+            prompts = [Message("user", (Text(text),)) for text in ("Go", "And this")]
+            ends = [await link.prompt(prompt) for prompt in prompts]
     assert [end.usage for end in ends] == [Usage(7, 3), Usage()]
 
 

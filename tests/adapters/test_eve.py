@@ -31,8 +31,11 @@ FILES = {
         import { createOpenAICompatible } from "@ai-sdk/openai-compatible";
         import { defineAgent } from "eve";
         const { MODEL_URL: baseURL, MODEL_KEY: apiKey } = process.env;
-        const model = createOpenAICompatible({ name: "mock", baseURL, apiKey, includeUsage: true })("m");
-        export default defineAgent({ model, modelContextWindowTokens: 100000, defaultTools: false });
+        const settings = { name: "mock", baseURL, apiKey, includeUsage: true };
+        const model = createOpenAICompatible(settings)("m");
+        export default defineAgent({
+          model, modelContextWindowTokens: 100000, defaultTools: false,
+        });
     """,
     "agent/channels/eve.ts": """
         import { httpBasic } from "eve/channels/auth";
@@ -42,7 +45,8 @@ FILES = {
     "agent/tools/hours.ts": """
         import { defineTool } from "eve/tools";
         const inputSchema = { type: "object", properties: {} };
-        export default defineTool({ description: "Opening hours.", inputSchema, execute: () => "until dusk" });
+        const execute = () => "until dusk";
+        export default defineTool({ description: "Opening hours.", inputSchema, execute });
     """,
 }
 refunds = []

@@ -12,7 +12,7 @@ import pytest
 from conformance.servers import npm
 from harness import sandbox
 from harness.adapters.pi_durable import STORAGE_MODULE, serve_storage
-from harness.adapters.process.bridge import visible
+from harness.adapters.process.program import mount_options
 from tests.adapters.test_pi_durable import package
 from world import LeaseLost, NewRun, Release
 
@@ -40,7 +40,7 @@ async def check(durable_world, bubblewrap):
             str(each)
             for each in (npm.node(), CHECKS, name, STORAGE_MODULE, package(), expect / "expect")
         ]
-        options = visible(command, [str(package().parents[1]), str(expect)])
+        options = mount_options(command, [str(package().parents[1]), str(expect)])
         options += ["--ro-bind", str(box.home / "s"), "/run/world.sock"]
         async with box.process(command, lambda: 1e18, options, 2) as process:
             said = (await process.communicate())[0]

@@ -9,13 +9,10 @@ from functools import partial
 from typing import Any, TypedDict, Unpack
 
 from harness import Agent, ApprovalRequest, MCPServer, Tool, Workspace, sandbox
-from harness.adapters.process.bridge import visible
 from harness.adapters.process.mirror import MirrorFold
-from harness.adapters.process.program_kind import ProgramKind
+from harness.adapters.process.program import ProgramKind, mount_options
 from harness.adapters.process.turns import ProgramTurns, ToolRules
-from harness.drivers import AdaptedAgent, Adapter, TurnDriverFactory
-from harness.durations import Duration
-from harness.workspace.bubblewrap import Bubblewrap
+from harness.drivers import AdaptedAgent, Adapter, Bubblewrap, Duration, TurnDriverFactory
 from world import Invalid
 
 _Tools = Iterable[Tool[..., Any] | MCPServer]
@@ -85,13 +82,13 @@ class _ProgramAdapter(Adapter):
     fold = MirrorFold()
 
     def __init__(self, kind: ProgramKind, rules: ToolRules, any_version: bool) -> None:
-        self._kind = kind
+        self.kind = kind
         self._rules = rules
         self._any_version = any_version
 
     @asynccontextmanager
     async def serve(self, agent: Agent) -> AsyncIterator[TurnDriverFactory]:
-        kind = self._kind
+        kind = self.kind
         if importlib.util.find_spec("aiohttp") is None:
             raise Invalid("An adapter needs its extra: pip install 'durable-world[adapters]'")
         command = kind.command()
@@ -118,7 +115,8 @@ async def _ask_versions(kind: ProgramKind, workspace: Workspace, command: list[s
     try:
         if not isinstance(box, Bubblewrap):
             raise Invalid("An adapter runs under bubblewrap, not in another provider's sandbox.")
-        async with box.process([*command, "--version"], lambda: 1e18, visible(command)) as process:
+        argv = [*command, "--version"]
+        async with box.process(argv, lambda: 1e18, mount_options(command)) as process:
             output, _ = await asyncio.wait_for(process.communicate(), 120)
     finally:
         await box.close()

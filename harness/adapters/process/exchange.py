@@ -1,156 +1,183 @@
-"""Where a running program and the session's loop meet. The program is told only what is stored."""
+"""`Exchange`: where a running program and the driver of its session's turns meet."""
 
 import asyncio
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
-from harness.adapters.process import wires
-from harness.drivers import SessionState
-from harness.errors import PossiblyRan
-from harness.log.codec import digest
+from harness import PossiblyRan
+from harness.adapters.process import wire_format
+from harness.adapters.process.wire_format import Json
+from harness.drivers import SessionState, digest, valid_unicode
 from harness.models import ToolResult
-from harness.models.transcript import Json, valid_unicode
 
 _INTERRUPTED = "[This turn was interrupted here.]"
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """A model request of the program's, which waits for its response to be in the log."""
+
     body: Json
     headers: dict[str, str]
     position: int
+    """The index of its response among those of the turn."""
 
 
 class Exchange:
+    """Holds the requests of one running program until the log has their answers.
+
+    The program is told only what `publish` has shown to be stored, so a crash never takes back
+    anything that it has acted on.
+    """
+
     def __init__(
         self,
         state: SessionState,
         provider: str,
         model: str,
         read_only: set[str],
-        wake: Callable[[], None],
+        wake_driver: Callable[[], None],
     ) -> None:
-        self.prompt = 0
+        self.turn_index = 0
         """Which of the turns that are not mirrored the program is in."""
         self.waiting: dict[bool, Request] = {}
         """The requests that the log has no response to yet, by whether they are asides."""
         self.at_gate: set[str] = set()
         self.reported: dict[str, ToolResult] = {}
         self.skipped = set(state.adapter_state.skipped)
-        """The calls for which the program's own session does not have the outcome that the log has.
-        """
+        """The calls for which the program's own session lacks the outcome that the log has."""
         self.is_over = False
-        self._provider, self._model, self._read_only, self._wake = provider, model, read_only, wake
-        self._results = {
-            each.call_id: each for message in state.messages for each in message.tool_results
-        }
-        self._names = {
-            each.id: each.name for message in state.messages for each in message.tool_calls
-        }
-        self._opened: set[str] = set()
+        self._provider = provider
+        self._model = model
+        self._read_only = read_only
+        self._wake_driver = wake_driver
+        self._results: dict[str, ToolResult] = {}
+        self._tool_names: dict[str, str] = {}
+        for message in state.messages:
+            self._results.update((result.call_id, result) for result in message.tool_results)
+            self._tool_names.update((call.id, call.name) for call in message.tool_calls)
+        self._allowed: set[str] = set()
+        """The calls whose gates were opened."""
         self._mirrored: set[str] | None = None
         """The calls that the program's session had when it started."""
         self._responses: list[dict[bool, list[str]]] = []
-        self._served: dict[tuple[int, bool], tuple[int, str]] = {}
+        """The stored responses of each turn that is not mirrored, by whether they are asides."""
+        self._latest: dict[tuple[int, bool], tuple[int, str]] = {}
+        """The position and the digest of the latest request, by turn and by kind."""
         self._changed = asyncio.Event()
 
-    # For the session's loop
+    # For the driver
 
     @property
     def call_ids(self) -> Container[str]:
-        return self._names
+        return self._tool_names
 
     def publish(self, state: SessionState) -> None:
+        """Let the program see the responses and the results in the state, which must be stored."""
         self._responses = [
-            {False: list(each.responses), True: list(each.asides)}
-            for each in state.adapter_state.turns
+            {False: list(turn.responses), True: list(turn.asides)}
+            for turn in state.adapter_state.turns
         ]
-        for call in state.turn.calls.values() if state.turn else ():
-            self._names[call.call.id] = call.call.name
-            if call.result is None:
-                self._results.pop(call.call.id, None)
-            else:
-                self._results[call.call.id] = call.result
+        if state.turn is not None:
+            for call in state.turn.calls.values():
+                self._tool_names[call.call.id] = call.call.name
+                if call.result is None:
+                    self._results.pop(call.call.id, None)
+                else:
+                    self._results[call.call.id] = call.result
         self._notify()
 
-    async def arrival(self, id: str) -> None:
-        await self._until(lambda: id in self.at_gate or id in self.reported or self.is_over)
+    def has_arrived(self, id: str) -> bool:
+        """Return whether the program has brought the call to the gate, or ended it by itself."""
+        return id in self.at_gate or id in self.reported
+
+    async def wait_for_arrival(self, id: str) -> None:
+        await self._until(lambda: self.has_arrived(id) or self.is_over)
 
     async def run_tool(self, id: str) -> ToolResult:
-        """Open the gate. Its intent is stored by now."""
-        self._opened.add(id)
+        """Open the gate for a call whose intent is stored, and wait for its result."""
+        self._allowed.add(id)
         self._notify()
         await self._until(lambda: id in self.reported or self.is_over)
         if id not in self.reported:
             raise PossiblyRan("the program that ran it stopped")
         return self.reported[id]
 
-    def truthful(self, request: Request) -> Json:
-        """The request, with the log's outcome for each call that the program did not make itself."""
-        wires.put_results(
-            request.body, {id: self._results[id] for id in self.skipped if id in self._results}
-        )
+    def with_logged_results(self, request: Request) -> Json:
+        """Return the request's body, with the log's outcome for each call that was skipped."""
+        logged = {id: self._results[id] for id in self.skipped if id in self._results}
+        wire_format.put_results(request.body, logged)
         return request.body
 
     def end(self) -> None:
         self.is_over = True
         self._notify()
-        self._wake()
+        self._wake_driver()
 
     # For the program
 
     async def respond(self, body: Json, headers: dict[str, str], *, is_aside: bool) -> bytes:
-        """Responses go by position, as requests differ from start to start.
+        """Return the logged response to a model request, waiting until there is one.
 
-        A repeat of the last keeps its own.
+        Responses are matched by position, because requests differ from start to start. A request
+        that repeats the one before it gets the same response.
         """
-        prompt, mark = self.prompt, digest(valid_unicode(wires.conversation(body)))
-        position, last = self._served.get((prompt, is_aside), (-1, ""))
-        position += mark != last
-        self._served[prompt, is_aside] = position, mark
+        turn = self.turn_index
+        fingerprint = digest(valid_unicode(wire_format.conversation(body)))
+        position, previous = self._latest.get((turn, is_aside), (-1, ""))
+        if fingerprint != previous:
+            position += 1
+        self._latest[turn, is_aside] = position, fingerprint
         await self._until(lambda: self._responses)
-        told = wires.results_in(body)
-        self._mirrored = set(told) if self._mirrored is None else self._mirrored
-        # A replayed edit no longer fits its file, and a program may refuse it before it comes to
-        # the gate.
-        self.skipped |= (told.keys() & self._results.keys()) - self._mirrored - self._opened
-        if position >= len(self._responses[prompt][is_aside]):
-            if prompt < len(self._responses) - 1:
-                id = digest([mark, prompt])[:24]
-                return wires.framed(
-                    self._provider, wires.made_up(self._provider, self._model, id, _INTERRUPTED)
-                )
+        results = wire_format.results_in(body)
+        if self._mirrored is None:
+            self._mirrored = set(results)
+        # A replayed edit no longer fits its file, and a program may refuse it before the gate.
+        self.skipped |= (results.keys() & self._results.keys()) - self._mirrored - self._allowed
+
+        def is_logged() -> bool:
+            return position < len(self._responses[turn][is_aside])
+
+        if not is_logged():
+            if turn < len(self._responses) - 1:
+                id = digest([fingerprint, turn])[:24]
+                events = wire_format.text_events(self._provider, self._model, id, _INTERRUPTED)
+                return wire_format.event_stream(self._provider, events)
             # What the program refused by itself, as for bad arguments, never came to the gate.
-            for id, result in told.items():
+            for id, result in results.items():
                 if id not in self._results and id not in self.reported:
                     self.report(result)
             self.waiting[is_aside] = Request(body, headers, position)
-            self._wake()
-            await self._until(lambda: position < len(self._responses[prompt][is_aside]))
-        return wires.framed(self._provider, self._responses[prompt][is_aside][position])
+            self._wake_driver()
+            await self._until(is_logged)
+        events = wire_format.decompress(self._responses[turn][is_aside][position])
+        return wire_format.event_stream(self._provider, events)
 
     async def gate(self, id: str) -> ToolResult | None:
-        if id not in self._names:
+        """Wait, and return None if the tool is to run, or else the result to give in its place."""
+        if id not in self._tool_names:
             return ToolResult(id, "No logged response made this call, so it did not run.", True)
         self.at_gate.add(id)
         self._notify()
-        self._wake()
-        await self._until(lambda: id in self._opened or id in self._results)
+        self._wake_driver()
+        await self._until(lambda: id in self._allowed or id in self._results)
         self.at_gate.discard(id)
-        if id not in self._results:
+        result = self._results.get(id)
+        if result is None:
             return None
-        result = self._results[id]
-        # The program may keep track of what it has read, and reading again does no harm.
-        reads_again = self._names[id] in self._read_only and not result.is_error
-        # The log has no copy of an image, so the program's own result is the better one.
-        if not (reads_again and "(an image)" in result.content.split("\n")):
+        if self._tool_names[id] not in self._read_only or result.is_error:
             self.skipped.add(id)
-        return None if reads_again else result
+            return result
+        # The program may keep track of what it has read, and reading again does no harm. The model
+        # is still shown the logged result, unless that lacks an image that the new one has.
+        if wire_format.IMAGE not in result.content.split("\n"):
+            self.skipped.add(id)
+        return None
 
     def report(self, result: ToolResult) -> None:
         self.reported.setdefault(result.call_id, result)
         self._notify()
-        self._wake()
+        self._wake_driver()
 
     async def _until(self, holds: Callable[[], object]) -> None:
         while not holds():

@@ -1,6 +1,4 @@
-"""Run as a script inside the sandbox: starts a program, and carries a loopback port to the worker's
-Unix socket.
-"""
+"""A script for the sandbox: it starts a program, and forwards a port to the worker's socket."""
 
 import socket
 import subprocess
@@ -9,7 +7,7 @@ import threading
 from contextlib import suppress
 
 
-def _carry(source: socket.socket, target: socket.socket) -> None:
+def _forward(source: socket.socket, target: socket.socket) -> None:
     with suppress(OSError):
         while data := source.recv(2**16):
             target.sendall(data)
@@ -20,11 +18,12 @@ def _carry(source: socket.socket, target: socket.socket) -> None:
 
 def _serve(server: socket.socket, path: str) -> None:
     while True:
-        inner, outer = server.accept()[0], socket.socket(socket.AF_UNIX)
+        inner, _ = server.accept()
+        outer = socket.socket(socket.AF_UNIX)
         inner.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         outer.connect(path)
         for pair in ((inner, outer), (outer, inner)):
-            threading.Thread(target=_carry, args=pair, daemon=True).start()
+            threading.Thread(target=_forward, args=pair, daemon=True).start()
 
 
 if __name__ == "__main__":

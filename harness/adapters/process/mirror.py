@@ -2,10 +2,15 @@
 
 from dataclasses import dataclass, field
 
-from harness.drivers import AdapterFold, SessionState, failure_of, is_model_call
-from harness.log import events
-from harness.log.classes import Classes
-from harness.log.codec import unpack
+from harness.drivers import (
+    AdapterFold,
+    Classes,
+    SessionState,
+    events,
+    failure_of,
+    is_model_call,
+    unpack,
+)
 from harness.models import Message
 
 
@@ -30,6 +35,7 @@ class Mirror:
     skipped: set[str] = field(default_factory=set)
     """The calls for which the program's session has a stand-in, and the log has the outcome."""
     asides: int = 0
+    """How many asides have ended, which numbers the next."""
     is_prompted: bool = False
     """Whether the running turn has been given to the program."""
 
@@ -47,7 +53,9 @@ class MirrorFold(AdapterFold[Mirror]):
         turn = session.turn
         match record:
             case events.Started(files_only=True):
-                own.saved, own.turns, own.skipped = [], [], set()
+                own.saved = []
+                own.turns = []
+                own.skipped = set()
                 own.asides = 0
             case events.TurnStarted() | events.ForkPoint():
                 own.is_prompted = False
@@ -72,8 +80,9 @@ class MirrorFold(AdapterFold[Mirror]):
 
 def _note_response(mirror: Mirror, outcome: events.Outcome) -> None:
     is_aside = outcome.call.startswith("aside:")
-    mirror.asides += is_aside
-    if not (is_aside or is_model_call(outcome.call)):
+    if is_aside:
+        mirror.asides += 1
+    elif not is_model_call(outcome.call):
         return
     if not isinstance(outcome, events.Result) or failure_of(outcome) is not None:
         return

@@ -3,17 +3,11 @@
 import asyncio
 import shutil
 
-from harness.adapters.process.bridge import Bridge
 from harness.adapters.process.exchange import Exchange
 from harness.adapters.process.mirror import Mirror
-from harness.adapters.process.program_kind import ProgramKind
-from harness.drivers import HeldSession
-from harness.errors import summarise
+from harness.adapters.process.program import Bridge, ProgramKind
+from harness.drivers import Bubblewrap, HeldSession, WorkingCopy, WorkspaceError, summarise
 from harness.models import Image
-from harness.workspace.bubblewrap import Bubblewrap
-from harness.workspace.manifest import Entry
-from harness.workspace.protocol import WorkspaceError
-from harness.workspace.working_copy import WorkingCopy
 
 
 class RunningProgram:
@@ -27,11 +21,7 @@ class RunningProgram:
         self._held = session.journal.held
         self._provider, _, self._model = session.agent.model.partition("/")
         self.exchange = Exchange(
-            session.state,
-            self._provider,
-            self._model,
-            set(kind.read_only),
-            self._held.wake_up.notify,
+            session.state, self._provider, self._model, set(kind.read_only), session.wake
         )
         self.exported: bytes | None = None
         """What its own session has gained, once it has ended the turn."""
@@ -44,7 +34,7 @@ class RunningProgram:
     async def run_tool(self, id: str, *, is_read_only: bool) -> object:
         """Let the program run one of its own tools, and return the result with its file changes."""
         files = self._session.state.files
-        await self.exchange.arrival(id)
+        await self.exchange.wait_for_arrival(id)
         copy = self._copy
         if copy is not None:
             await copy.restore(files.entries, self._workspace.reader(files))
@@ -78,6 +68,7 @@ class RunningProgram:
             self._workspace.keep(copy)
 
     async def _run(self) -> None:
+        # The proxy needs aiohttp, which is optional.
         from harness.adapters.process.proxy import serving
 
         mirror: Mirror = self._session.state.adapter_state
@@ -89,7 +80,7 @@ class RunningProgram:
                 self._kind.open(bridge) as conversation,
             ):
                 for number, turn in enumerate(list(mirror.turns)):
-                    self.exchange.prompt = number
+                    self.exchange.turn_index = number
                     images = [part for part in turn.prompt.parts if isinstance(part, Image)]
                     await conversation.prompt(turn.prompt.text, images)
                 self.exported = await conversation.export()
@@ -103,8 +94,7 @@ class RunningProgram:
 
     async def _make_bridge(self, mirror: Mirror) -> Bridge:
         session = self._session
-        content = self._workspace.reader(session.state.files)
-        saved = [await content.one(Entry("file", sha)) for sha in mirror.saved]
+        saved = await session.read_mirror(mirror.saved)
         self._copy = await self._workspace.take_copy(session.state.files)
         assert isinstance(self._copy.sandbox, Bubblewrap)
         return Bridge(
@@ -112,7 +102,7 @@ class RunningProgram:
             self._model,
             session.agent.instructions_for(session.context),
             [tool.spec for tool in session.tools().values()],
-            [file.data for file in saved if file],
+            saved,
             self.exchange,
             self._copy.sandbox,
             self._held.alive_until,

@@ -4,19 +4,19 @@ Each request that the program makes, to its model or for one of its tools, becom
 journal.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from harness import PossiblyRan, current_call
-from harness.adapters.process import wires
+from harness.adapters.process import wire_format
 from harness.adapters.process.exchange import Exchange, Request
 from harness.adapters.process.mirror import Mirror
-from harness.adapters.process.program_kind import ProgramKind
+from harness.adapters.process.program import ProgramKind
 from harness.adapters.process.running import RunningProgram
 from harness.drivers import (
-    BaseTool,
     Call,
     ExternalTool,
     HeldSession,
@@ -25,15 +25,12 @@ from harness.drivers import (
     ToolCalls,
     TurnDriver,
     TurnState,
+    events,
     respond,
 )
-from harness.errors import logger
-from harness.log.codec import pack
-from harness.log.events import Continued, Failure, Mirrored, Prompted
 from harness.models import ModelRequest, ModelResponse, ToolCall, ToolSpec
-from harness.models.provider import Provider
-from harness.workspace.content import entry_of
-from harness.workspace.protocol import File
+
+logger = logging.getLogger("durable_world")
 
 MAX_FAILED_STARTS = 3
 _KEEP_RUNNING_MS = 30_000
@@ -75,7 +72,7 @@ class ProgramTurns(TurnDriver):
             # Seeding and merging files need no program.
             return await self._ordinary.advance(turn)
         if not self._mirror.is_prompted:
-            self._journal.record(Prompted())
+            self._journal.record(events.Prompted())
         program = self._program
         if program is not None and program.exchange.is_over and not self._journal.is_busy:
             await self._program_ended(turn, program)
@@ -120,17 +117,13 @@ class ProgramTurns(TurnDriver):
             await program.stop()
 
     async def _program_ended(self, turn: TurnState, program: RunningProgram) -> None:
-        workspace = self._session.workspace
-        if program.exported is not None and turn.answer is not None and workspace is not None:
-            exported = File("file", program.exported)
-            delta = await workspace.writer.store(self._state.files, [("", exported)])
-            skipped = sorted(program.exchange.skipped - self._mirror.skipped)
-            sha = entry_of(exported).sha
-            self._journal.record(Mirrored(sha, pack(delta["places"]), pack(skipped)))
+        if program.exported is not None and turn.answer is not None:
+            skipped = program.exchange.skipped - self._mirror.skipped
+            await self._session.save_mirror(program.exported, skipped)
         elif program.error is not None or program.exported is not None:
             error = program.error or f"{self._kind.title} ended its turn with no reply."
             self._errors.append(error)
-            logger.warning("In the session %r: %s", self._held.run.id, error)
+            logger.warning("In the session %r: %s", self._session.id, error)
         await self.stop()
 
     async def _give_up(self, turn: TurnState) -> bool:
@@ -164,10 +157,10 @@ class ProgramTurns(TurnDriver):
             elif not self._journal.is_awaited(id) and (is_aside or not turn.open_calls):
                 limit = self._session.limit_reached(turn)
                 if limit is not None:
-                    self._journal.record(Failure(id, *limit))
+                    self._journal.record(events.Failure(id, *limit))
                     return True
                 if turn.answer is not None and not is_aside:
-                    self._journal.record(Continued())
+                    self._journal.record(events.Continued())
                 await self._request_model(turn, exchange, id, request)
         return False
 
@@ -178,9 +171,8 @@ class ProgramTurns(TurnDriver):
         for call in turn.calls.values():
             if call.result is not None and call.result != exchange.reported.get(call.call.id):
                 exchange.skipped.add(call.call.id)
-        provider = await session.models.load(session.agent.model)
-        assert isinstance(provider, Provider)
-        relay = _Relay(provider, exchange, request, self._kind.tool_name)
+        provider = await session.provider()
+        relay = _Relay(provider.name, provider.relay, exchange, request, self._kind.tool_name)
         chunks = session.chunks
         if id.startswith("aside:"):
             chunks = None
@@ -189,7 +181,7 @@ class ProgramTurns(TurnDriver):
             data = await respond(relay, ModelRequest("", ()), chunks, id)
             if "discarded" in data:
                 return data
-            return {**data, "wire": wires.stored(relay.events)}
+            return {**data, "wire": wire_format.compress(relay.events)}
 
         self._journal.request(Call(id, "model", provider.name, session.agent.model_policy, body))
 
@@ -200,7 +192,7 @@ class ProgramTurns(TurnDriver):
 
     # The program's own tools
 
-    def _find_tool(self, call: ToolCall) -> BaseTool | None:
+    def _find_tool(self, call: ToolCall) -> ExternalTool | None:
         if call.name in self._session.tools():
             return None
         policy = Policy("never")
@@ -220,9 +212,7 @@ class ProgramTurns(TurnDriver):
             return False
         if self._builtin_call is not None and self._journal.is_awaited(self._builtin_call):
             return False
-        exchange = self._program.exchange
-        has_arrived = call.id in exchange.at_gate or call.id in exchange.reported
-        if not (has_arrived or self._journal.has_started(id)):
+        if not (self._program.exchange.has_arrived(call.id) or self._journal.has_started(id)):
             return False
         self._builtin_call = id
         return True
@@ -240,32 +230,26 @@ def _is_waiting(turn: TurnState) -> bool:
     return any(call.is_asking or call.subtasks is not None for call in turn.open_calls.values())
 
 
+@dataclass
 class _Relay:
     """A model that sends the provider the program's own request, and keeps the raw response."""
 
-    def __init__(
-        self,
-        provider: Provider,
-        exchange: Exchange,
-        request: Request,
-        tool_name: Callable[[str], str],
-    ) -> None:
-        self.name = provider.name
-        self.events: list[dict[str, Any]] = []
-        self._provider = provider
-        self._exchange = exchange
-        self._request = request
-        self._tool_name = tool_name
+    name: str
+    send: Callable[..., Awaitable[ModelResponse]]
+    """The provider's `relay` method."""
+    exchange: Exchange
+    request: Request
+    tool_name: Callable[[str], str]
+    events: list[wire_format.Json] = field(default_factory=list)
 
     async def respond(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelResponse:
         self.events = []
-        body = self._exchange.truthful(self._request)
-        response = await self._provider.relay(body, self._request.headers, on_text, self.events)
-        response = wires.with_all_calls(response)
+        body = self.exchange.with_logged_results(self.request)
+        response = await self.send(body, self.request.headers, on_text, self.events)
+        response = wire_format.with_custom_calls(response)
         salt = current_call().idempotency_key
-        response = wires.with_unique_ids(response, self.events, self._exchange.call_ids, salt)
-        parts = list(response.parts)
-        for index, part in enumerate(parts):
-            if isinstance(part, ToolCall):
-                parts[index] = replace(part, name=self._tool_name(part.name))
-        return replace(response, parts=tuple(parts))
+        response = wire_format.with_unique_ids(response, self.events, self.exchange.call_ids, salt)
+        return wire_format.map_calls(response, self._with_own_name)
+
+    def _with_own_name(self, call: ToolCall) -> ToolCall:
+        return replace(call, name=self.tool_name(call.name))
