@@ -20,13 +20,20 @@ from harness.transfer.archive_format import (
     Ready,
     dump,
     dump_header,
-    head_piece,
     parse,
     parse_header,
+    record_piece,
 )
 from harness.transfer.into_world import IntoWorld
-from harness.transfer.parcel import Checksum, Contents, Destination, Head, Piece, Refused
-from harness.transfer.report import Report
+from harness.transfer.transit import (
+    Checksum,
+    Contents,
+    Destination,
+    NotMovable,
+    Piece,
+    Report,
+    RunRecord,
+)
 from world import Corrupt, Invalid
 
 _BLOCK = 2**20
@@ -35,19 +42,23 @@ _fsync = aiofiles.os.wrap(os.fsync)
 
 @dataclass(slots=True)
 class _Section:
-    head: Head
+    """One staged run of an archive: where its lines start, and what its `ready` lines add."""
+
+    record: RunRecord
     offset: int
     ticket: str
     moved: bytes | None = None
-    mail: dict[str, Piece] = field(default_factory=dict)
+    messages: dict[str, Piece] = field(default_factory=dict)
 
 
 class Archive:
+    """An index of an archive file, which `scan` builds and extends."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.header = Header("", False)
         self.sections: dict[str, _Section] = {}
-        """By ticket, in the order of the file."""
+        """The runs by ticket, in the order of the file."""
         self.length = 0
         """Where the last whole section or `ready` line ends."""
         self.is_cut = False
@@ -57,51 +68,60 @@ class Archive:
 
         A cut-off end is noted; any other damage raises `Corrupt`.
         """
-        head, total, start = None, Checksum(), 0
+        record = None
+        total = Checksum()
+        start = 0
         self.is_cut = False
         async with aclosing(self._lines(self.length)) as lines:
             async for offset, end, line in lines:
-                if isinstance(line, Head) and head is None:
-                    head, total, start = line, Checksum(), offset
-                    total.add(head_piece(line))
-                elif isinstance(line, Piece) and head is not None:
+                if isinstance(line, RunRecord) and record is None:
+                    record = line
+                    start = offset
+                    total = Checksum()
+                    total.add(record_piece(line))
+                elif isinstance(line, Piece) and record is not None:
                     total.add(line)
-                elif isinstance(line, End) and head is not None and line.sha256 == str(total):
-                    self.sections[line.ticket] = _Section(head, start, line.ticket)
-                    head, self.length = None, end
-                elif isinstance(line, Ready) and head is None and line.ticket in self.sections:
+                elif isinstance(line, End) and record is not None and line.sha256 == str(total):
+                    self.sections[line.ticket] = _Section(record, start, line.ticket)
+                    record = None
+                    self.length = end
+                elif isinstance(line, Ready) and record is None and line.ticket in self.sections:
                     section = self.sections[line.ticket]
-                    section.moved, self.length = line.moved, end
-                    section.mail.update((piece.name, piece) for piece in line.mail)
+                    self.length = end
+                    section.moved = line.moved
+                    section.messages.update((piece.name, piece) for piece in line.messages)
                 else:
-                    where = "" if head is None else f" in the run {head.id!r}"
+                    where = ""
+                    if record is not None:
+                        where = f" in the run {record.id!r}"
                     raise Corrupt(
                         f"{self.path} is damaged{where}, before byte {end}: lines are changed or "
                         "missing."
                     )
-        self.is_cut |= head is not None
+        self.is_cut |= record is not None
 
     async def contents(self, section: _Section) -> AsyncIterator[Piece]:
-        """With the messages that came late, in their place after the others."""
-        late, last = dict(section.mail), 0
+        """Yield a run's pieces, with the messages of its `ready` lines after its other messages."""
+        late = dict(section.messages)
+        position = 0
         async with aclosing(self._lines(section.offset)) as lines:
             async for _, _, line in lines:
-                if isinstance(line, End) or (
-                    isinstance(line, Piece) and line.kind in ("chunk", "close")
-                ):
-                    for last, piece in enumerate(late.values(), last + 1):  # noqa: B020
-                        yield piece._replace(position=last)
+                if not isinstance(line, Piece | End):
+                    continue
+                if isinstance(line, End) or line.kind in ("chunk", "close"):
+                    for piece in late.values():
+                        position += 1
+                        yield piece._replace(position=position)
                     late = {}
                 if isinstance(line, End):
                     return
-                if isinstance(line, Piece):
-                    if line.kind == "message":
-                        late.pop(line.name, None)
-                        last = line.position
-                    yield line
+                if line.kind == "message":
+                    late.pop(line.name, None)
+                    position = line.position
+                yield line
 
     async def _lines(self, offset: int) -> AsyncGenerator[tuple[int, int, Line], None]:
-        """Each line with where it starts and ends."""
+        """Yield each line from `offset` on, with where it starts and ends."""
         async with aiofiles.open(self.path, "rb") as file:
             await file.seek(offset)
             size = 2**14
@@ -114,17 +134,20 @@ class Archive:
                             self.header = parse_header(text)
                             self.length = max(self.length, offset)
                             continue
-                        line = parse(text) if text.strip() else None
+                        if not text.strip():
+                            continue
+                        line = parse(text)
                     except Corrupt as error:
                         if start and not text.endswith(b"\n"):
                             self.is_cut = True
                             return
                         raise Corrupt(f"Cannot read {self.path} at byte {start}. {error}") from None
-                    if line is not None:
-                        yield start, offset, line
+                    yield start, offset, line
 
 
 class IntoArchive(Destination):
+    """An archive that runs are appended to. Each addition is synced to disk, and read back."""
+
     def __init__(self, archive: Archive, file: AsyncBufferedReader) -> None:
         self.location = f"the archive {archive.path.resolve()}"
         self._archive = archive
@@ -132,13 +155,14 @@ class IntoArchive(Destination):
         self._begun = bool(archive.sections) or archive.is_cut
         self._present: set[str] = set()
 
-    async def stage(self, head: Head, contents: Contents) -> str:
-        if head.parent is not None and head.parent.uid not in self._present:
-            raise Refused("the run that it was forked from is not in this archive")
-        total, ticket = Checksum(), random_id()
-        total.add(head_piece(head))
+    async def stage(self, record: RunRecord, contents: Contents) -> str:
+        if record.parent is not None and record.parent.uid not in self._present:
+            raise NotMovable("the run that it was forked from is not in this archive")
+        ticket = random_id()
+        total = Checksum()
+        total.add(record_piece(record))
         await self._rewind()
-        block = bytearray(dump(head))
+        block = bytearray(dump(record))
         async for piece in contents():
             total.add(piece)
             block += dump(piece)
@@ -147,8 +171,8 @@ class IntoArchive(Destination):
                 block = bytearray()
         await self._commit(block + dump(End(ticket, str(total))))
         if ticket not in self._archive.sections:
-            raise Refused(f"what was written to {self.location} reads back differently")
-        self._present.add(head.uid)
+            raise NotMovable(f"what was written to {self.location} reads back differently")
+        self._present.add(record.uid)
         return ticket
 
     async def was_begun(self, uid: str, id: str) -> bool:
@@ -156,20 +180,21 @@ class IntoArchive(Destination):
         begun, self._begun = self._begun, False
         return begun
 
-    async def recall(self, uid: str, ticket: str) -> bool:
-        if ticket in self._archive.sections:
-            self._present.add(uid)
-        return ticket in self._archive.sections
+    async def find_staged(self, uid: str, ticket: str) -> bool:
+        if ticket not in self._archive.sections:
+            return False
+        self._present.add(uid)
+        return True
 
-    async def deliver(self, head: Head, ticket: str, moved: bytes, mail: Sequence[Piece]) -> bool:
+    async def deliver(
+        self, record: RunRecord, ticket: str, moved: bytes, messages: Sequence[Piece]
+    ) -> bool:
         section = self._archive.sections[ticket]
-        is_new, news = (
-            section.moved is None,
-            [piece for piece in mail if piece.name not in section.mail],
-        )
-        if is_new or news:
+        is_new = section.moved is None
+        added = [piece for piece in messages if piece.name not in section.messages]
+        if is_new or added:
             await self._rewind()
-            await self._commit(dump(Ready(ticket, moved, news)))
+            await self._commit(dump(Ready(ticket, moved, added)))
         return is_new
 
     async def finish(self) -> None:
@@ -191,13 +216,18 @@ class IntoArchive(Destination):
 
 @asynccontextmanager
 async def writing(path: Path, *, resume: bool) -> AsyncIterator[IntoArchive]:
+    """Lock an archive, and yield it as a destination for `move_runs`.
+
+    With `resume`, runs are moved into a new archive or added to an old one. Without it, the file
+    must be new, and is marked as a backup.
+    """
     async with aiofiles.open(path, "a+b", opener=partial(os.open, mode=0o600)) as file:
         try:
             fcntl.flock(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise Invalid(f"Another export is writing {path}.") from None
         if not await file.seek(0, os.SEEK_END):
-            await file.write(dump_header(Header(random_id(), not resume)))
+            await file.write(dump_header(Header(random_id(), is_backup=not resume)))
             await file.flush()
             folder = os.open(path.parent, os.O_RDONLY)
             try:
@@ -216,49 +246,58 @@ async def writing(path: Path, *, resume: bool) -> AsyncIterator[IntoArchive]:
 
 
 async def import_runs(path: Path, destination: IntoWorld, report: Report) -> None:
+    """Verify the whole archive, and then stage and deliver each of its runs that is ready."""
     archive = Archive(path)
     await archive.scan()
     if not archive.length:
         raise Corrupt(f"{path} is empty.")
-    sections = list(archive.sections.values())
-    ready = {section.head.uid for section in sections if section.moved is not None}
-    advice = (
-        "Make the backup again."
-        if archive.header.is_backup
-        else "If its export was cut off, run that again."
-    )
+    is_backup = archive.header.is_backup
+    advice = "If its export was cut off, run that again."
+    if is_backup:
+        advice = "Make the backup again."
     if archive.is_cut:
         raise Corrupt(f"{path} is incomplete. {advice}")
-    # Restoring a run that was deleted is what a backup is for. A run that moved here must not come
-    # alive twice.
-    receipts = None if archive.header.is_backup else f"import-{archive.header.id}"
-    imported = set() if receipts is None else await destination.receipts(receipts)
+    sections = list(archive.sections.values())
+    ready = {section.record.uid for section in sections if section.moved is not None}
+    # A run that moved here must not come alive twice, so its import leaves a receipt. A backup
+    # leaves none, because restoring a run that was deleted is what it is for.
+    receipts_id = f"import-{archive.header.id}"
+    imported = set()
+    if not is_backup:
+        imported = await destination.receipts(receipts_id)
+
     staged: list[tuple[_Section, str, bytes]] = []
+
+    async def stage(section: _Section) -> None:
+        record, moved = section.record, section.moved
+        contents = partial(archive.contents, section)
+        if record.deleted:
+            await destination.stage(record, contents)
+            return
+        if moved is None:
+            if record.uid in ready:
+                return
+            raise NotMovable(
+                f"the export did not finish with it, so it may be live elsewhere. {advice}"
+            )
+        ticket = await destination.delivered_as(record, moved)
+        if ticket is None and section.ticket in imported:
+            report.earlier += 1
+            return
+        if ticket is None:
+            ticket = await destination.stage(record, contents, moved)
+        await destination.find_staged(record.uid, ticket)
+        staged.append((section, ticket, moved))
+
     for done, section in enumerate(sections, 1):
-        head, moved, contents = section.head, section.moved, partial(archive.contents, section)
-        with report.about(head.id):
-            if head.deleted:
-                await destination.stage(head, contents)
-            elif moved is None:
-                if head.uid not in ready:
-                    raise Refused(
-                        f"the export did not finish with it, so it may be live elsewhere. {advice}"
-                    )
-            elif (
-                ticket := await destination.delivered_as(head, moved)
-            ) is None and section.ticket in imported:
-                report.earlier += 1
-            else:
-                ticket = ticket or await destination.stage(head, contents, moved)
-                await destination.recall(head.uid, ticket)
-                staged.append((section, ticket, moved))
+        with report.catching(section.record.id):
+            await stage(section)
         report.progress("copying", done, len(sections))
     for done, (section, ticket, moved) in enumerate(staged, 1):
-        with report.about(section.head.id):
-            report.count(
-                await destination.deliver(section.head, ticket, moved, list(section.mail.values()))
-            )
-            if receipts is not None and section.ticket not in imported:
-                await destination.add_receipt(receipts, section.ticket)
+        with report.catching(section.record.id):
+            messages = list(section.messages.values())
+            report.count(await destination.deliver(section.record, ticket, moved, messages))
+            if not is_backup and section.ticket not in imported:
+                await destination.add_receipt(receipts_id, section.ticket)
         report.progress("delivering", done, len(staged))
     await destination.finish()

@@ -1,18 +1,24 @@
-"""The lines of an archive. Each is a JSON object with a `type`; payloads are in base64.
+"""The lines of an archive. Each is a JSON object with a `type`, and payloads are in base64.
 
-archive                              once, first: the version, an id, and whether it is a backup
-run, then event | message | chunk | close ..., then end     a staged run, with the checksum of all its lines
-ready                                its source was retired, so it may be made live
+| Type | Meaning |
+|---|---|
+| `archive` | The first line has the version, an id, and whether the archive is a backup. |
+| `run` | A staged run begins. |
+| `event`, `message`, `chunk`, `close` | This is a piece of that run. |
+| `end` | The run is complete, and this has the checksum of all its lines. |
+| `ready` | A run's source was retired, so the run may be made live. |
 """
 
 import base64
+import codecs
 import hashlib
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import orjson
 
-from harness.transfer.parcel import Head, Piece
+from harness.transfer.transit import Piece, RunRecord
 from world import Corrupt, Parent
 
 VERSION = 1
@@ -20,27 +26,34 @@ VERSION = 1
 
 @dataclass(frozen=True, slots=True)
 class Header:
+    """The first line of an archive."""
+
     id: str
     is_backup: bool
-    """Its runs stayed live where they came from."""
+    """Whether its runs stayed live where they came from."""
 
 
 @dataclass(frozen=True, slots=True)
 class End:
+    """The line that completes a staged run."""
+
     ticket: str
     sha256: str
 
 
 @dataclass(frozen=True, slots=True)
 class Ready:
+    """The line that lets a staged run be made live, with `moved` as its next event."""
+
     ticket: str
     moved: bytes
-    mail: list[Piece]
+    messages: list[Piece]
+    """The run's unacknowledged messages. Their stored key is "mail"."""
 
 
-Line = Head | Piece | End | Ready
+Line = RunRecord | Piece | End | Ready
 
-_HEAD = {
+_RECORD_FIELDS: dict[str, Any] = {
     "uid": str,
     "id": str,
     "definition": str,
@@ -48,25 +61,23 @@ _HEAD = {
     "labels": dict,
     "created_at": int,
     "last_seq": int,
+    "acknowledged": int,
+    "due_at": int | None,
+    "deleted": bool,
 }
-_HEAD_TOO: dict[str, Any] = {"acknowledged": int, "due_at": int | None, "deleted": bool}
 
 
 def dump_header(header: Header) -> bytes:
-    return (
-        orjson.dumps(
-            {"type": "archive", "of": "durable-world", "version": VERSION, **asdict(header)}
-        )
-        + b"\n"
-    )
+    fields = {"type": "archive", "of": "durable-world", "version": VERSION, **asdict(header)}
+    return orjson.dumps(fields, option=orjson.OPT_APPEND_NEWLINE)
 
 
 def parse_header(line: bytes) -> Header:
-    try:
-        fields = orjson.loads(line.removeprefix(b"\xef\xbb\xbf"))
-        version = fields["version"] if fields["of"] == "durable-world" else None
-    except (ValueError, KeyError, TypeError):
-        version = None
+    version = None
+    with suppress(ValueError, KeyError, TypeError):
+        fields = orjson.loads(line.removeprefix(codecs.BOM_UTF8))
+        if fields["of"] == "durable-world":
+            version = fields["version"]
     if version is None:
         raise Corrupt(
             "It is not an archive of `durable-world export`. If it is compressed, unpack it first."
@@ -82,13 +93,13 @@ def parse_header(line: bytes) -> Header:
 
 def dump(line: Line) -> bytes:
     match line:
-        case Head():
+        case RunRecord():
             fields = {"type": "run", **asdict(line)}
         case End():
             fields = {"type": "end", **asdict(line)}
         case Ready():
             fields = {"type": "ready", "ticket": line.ticket, "moved": _text(line.moved)}
-            fields["mail"] = list(map(_piece_fields, line.mail))
+            fields["mail"] = list(map(_piece_fields, line.messages))
             fields["sha256"] = _sum_of(fields)
         case _:
             fields = _piece_fields(line)
@@ -96,39 +107,27 @@ def dump(line: Line) -> bytes:
 
 
 def parse(text: bytes) -> Line:
-    """Raises `Corrupt`, and nothing else."""
+    """Return any line after the first. Damage raises `Corrupt`, and nothing else."""
     try:
         fields = orjson.loads(text)
         match fields["type"]:
             case "run":
-                parent = fields["parent"]
-                known = {
-                    name: _typed(fields[name], kind) for name, kind in (_HEAD | _HEAD_TOO).items()
-                }
-                parent = (
-                    None
-                    if parent is None
-                    else Parent(_typed(parent["uid"], str), _typed(parent["seq"], int))
-                )
-                return Head(**known, parent=parent)
+                return _record(fields)
             case "end":
                 return End(_typed(fields["ticket"], str), _typed(fields["sha256"], str))
             case "ready":
                 if fields.pop("sha256") != _sum_of(fields):
                     raise ValueError("its checksum is wrong")
-                return Ready(
-                    _typed(fields["ticket"], str),
-                    _bytes(fields["moved"]),
-                    list(map(_piece, fields["mail"])),
-                )
+                messages = list(map(_piece, fields["mail"]))
+                return Ready(_typed(fields["ticket"], str), _bytes(fields["moved"]), messages)
         return _piece(fields)
     except (ValueError, KeyError, TypeError) as error:
         raise Corrupt(f"It is damaged ({type(error).__name__}: {str(error)[:100]}).") from None
 
 
-def head_piece(head: Head) -> Piece:
-    """The record in a form that a checksum takes."""
-    return Piece("event", 0, orjson.dumps(head, option=orjson.OPT_SORT_KEYS))
+def record_piece(record: RunRecord) -> Piece:
+    """Return the record in a form that a checksum takes."""
+    return Piece("event", 0, orjson.dumps(record, option=orjson.OPT_SORT_KEYS))
 
 
 def _sum_of(fields: dict[str, Any]) -> str:
@@ -143,6 +142,14 @@ def _piece_fields(piece: Piece) -> dict[str, Any]:
         **named,
         "payload": _text(piece.payload),
     }
+
+
+def _record(fields: dict[str, Any]) -> RunRecord:
+    parent = fields["parent"]
+    known = {name: _typed(fields[name], kind) for name, kind in _RECORD_FIELDS.items()}
+    if parent is not None:
+        parent = Parent(_typed(parent["uid"], str), _typed(parent["seq"], int))
+    return RunRecord(**known, parent=parent)
 
 
 def _piece(fields: dict[str, Any]) -> Piece:

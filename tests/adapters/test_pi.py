@@ -2,10 +2,7 @@ import pytest
 
 from conformance.servers import npm
 from harness.adapters.pi import _Conversation, pi
-from harness.transfer.archive import import_runs, writing
-from harness.transfer.into_world import IntoWorld
-from harness.transfer.out_of_world import move_runs
-from harness.transfer.report import Report
+from harness.transfer import IntoWorld, Report, import_runs, move_runs, writing
 from tests.adapters.suite import ProgramSuite
 from tests.adapters.wire_checks import WireChecks
 from tests.support.agents import pending

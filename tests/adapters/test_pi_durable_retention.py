@@ -8,9 +8,7 @@ import pytest
 from backends import open_world
 from harness.adapters.pi_durable import serve_storage
 from harness.runs.encryption import new_key, with_keys
-from harness.transfer.into_world import IntoWorld
-from harness.transfer.out_of_world import move_runs
-from harness.transfer.report import Report
+from harness.transfer import IntoWorld, Report, move_runs
 from world import Corrupt, NewRun, Release
 
 DAY = 86400

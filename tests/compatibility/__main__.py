@@ -12,9 +12,7 @@ from pathlib import Path
 
 from backends import open_world
 from conformance.servers import MongoDB, Postgres, Redis
-from harness.transfer.archive import writing
-from harness.transfer.out_of_world import move_runs
-from harness.transfer.report import Report
+from harness.transfer import Report, move_runs, writing
 from tests.compatibility import app, dumps, scenario, surface
 
 SERVERS = {"postgres": Postgres, "mongodb": MongoDB, "redis": Redis}

@@ -6,9 +6,7 @@ from pathlib import Path
 import pytest
 
 from backends import open_world
-from harness.transfer.archive import import_runs
-from harness.transfer.into_world import IntoWorld
-from harness.transfer.report import Report
+from harness.transfer import IntoWorld, Report, import_runs
 from tests.compatibility import dumps, scenario, surface
 
 FIXTURES = sorted(Path(__file__).parent.glob("data/*/*.tar.xz"))

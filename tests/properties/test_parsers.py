@@ -12,10 +12,7 @@ from hypothesis import strategies as st
 from backends import open_world
 from backends.turso.hrana import parse_reply
 from backends.turso.transport import Errors, Statement
-from harness.transfer.archive import import_runs, writing
-from harness.transfer.into_world import IntoWorld
-from harness.transfer.out_of_world import move_runs
-from harness.transfer.report import Report
+from harness.transfer import IntoWorld, Report, import_runs, move_runs, writing
 from tests.properties.damage import all_changes, damaged_bytes, damaged_tree, seeded
 from world import Batch, Corrupt, NewMessage, NewRun, Parent, Release, RunQuery, WorldError
 

@@ -12,9 +12,7 @@ from backends import open_world
 from examples.ledger import Deposit, account
 from harness import Agent, Runtime, projection, step, subtask, workflow
 from harness.testing import ScriptedModel, call
-from harness.transfer.into_world import IntoWorld
-from harness.transfer.out_of_world import move_runs
-from harness.transfer.report import Report
+from harness.transfer import IntoWorld, Report, move_runs
 from tests.support.agents import said, texts
 from tests.support.spies import intercept
 from tests.support.waiting import forever, until

@@ -7,10 +7,7 @@ from backends import open_world
 from harness import Agent, Runtime, sleep, step, wait_for_signal, workflow
 from harness.runs import leasing
 from harness.testing import ScriptedModel
-from harness.transfer.archive import import_runs, writing
-from harness.transfer.into_world import IntoWorld
-from harness.transfer.out_of_world import move_runs, revive
-from harness.transfer.report import Report
+from harness.transfer import IntoWorld, Report, import_runs, move_runs, revive, writing
 from tests.support.spies import intercept
 from tests.support.waiting import reaches
 from world import Batch, Corrupt, Invalid, NewMessage, NewRun, NotFound, Parent, Release, RunQuery

@@ -6,9 +6,7 @@ import pytest
 from backends import open_world
 from harness import Runtime, TurnFailed, sandbox, spawn, tool, virtual, workflow
 from harness.runs.encryption import new_key
-from harness.transfer.into_world import IntoWorld
-from harness.transfer.out_of_world import move_runs
-from harness.transfer.report import Report
+from harness.transfer import IntoWorld, Report, move_runs
 from tests.support.agents import failure, pending, said
 from tests.support.spies import record_calls
 from tests.support.waiting import logged, reaches
