@@ -1,7 +1,6 @@
 """Tools for testing agents and workflows. `harness.testing.plugin` has the fixture for pytest."""
 
-from harness.testing.drill import crash_drill
-from harness.testing.drill_report import Crash, DrillReport
+from harness.testing.drill import Crash, DrillReport, crash_drill
 from harness.testing.lab import Lab
 from harness.testing.scripted import ScriptedModel, call
 

@@ -7,5 +7,5 @@ from harness.testing.lab import Lab
 
 @pytest.fixture
 def durable_lab() -> Lab:
-    """An empty memory World, with a clock that skips ahead."""
+    """Return a new `Lab`: an empty memory World, with a clock that can skip ahead."""
     return Lab()

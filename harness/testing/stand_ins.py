@@ -1,9 +1,9 @@
-"""Functions that run in place of steps and tools. The user's own definitions are never changed."""
+"""What a drill puts in place of steps, tools and models. The user's definitions never change."""
 
 import copy
 import gc
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from harness.agents.agent import Agent
@@ -13,20 +13,59 @@ from harness.errors import logger
 from harness.log.annotations import annotations_of
 from harness.log.classes import Classes
 from harness.log.codec import unpack
-from harness.testing.remembering import ModelMemory
+from harness.models import Model, ModelRequest, ModelResponse
+from harness.models.pool import ModelPool
 from harness.workflows.steps import Step
 from world import Invalid
 
 HOOK = "on_approval"
 
 
+class ModelCache:
+    """Sends each distinct request to its model once, so that a drill pays for one conversation."""
+
+    def __init__(self) -> None:
+        self.requests_sent = 0
+        self.pool = ModelPool()
+        self._models: dict[tuple[str, str], _CachedModel] = {}
+
+    def wrap(self, agent: str, model: str | Model) -> Model:
+        """Return the model with a cache of this agent's own, since models can share a name."""
+        if isinstance(model, str):
+            name = model
+        else:
+            name = model.name
+        return self._models.setdefault((agent, name), _CachedModel(name, model, self))
+
+
+@dataclass
+class _CachedModel:
+    """One agent's model, with the responses that it has given so far."""
+
+    name: str
+    model: str | Model
+    cache: ModelCache
+    known: list[tuple[ModelRequest, ModelResponse]] = field(default_factory=list)
+
+    async def respond(self, request: ModelRequest, on_text: Callable[[str], None]) -> ModelResponse:
+        if not any(asked == request for asked, _ in self.known):
+            model = await self.cache.pool.load(self.model)
+            self.cache.requests_sent += 1
+            response = await model.respond(request, on_text)
+            self.known.append((request, response))
+        # Equal requests that were in flight together all get the first answer, as later runs will.
+        return next(response for asked, response in self.known if asked == request)
+
+
 class StandIns:
+    """The functions that a drill runs in place of steps and tools, by name.
+
+    A name that fits nothing is refused, because the call that it was meant to replace would run.
+    """
+
     def __init__(
         self, functions: Mapping[str, Callable[..., Any]], agents: Iterable[Agent], context: object
     ) -> None:
-        """Refuses a name that fits nothing: the call that it was meant to keep from running would
-        run.
-        """
         self._functions = functions
         self._warned: set[str] = set()
         if not isinstance(functions, Mapping) or not all(map(callable, functions.values())):
@@ -42,29 +81,29 @@ class StandIns:
                         "Nothing ran."
                     )
 
-    def for_agent(self, agent: Agent, memory: ModelMemory) -> Agent:
+    def for_agent(self, agent: Agent, cache: ModelCache) -> Agent:
+        """Return a copy of the agent that uses the stand-ins and the cache."""
         double = copy.copy(agent)
-        double.model = lambda context: memory.around(agent.name, agent.model_for(context))
+        double.model = lambda context: cache.wrap(agent.name, agent.model_for(context))
         double.tools = lambda context: map(self._for_tool, agent.tools_for(context).values())
         if agent.on_approval is not None:
             double.on_approval = self._functions.get(HOOK, agent.on_approval)
         return double
 
     def for_call(self, call: Call) -> Call:
-        if call.kind != "step" or (function := self._functions.get(call.name)) is None:
+        function = self._functions.get(call.name)
+        if call.kind != "step" or function is None:
             return call
         arguments = unpack(call.arguments, Classes.of(list(annotations_of(function).values())))
+        call = replace(call, body=bound_body(function, call.policy, (), arguments), verify=None)
         verify = _verify_of(function)
-        body = bound_body(function, call.policy, (), arguments)
-        return replace(
-            call, body=body, verify=verify and bound_body(verify, call.policy, (), arguments)
-        )
+        if verify is not None:
+            call.verify = bound_body(verify, call.policy, (), arguments)
+        return call
 
     def warn_if_real(self, call: Call) -> None:
-        if call.kind in ("step", "tool", "hook") and call.name not in {
-            *self._functions,
-            *self._warned,
-        }:
+        is_real = call.kind in ("step", "tool", "hook") and call.name not in self._functions
+        if is_real and call.name not in self._warned:
             self._warned.add(call.name)
             logger.warning(
                 "The %s %r has no stand-in, so the drill really runs it, many times.",
@@ -80,7 +119,7 @@ class StandIns:
 
 
 def _verify_of(function: object) -> Callable[..., Any] | None:
-    """The real `verify` knows nothing of what a stand-in did, so only the stand-in's own is asked."""
-    if isinstance(function, Step):
+    """Return the stand-in's own `verify`. The real one knows nothing of what a stand-in did."""
+    if isinstance(function, Step | Tool):
         return function.policy.verify
-    return function.policy.verify if isinstance(function, Tool) else None
+    return None

@@ -1,6 +1,4 @@
-"""One run of a drill: start the work on a new World, play the people and the clock, and replace a
-dead worker.
-"""
+"""One run of a drill: it plays the people and the clock, and replaces the worker that dies."""
 
 import asyncio
 import itertools
@@ -22,9 +20,8 @@ from harness.log.codec import digest, pack
 from harness.log.events import Blocked, Intent, Parked, Uncertain
 from harness.runs.lifecycle import FINISHED, Status
 from harness.runs.reading import last_of, read_log
-from harness.runs.storage import Storage
-from harness.testing.lab import GLANCE_SECONDS, Lab
-from harness.testing.witness import Witness
+from harness.testing.crash_probe import CrashProbe
+from harness.testing.lab import POLL_SECONDS, Simulation
 from harness.workflows.definition import Workflow
 
 LEASE = 10.0
@@ -49,54 +46,54 @@ class Plan:
 
 
 class Ending(NamedTuple):
+    """How one run of a drill ended."""
+
     status: str
     """`completed`, `failed`, `blocked` or `stuck`."""
     text: str
     fingerprint: str = ""
-    """Of a result. Unlike its repr, it ignores the order of dicts and sets."""
+    """A digest of the result. Unlike its repr, this ignores the order of dicts and sets."""
 
     def differs_from(self, other: "Ending") -> bool:
-        return (self.status, self.fingerprint or self.text) != (
-            other.status,
-            other.fingerprint or other.text,
-        )
+        if self.status != other.status:
+            return True
+        return (self.fingerprint or self.text) != (other.fingerprint or other.text)
 
     def __str__(self) -> str:
-        return self.text if self.status == "completed" else f"{self.status}: {self.text}"
+        if self.status == "completed":
+            return self.text
+        return f"{self.status}: {self.text}"
 
 
 class Trial:
+    """Runs the plan once on a new World, and sets `ending` and `possibly_ran`."""
+
     ending: Ending
 
-    def __init__(self, plan: Plan, witness: Witness) -> None:
-        self.witness = witness
+    def __init__(self, plan: Plan, probe: CrashProbe) -> None:
+        self.probe = probe
         self.possibly_ran: Counter[str] = Counter()
         self._plan = plan
-        self._lab = Lab()
+        self._simulation = Simulation()
         self._signals = list(plan.signals)
         self._turns: list[Turn] = []
         ids = (digest([plan.seed, number]) for number in itertools.count())
-        self._client = self._lab.runtime(*plan.definitions, worker=False, ids=ids.__next__)
+        self._client = self._simulation.runtime(*plan.definitions, worker=False, ids=ids.__next__)
 
     async def run(self) -> None:
+        timeout = self._plan.timeout
         async with self._client:
             handle = await self._start()
             try:
-                async with asyncio.timeout(self._plan.timeout) as limit:
-                    while (ending := await self._work(handle)) is None:
-                        await self.witness.land()
-                        self._lab._jump(self._lab.clock() + LEASE)
-                        self.witness.is_down = False
+                async with asyncio.timeout(timeout) as limit:
+                    self.ending = await self._run_workers(handle)
             except TimeoutError:
                 if not limit.expired():
                     raise
-                ending = Ending(
-                    "stuck", f"it did not end within the timeout of {self._plan.timeout:g} s"
-                )
+                self.ending = Ending("stuck", f"it did not end within the timeout of {timeout:g} s")
             finally:
-                await self.witness.land(0)
-            self.ending = ending
-            await self._count_doubts()
+                await self.probe.finish_bodies(0)
+            await self._count_uncertain_calls()
 
     async def _start(self) -> Session | WorkflowRun[Any]:
         plan = self._plan
@@ -108,94 +105,117 @@ class Trial:
         self._turns = [await session.send(prompt) for prompt in plan.args]
         return session
 
-    async def _work(self, handle: Session | WorkflowRun[Any]) -> Ending | None:
-        """The life of one worker. None if it is killed."""
-        witness, lab = self.witness, self._lab
-        deps = nullcontext(self._plan.deps)
-        async with lab.runtime(
-            *self._plan.definitions, lease=LEASE, deps=deps, crash_point=witness
-        ):
-            while not witness.is_down:
-                await asyncio.sleep(GLANCE_SECONDS)
-                if not await lab._busy() and (
-                    ending := await self._ending(handle) or await self._move_on()
-                ):
-                    return ending
-        return None
+    async def _run_workers(self, handle: Session | WorkflowRun[Any]) -> Ending:
+        """Run a worker until the work ends. If it is killed, let its leases expire and go again."""
+        plan, probe, simulation = self._plan, self.probe, self._simulation
+        while True:
+            deps = nullcontext(plan.deps)
+            worker = simulation.runtime(
+                *plan.definitions, lease=LEASE, deps=deps, crash_point=probe
+            )
+            async with worker:
+                while not probe.is_down:
+                    await asyncio.sleep(POLL_SECONDS)
+                    if await simulation.busy_runs():
+                        continue
+                    ending = await self._ending(handle)
+                    if ending is None:
+                        ending = await self._move_on()
+                    if ending is not None:
+                        return ending
+            await probe.finish_bodies()
+            simulation.jump(simulation.clock() + LEASE)
+            probe.is_down = False
 
     async def _ending(self, handle: Session | WorkflowRun[Any]) -> Ending | None:
-        for run in await self._lab._served():
-            if run.status == Status.BLOCKED and (
-                blocked := await last_of(Storage(self._lab.world), run, Blocked)
-            ):
-                return Ending("blocked", blocked.reason)
+        for run in await self._simulation.served_runs():
+            if run.status == Status.BLOCKED:
+                blocked = await last_of(self._simulation.storage, run, Blocked)
+                if blocked is not None:
+                    return Ending("blocked", blocked.reason)
         if await handle.status() not in (*FINISHED, Status.IDLE):
             return None
         try:
-            if isinstance(handle, WorkflowRun):
-                result = await handle.result()
-            else:
-                replies = [(await turn.result()).text for turn in self._turns]
-                result = replies[0] if len(replies) == 1 else replies
+            result = await self._result(handle)
         except RunFailed as error:
             return Ending("failed", f"{error.type}: {error.message}")
         return Ending("completed", repr(result), digest(pack(result)))
 
-    async def _move_on(self) -> Ending | None:
-        """All runs wait.
+    async def _result(self, handle: Session | WorkflowRun[Any]) -> object:
+        if isinstance(handle, WorkflowRun):
+            return await handle.result()
+        replies = [(await turn.result()).text for turn in self._turns]
+        if len(replies) == 1:
+            return replies[0]
+        return replies
 
-        Answer one request, or else send one signal, or else skip to the next timer.
-        """
-        for request in await self._client.approvals():
-            return await self._reply(request)
+    async def _move_on(self) -> Ending | None:
+        """While all runs wait, answer a request, or else send a signal, or else skip to a timer."""
+        simulation = self._simulation
+        requests = await self._client.approvals()
+        if requests:
+            return await self._reply(requests[0])
         awaited: list[str] = []
-        for run in await self._lab._served():
-            if run.status == Status.WAITING and (
-                parked := await last_of(Storage(self._lab.world), run, Parked)
-            ):
-                awaited += parked.signals
-                for index, (name, value) in enumerate(self._signals):
-                    if name in parked.signals:
-                        del self._signals[index]
-                        await (await self._client.run(run.id)).signal(name, value)
-                        return None
-        if (due := await self._lab._next_due()) is None:
-            what = (
-                f"the signal {awaited[0]!r}. Give it in signals= or --signal"
-                if awaited
-                else "a run that is not in app="
-            )
+        for run in await simulation.served_runs():
+            if run.status != Status.WAITING:
+                continue
+            parked = await last_of(simulation.storage, run, Parked)
+            if parked is None:
+                continue
+            awaited += parked.signals
+            if await self._send_signal(run.id, parked.signals):
+                return None
+        due = await simulation.next_due()
+        if due is None:
+            what = "a run that is not in app="
+            if awaited:
+                what = f"the signal {awaited[0]!r}. Give it in signals= or --signal"
             return Ending("stuck", f"it waits for {what}")
-        if not await self._lab._busy():
-            self._lab._jump(due)
+        if not await simulation.busy_runs():
+            simulation.jump(due)
         return None
+
+    async def _send_signal(self, run_id: str, awaited: Sequence[str]) -> bool:
+        """Send the first unused signal that the run waits for, and return whether there was one."""
+        for index, (name, value) in enumerate(self._signals):
+            if name in awaited:
+                del self._signals[index]
+                run = await self._client.run(run_id)
+                await run.signal(name, value)
+                return True
+        return False
 
     async def _reply(self, request: ApprovalRequest) -> Ending | None:
-        session, is_question = (
-            await self._client.get(request.session_id),
-            request.question is not None,
-        )
+        plan = self._plan
+        session = await self._client.get(request.session_id)
         assert isinstance(session, Session)
-        if (given := self._plan.answer if is_question else self._plan.approve) is None:
-            if is_question:
+        if request.question is not None:
+            if plan.answer is None:
                 return Ending("stuck", f"it asks {request.question!r}. Give answer= or --answer")
-            return Ending(
-                "stuck", f"{request.tool} needs approval. Give approve=, --approve or --deny"
-            )
-        reply: Any = await invoke(given, request) if callable(given) else given
-        if is_question:
-            await session.answer(request.call_id, reply)
+            await session.answer(request.call_id, await _reply_to(request, plan.answer))
+        elif plan.approve is None:
+            advice = "Give approve=, --approve or --deny"
+            return Ending("stuck", f"{request.tool} needs approval. {advice}")
+        elif await _reply_to(request, plan.approve):
+            await session.approve(request.call_id)
         else:
-            await (session.approve if reply else session.deny)(request.call_id)
+            await session.deny(request.call_id)
         return None
 
-    async def _count_doubts(self) -> None:
+    async def _count_uncertain_calls(self) -> None:
+        simulation = self._simulation
         for info in await self._client.list(limit=None):
             names: dict[str, str] = {}
-            for _, _, record, _ in await read_log(
-                Storage(self._lab.world), await self._lab.world.runs.get(info.id)
-            ):
+            run = await simulation.world.runs.get(info.id)
+            for entry in await read_log(simulation.storage, run):
+                record = entry.record
                 if isinstance(record, Intent):
                     names[record.call] = record.name
                 elif isinstance(record, Uncertain):
                     self.possibly_ran[names[record.call]] += 1
+
+
+async def _reply_to(request: ApprovalRequest, given: object) -> Any:
+    if callable(given):
+        return await invoke(given, request)
+    return given

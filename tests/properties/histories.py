@@ -66,7 +66,7 @@ class History:
     def _burn(self, boundary, name):
         self._fuse -= 1
         if self._fuse == 0:
-            self.lab._jump(self.lab.clock() + 11)
+            self.lab._simulation.jump(self.lab.clock() + 11)
             raise LeaseLost
 
     async def _act(self, session, action, detail):

@@ -16,49 +16,62 @@ from harness.runs.storage import random_id
 from harness.testing.stand_ins import StandIns
 from world import LeaseLost
 
-LANDING_SECONDS = 5.0
+FINISH_SECONDS = 5.0
 
 
 class Point(NamedTuple):
+    """A place to crash: one boundary, at the `number`th time that calls of one name reach it."""
+
     name: str
     number: int
     boundary: Boundary
 
     @property
     def call(self) -> str:
-        return self.name if self.number == 1 else f"{self.name} #{self.number}"
+        if self.number == 1:
+            return self.name
+        return f"{self.name} #{self.number}"
 
 
 class Repeat(NamedTuple):
+    """A call that ran again, although it had already returned once."""
+
     call: Call
     harm: str | None
     """The evidence that running it again was not harmless."""
 
 
-class Witness(Probe):
+class CrashProbe(Probe):
+    """Notes each point that one run passes and each call that it repeats, and crashes at `target`.
+
+    The crash takes away all the worker's leases. Bodies that are running go on, as they might in a
+    process that is cut off from storage.
+    """
+
     def __init__(
         self, target: Point | None, stand_ins: StandIns, observe: Callable[[], object] | None
     ) -> None:
         self.points: list[Point] = []
         self.repeats: list[Repeat] = []
         self.is_down = False
-        """The worker is dead, and no other has started."""
+        """Whether the worker is dead, and no other has started."""
         self._target = target
         self._stand_ins = stand_ins
         self._observe = observe
         self._counts: Counter[tuple[str, Boundary]] = Counter()
         self._held_runs: list[HeldRun] = []
         self._results: dict[tuple[str, str], str | None] = {}
-        """Of each call that has run without raising, by run and call."""
+        """The fingerprint of each call that has returned, by the ids of its run and itself."""
         self._bodies: set[asyncio.Task[Any]] = set()
         self._alone = asyncio.Lock()
-        # All runs of a drill share a seed, for `uuid()` and `random()`. A service must not take
-        # them for repeats.
+        # All runs of a drill share a seed, for `uuid()` and `random()`. The salt keeps their
+        # idempotency keys apart, so that a service does not take one run for a repeat of another.
         self._salt = random_id()
 
     def __call__(self, boundary: Boundary, name: str) -> None:
         self._counts[name, boundary] += 1
-        self.points.append(point := Point(name, self._counts[name, boundary], boundary))
+        point = Point(name, self._counts[name, boundary], boundary)
+        self.points.append(point)
         if point == self._target:
             self.is_down = True
             for held in self._held_runs:
@@ -66,17 +79,17 @@ class Witness(Probe):
         if self.is_down:
             raise LeaseLost("The drill has killed this worker.")
 
-    async def land(self, seconds: float = LANDING_SECONDS) -> None:
-        """Let the bodies of a dead worker end.
+    async def finish_bodies(self, seconds: float = FINISH_SECONDS) -> None:
+        """Give the bodies of a dead worker this long to end, and then cancel them.
 
-        A thread cannot be stopped, and effects unrecorded are the hard case.
+        A thread cannot be stopped, and an effect that was never recorded is the case to test.
         """
-        await self._until_quiet(seconds)
+        await self._wait_for_bodies(seconds)
         for body in self._bodies:
             body.cancel()
-        await self._until_quiet(1)
+        await self._wait_for_bodies(1)
 
-    async def _until_quiet(self, seconds: float) -> None:
+    async def _wait_for_bodies(self, seconds: float) -> None:
         if self._bodies:
             await asyncio.wait(self._bodies, timeout=seconds)
 
@@ -112,7 +125,7 @@ class Witness(Probe):
         return value
 
     async def _first(self, run: str, call: Call) -> tuple[BaseException | None, object]:
-        """An error is returned, since a dead worker is not there to catch it."""
+        """Run a body, and return its error or its value. A dead worker could catch no error."""
         try:
             value = await call.body()
         except (Exception, SystemExit) as error:
@@ -121,31 +134,44 @@ class Witness(Probe):
         return None, value
 
     async def _repeat(self, call: Call, first_result: str | None) -> object:
+        """Run a body again, and note any evidence that doing so was harmful."""
+        if call.kind == "model":
+            try:
+                return await call.body()
+            finally:
+                self.repeats.append(Repeat(call, None))
+        if self._observe is None:
+            return await self._repeat_comparing_results(call, first_result)
+        return await self._repeat_observing(call, self._observe)
+
+    async def _repeat_comparing_results(self, call: Call, first_result: str | None) -> object:
+        harm: str | None = "raised, though it had returned the first time"
+        try:
+            value = await call.body()
+            harm = None
+            if _fingerprint(value) != first_result:
+                harm = "gave another result than the first time"
+            return value
+        except asyncio.CancelledError:
+            harm = None
+            raise
+        finally:
+            self.repeats.append(Repeat(call, harm))
+
+    async def _repeat_observing(self, call: Call, observe: Callable[[], object]) -> object:
         harm = None
         try:
-            if self._observe is None or call.kind == "model":
-                harm = "raised, though it had returned the first time"
-                value = await call.body()
-                harm = (
-                    None
-                    if _fingerprint(value) == first_result
-                    else "gave another result than the first time"
-                )
-                return value
             # With no other body in flight, what changes is this one's doing.
             async with self._alone:
-                await self._until_quiet(LANDING_SECONDS)
-                before = copy.deepcopy(await invoke(self._observe))
+                await self._wait_for_bodies(FINISH_SECONDS)
+                before = copy.deepcopy(await invoke(observe))
                 try:
                     return await call.body()
                 finally:
-                    if await invoke(self._observe) != before:
+                    if await invoke(observe) != before:
                         harm = "changed what observe() sees"
-        except asyncio.CancelledError:
-            harm = harm if self._observe else None
-            raise
         finally:
-            self.repeats.append(Repeat(call, None if call.kind == "model" else harm))
+            self.repeats.append(Repeat(call, harm))
 
 
 def _fingerprint(value: Any) -> str | None:
