@@ -21,6 +21,7 @@ class TestPiDurable(ProgramSuite, WireChecks):
     model = "anthropic/m"
     shell_tool = "bash"
     conversation = _Conversation
+    ends_turn_at_a_cut_off_call = True
 
     def shell(self, command):
         return Call("bash", {"command": command})

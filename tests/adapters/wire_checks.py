@@ -21,8 +21,28 @@ async def forecast(place: str, days: int = 1) -> str:
     return f"fog at {place} for {days}"
 
 
+def join_repeated_roles(monkeypatch):
+    """Have the model server join consecutive messages of one role, as Anthropic does."""
+    check = messages_api.check
+
+    def joining(body, server):
+        joined = [
+            {
+                "role": role,
+                "content": [block for each in group for block in blocks_of(each["content"])],
+            }
+            for role, group in groupby(body["messages"], itemgetter("role"))
+        ]
+        check({**body, "messages": joined}, server)
+
+    monkeypatch.setattr(messages_api, "check", joining)
+
+
 class WireChecks:
     """For a `ProgramSuite`."""
+
+    ends_turn_at_a_cut_off_call = False
+    """Whether the next prompt then follows the call's error, with no reply between them."""
 
     def read(self, path):
         raise NotImplementedError
@@ -72,23 +92,8 @@ class WireChecks:
             assert [each for each in wanted if each not in sent] == []
 
     async def test_a_turn_that_ends_badly_does_not_spoil_the_next(self, rig, monkeypatch):
-        check = messages_api.check
-
-        def joining(body, server):
-            """A program may leave a refusal out of its history.
-
-            Anthropic joins the prompts on either side.
-            """
-            joined = [
-                {
-                    "role": role,
-                    "content": [block for each in group for block in blocks_of(each["content"])],
-                }
-                for role, group in groupby(body["messages"], itemgetter("role"))
-            ]
-            check({**body, "messages": joined}, server)
-
-        monkeypatch.setattr(messages_api, "check", joining)
+        # A program may leave a refusal out of its history.
+        join_repeated_roles(monkeypatch)
         rig.server.script(
             Reply("Cut sh", stop="length"), Reply("I will not.", stop="refusal"), "Fine."
         )
@@ -101,6 +106,8 @@ class WireChecks:
 
     @pytest.mark.parametrize("stop", ["server_timeout", "length"])
     async def test_a_reply_that_is_not_complete_runs_no_tool(self, rig, monkeypatch, stop):
+        if stop == "length" and self.ends_turn_at_a_cut_off_call:
+            join_repeated_roles(monkeypatch)
         rig.server.script(Reply(self.shell("touch made"), stop=stop))
         rig.server.then = "Fine."
         async with self.serve(rig, monkeypatch) as runtime:
