@@ -31,6 +31,7 @@ nav:
       - workspaces.md
       - adapters.md
       - frameworks.md
+      - writing-an-adapter.md
   - Build workflows:
       - workflows.md
       - entities.md
@@ -63,6 +64,7 @@ nav:
           - harness: reference/harness.md
           - harness.models: reference/models.md
           - harness.workspace: reference/workspace.md
+          - harness.drivers: reference/drivers.md
           - harness.testing: reference/testing.md
           - harness.web: reference/web.md
           - Adapters and telemetry: reference/adapters.md

@@ -76,6 +76,30 @@ MEMBERS = {
         "Sandbox": "run scan read write close",
         "Stat": "__init__ kind size stamp",
     },
+    "harness.drivers": {
+        "AdaptedAgent": "__init__",
+        "Adapter": "fold serve",
+        "AdapterFold": "version classes initial apply",
+        "Bubblewrap": "home process",
+        "Call": "__init__ id kind name policy body",
+        "CallError": "__init__",
+        "Classes": "__init__ of shape",
+        "ExternalTool": "__init__",
+        "Folder": "__init__ scan read write",
+        "HeldSession": (
+            "id agent state journal chunks workspace context tools provider limit_reached wake "
+            "save_mirror read_mirror stop_call complete_turn fail_turn cancel_turn"
+        ),
+        "Journal": "request record is_awaited has_started open_calls is_busy next_start",
+        "LeasedStream": "__init__ read append",
+        "ModelLoop": "__init__ advance",
+        "Policy": "__init__ checked",
+        "SessionState": "messages turn usage adapter_state next_model_call transcript",
+        "ToolCalls": "__init__ advance cancel",
+        "TurnDriver": "advance is_busy wants_worker committed turn_ending stop",
+        "TurnState": "id is_compaction is_cancelled answer failure calls open_calls steered",
+        "WorkingCopy": "sandbox restore changes",
+    },
     "harness.testing": {
         "Crash": "call boundary ran_twice possibly_ran outcome changed",
         "DrillReport": "problems crashes model_calls",
