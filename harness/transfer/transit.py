@@ -136,7 +136,7 @@ class Destination(ABC):
         Return False if it was live already.
         """
 
-    async def finish(self) -> None:  # noqa: B027
+    async def finish(self) -> None:
         """Clear away what was needed only for staging."""
 
 

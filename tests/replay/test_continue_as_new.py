@@ -36,7 +36,7 @@ async def adder(total: Total) -> int:
     amount = await wait_for_signal("add")
     if amount is None:
         return total.value
-    await continue_as_new(Total(total.value + amount))
+    return await continue_as_new(Total(total.value + amount))
 
 
 @workflow
@@ -78,7 +78,7 @@ async def test_each_generation_has_its_own_calls_keys_and_random_values(runtime)
         drawn = [*drawn, random()]
         if len(drawn) == 3:
             return drawn
-        await continue_as_new(drawn)
+        return await continue_as_new(drawn)
 
     async with runtime(main) as running:
         drawn = await (await running.start(main, [], context="c")).result(30)
@@ -255,7 +255,7 @@ async def test_no_crash_repeats_a_step_or_loses_a_signal():
         total += await double(await wait_for_signal("add"))
         if not left:
             return total
-        await continue_as_new(total, left - 1)
+        return await continue_as_new(total, left - 1)
 
     report = await crash_drill(main, 0, 2, signals=[("add", 1), ("add", 2), ("add", 3)])
     assert (report.outcome, len(report.crashes), report.problems) == ("12", 12, [])
