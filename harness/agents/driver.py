@@ -180,6 +180,7 @@ class SessionDriver(ProjectingDriver[SessionState]):
         return Parking(Status.IDLE)
 
     def due(self) -> int | None:
+        """Return when a request next expires, or a message that is held back comes due."""
         state = self.state
         times = [request.expires_at for request in state.requests()]
         times.append(state.queue.next_time(self.storage.now()))
@@ -189,8 +190,9 @@ class SessionDriver(ProjectingDriver[SessionState]):
         return earliest(*times, super().due())
 
     def clean_up_due(self) -> int | None:
+        """Return when the streams of the last turns are to be dropped."""
         if self._turns is not None and self._turns.wants_worker:
-            return 0
+            return self.storage.now()
         ends = [at for name, at in self.state.recent.items() if name in self._streams]
         if not ends:
             return super().clean_up_due()

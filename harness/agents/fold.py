@@ -217,6 +217,7 @@ def _within_turn(state: SessionState, turn: TurnState, record: events.Record) ->
         case events.Continued():
             turn.answer = None
         case events.Mirrored():
+            # Files with the same content as the mirror will refer to where that is stored.
             state.files.places.update(unpack(record.places))
         case events.Told():
             _tell(state, record.text)
@@ -323,6 +324,11 @@ def _leave_parent(state: SessionState) -> None:
 
 
 def _call_ended(state: SessionState, turn: TurnState, outcome: events.Outcome) -> None:
+    """Take in the final outcome of a call, whose id says what it was for.
+
+    `tool:` is a tool call, `model:` a model call, and `summary:` the model call of a compaction.
+    `hook:` is the `on_approval` hook of a tool call, and `merge` is the merge of a fork's files.
+    """
     id = outcome.call
     if id in turn.calls:
         _take_files(state, turn, outcome)

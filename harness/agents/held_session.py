@@ -126,7 +126,8 @@ class HeldSession:
 
     async def complete_turn(self, turn: TurnState) -> None:
         """End the turn with its answer. A sub-task whose answer is not finished fails instead."""
-        if turn.stop == "end" or turn.id != TASK or turn.reply_to is None:
+        is_subtask = turn.id == TASK and turn.reply_to is not None
+        if turn.stop == "end" or not is_subtask:
             await self.end_turn(turn, Status.COMPLETED)
             return
         message = f"It did not finish its answer (stop reason: {turn.stop}). It said: {turn.answer}"

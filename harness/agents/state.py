@@ -51,6 +51,7 @@ class TurnState:
     has_scratch: bool = False
     """Whether it has changed files that live only in one worker's memory."""
     model_calls: int = 0
+    """How many model calls have ended in the whole turn."""
     usage: Usage = field(default_factory=Usage)
     calls: dict[str, CallState] = field(default_factory=dict)
     """The tool calls of the latest response, by their ids in the journal."""

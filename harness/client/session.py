@@ -236,6 +236,8 @@ class Session(Handle):
         before = self._tracked.run
         position = await self._tracked.send(message.turn, message, content)
         after = self._tracked.run
+        # A worker may have taken the message already. If few events have come since it was sent,
+        # reading them all costs less than searching for it.
         was_just_read = before.acknowledged < position <= after.acknowledged
         if was_just_read and after.last_seq - before.last_seq < 100:
             return self._turn(message.turn, before.last_seq)

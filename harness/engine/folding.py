@@ -206,7 +206,7 @@ class FoldingDriver(Driver, Generic[S]):
 
     def snapshot_if_due(self) -> None:
         folded, journal = self._folded, self.journal
-        if folded.events < SNAPSHOT_EVERY or not journal.is_settled:
+        if folded.events < SNAPSHOT_EVERY or journal.has_open_calls:
             return
         weight = self._fold.weigh(folded.state) or folded.snapshot_size
         if folded.size + journal.log.size < 2 * weight:
@@ -232,7 +232,7 @@ class FoldingDriver(Driver, Generic[S]):
 
     def released(self) -> None:
         folded, journal = self._folded, self.journal
-        if not journal.is_settled:
+        if journal.has_open_calls:
             return
         folded.seq = journal.log.length
         # The next holder requests its own calls, from the state.

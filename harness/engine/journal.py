@@ -84,12 +84,16 @@ class Journal:
 
     def __init__(self, held: HeldRun) -> None:
         self.held = held
+        """The run whose calls these are, with its lease and its storage."""
         self.log = LogWriter(held)
         self.on_record: Callable[[Record], None] = _ignore
         """The driver's `apply`. It is handed every record."""
         self.seed = ""
+        """A random string of the run's, from which its keys and its children's ids are derived."""
         self.context: Packed = None
+        """The `context=` that the run was created with."""
         self.trace: list[str] | None = None
+        """The ids of the first telemetry span of the running turn or workflow."""
         self._turn: str | None = None
         self._awaited: dict[str, Call] = {}
         """Calls that were requested and have no final outcome: pending, begun or running."""
@@ -154,6 +158,13 @@ class Journal:
         """Return whether the call has an intent and no final outcome."""
         return call_id in self._attempts
 
+    def will_restart(self, call_id: str) -> bool:
+        """Return whether the call was cut off by a crash, and is about to start again."""
+        attempts = self._attempts.get(call_id)
+        if attempts is None or attempts.failure is not None or call_id not in self._pending:
+            return False
+        return settle(attempts, self._pending[call_id].policy) is None
+
     def first_arguments(self, call_id: str) -> Packed:
         """Return what the first intent of an open call recorded, or None."""
         if call_id not in self._attempts:
@@ -167,9 +178,9 @@ class Journal:
         return call_id in self._running or call_id in self._withdrawn
 
     @property
-    def is_settled(self) -> bool:
-        """Whether every call that has started has its outcome, so a snapshot would lose nothing."""
-        return not self._attempts
+    def has_open_calls(self) -> bool:
+        """Whether a call has started and has no outcome yet. A snapshot would lose that call."""
+        return bool(self._attempts)
 
     @property
     def is_busy(self) -> bool:
@@ -312,7 +323,7 @@ class Journal:
                 self._unreported.append(call.name)
             self.record(outcome)
 
-    def settle(self) -> bool:
+    def close_next(self) -> bool:
         """Close one call that must not run, or run again, and return whether there was one.
 
         Calls are closed one at a time, and ahead of any start, because the driver may answer one

@@ -554,7 +554,7 @@ class Continued(Record):
 
 @dataclass
 class Mirrored(Record):
-    """What that program added to its own session is stored, as the content with this hash."""
+    """What another harness's program added to its own session is stored under this hash."""
 
     type = "mirrored"
     sha: str

@@ -166,7 +166,7 @@ class Execution:
 
     async def _advance(self, driver: Driver) -> None:
         await driver.advance()
-        while self._journal.settle():
+        while self._journal.close_next():
             await driver.advance()
 
     def _is_within(self, time: int | None, milliseconds: int) -> bool:

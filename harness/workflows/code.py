@@ -233,12 +233,14 @@ class WorkflowCode:
             return None
         # Calls that the code left behind start no more, but one in flight is left to end.
         self._is_closed = True
-        for call_id in self._callers:
-            self.journal.withdraw(call_id, interrupt=False)
-        self._callers.clear()
-        while self.journal.settle():
+        for call_id in list(self._callers):
+            # A crash must not take that away from a `safe` call, so that one starts again first.
+            if not self.journal.will_restart(call_id):
+                self.journal.withdraw(call_id, interrupt=False)
+                del self._callers[call_id]
+        while self.journal.close_next():
             pass
-        if self.journal.is_busy:
+        if self._callers or self.journal.is_busy:
             return None
         return self._ending(self._main)
 

@@ -16,7 +16,7 @@ from harness import (
 )
 from harness.testing import ScriptedModel, crash_drill
 from tests.support.spies import record_calls
-from tests.support.waiting import events_of, logged, reaches, until
+from tests.support.waiting import events_of, forever, logged, reaches, until
 
 
 @pytest.fixture(params=[0, 10], ids=["replayed", "cached"])
@@ -260,3 +260,37 @@ async def test_no_crash_repeats_a_step_or_loses_a_signal():
     report = await crash_drill(main, 0, 2, signals=[("add", 1), ("add", 2), ("add", 3)])
     assert (report.outcome, len(report.crashes), report.problems) == ("12", 12, [])
     assert not any(crash.changed for crash in report.crashes)
+
+
+@pytest.mark.parametrize("ending", ["return", "raise", "continue"])
+@pytest.mark.parametrize(("replay", "expected"), [("safe", 2), ("never", 1)])
+async def test_a_step_that_was_left_in_flight_keeps_its_policy_in_a_crash(
+    runtime, ending, replay, expected
+):
+    keys = []
+
+    @step(replay=replay)
+    async def background():
+        keys.append(current_call().idempotency_key)
+        if len(keys) == 1:
+            await forever()
+
+    @workflow
+    async def main(is_first):
+        if is_first:
+            task = asyncio.ensure_future(background())
+            await wait_for_signal("go")
+            assert not task.done()
+            if ending == "continue":
+                await continue_as_new(False)
+            if ending == "raise":
+                raise ValueError
+
+    async with runtime(main) as running:
+        run = await running.start(main, True)
+        await until(lambda: keys)
+        await run.signal("go")
+        await logged(run, "signal")
+    async with runtime(main) as running:
+        await logged(await running.run(run.id), "finished")
+    assert keys == [keys[0]] * expected
