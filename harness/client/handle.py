@@ -181,7 +181,7 @@ async def retry_run(storage: Storage, run: Run, *, force: bool) -> None:
         if (held.uid, held.status) != (run.uid, Status.FAILED):
             await storage.world.queue.release(lease, due_now)
             raise Conflict(f"The run {run.id!r} was retried or replaced meanwhile.")
-        retried = plan_retry(await since_continuation(storage, held, held.last_seq), force)
+        retried = plan_retry(await since_continuation(storage, held), force)
         retried.at = storage.now()
         status = Status.PENDING.value
         batch = Batch(lease, held.last_seq, [encode(retried)], status=status, release=due_now)

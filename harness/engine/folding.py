@@ -9,7 +9,7 @@ import copy
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
@@ -54,10 +54,11 @@ class Fold(ABC, Generic[S]):
 
     def copy(self, state: S) -> S | None:
         """Return a copy from which a fork can go on, or None if there can be none."""
-        try:
-            return copy.deepcopy(state)
-        except Exception:
-            return None
+        with suppress(Exception):
+            copied = copy.deepcopy(state)
+            if _is_same(copied, state):
+                return copied
+        return None
 
     def dump(self, state: S) -> Packed:
         return pack(state, self.classes)

@@ -46,13 +46,16 @@ async def send_outbox(journal: Journal, outbox: Mapping[str, OutboxEntry]) -> No
     """Store the events that the entries follow from, send the entries, and record that."""
     await journal.log.commit()
     entries = dict(outbox)
-    # A child's start and its cancellation can be here together, and the start must come first.
-    cancellations = [key for key, entry in entries.items() if isinstance(entry, CancelChild)]
-    others = [key for key, entry in entries.items() if not isinstance(entry, CancelChild)]
     failures: list[Record | None] = []
-    for keys in (others, cancellations):
+    for phase in range(3):
+        keys = [key for key, entry in entries.items() if _phase(entry) == phase]
         failures += await asyncio.gather(*(entries[key].send(journal, key) for key in keys))
     journal.record(Delivered(list(entries)))
     for failure in failures:
         if failure is not None:
             journal.record(failure)
+
+
+def _phase(entry: OutboxEntry) -> int:
+    """A child is started before it is cancelled, and that before an owner hears of the end."""
+    return {CancelChild: 1, SendReply: 2}.get(type(entry), 0)

@@ -296,7 +296,7 @@ class Finished(Record):
 class ContinuedAsNew(Record):
     """The workflow starts again from the top, with these arguments.
 
-    It carries all that outlasts the old code, so a replay reads nothing ahead of it.
+    It carries all that outlasts the old code, so no code ahead of it is replayed.
     """
 
     type = "continued_as_new"
@@ -305,8 +305,14 @@ class ContinuedAsNew(Record):
     seed: str
     context: Packed
     arguments: Packed
-    signals: list[list[Any]]
-    """The signals that no wait has taken, oldest first, each a name and a value."""
+    signals: list[list[Any]] | None
+    """The signals that no wait has taken, oldest first, each a name and a value.
+
+    None if they are too many to copy now. They are then found from the latest continuation that has
+    them, the signals since, and what each continuation since has `taken`.
+    """
+    taken: list[int]
+    """Which signals the old code took, counted from the start of the latest copy."""
     reply_to: list[Any] | None
     depth: int
     usage: dict[str, int]

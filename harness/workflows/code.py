@@ -28,7 +28,8 @@ from harness.errors import (
     summarise,
 )
 from harness.log.classes import Classes
-from harness.log.codec import Packed, digest, pack
+from harness.log.codec import MAX_VALUE, Packed, digest, pack
+from harness.log.encoding import encode
 from harness.log.events import (
     Abandoned,
     CancelRequested,
@@ -80,11 +81,11 @@ class WorkflowCode:
     the next lease.
     """
 
-    def __init__(self, function: WorkflowFunction, journal: Journal) -> None:
+    def __init__(self, function: WorkflowFunction, journal: Journal, signals: Signals) -> None:
         self.journal = journal
         self.loop = WorkflowLoop(self)  # type: ignore[abstract]
         self.relations = Relations()
-        self.signals = Signals()
+        self.signals = signals
         self._function = function
         self._inputs = Inputs(self._write, lambda: self._actions_to_replay > 0)
         self._main: asyncio.Task[Any] | None = None
@@ -194,6 +195,8 @@ class WorkflowCode:
 
     def expect(self, history: History) -> None:
         """Learn what is about to be replayed."""
+        for record in history.earlier_signals:
+            self.signals.apply(record)
         self._salvaged |= history.salvaged
         for call_id, intent in history.intents.items():
             self._intents.setdefault(call_id, intent)
@@ -284,7 +287,7 @@ class WorkflowCode:
             case Started() | ContinuedAsNew():
                 self._start(record)
             case Signal():
-                self.signals.add(record.name, record.value)
+                self.signals.apply(record)
             case TimerFired():
                 if not self.loop.fire(record.due):
                     raise self._diverged(
@@ -304,8 +307,7 @@ class WorkflowCode:
         self._seed = record.seed
         if isinstance(record, ContinuedAsNew):
             self._generation = record.generation
-            for name, value in record.signals:
-                self.signals.add(name, value)
+            self.signals.apply(record)
         # The numbers are apart from other runs', since asyncio keeps all tasks in one set.
         self.loop.task_numbers = itertools.count(int(digest(record.seed)[:10], 16))
         main = self._function.entrance(record.arguments, self._inputs)
@@ -437,7 +439,10 @@ class WorkflowCode:
         if error is None and not main.done():
             if self._is_cancelled:
                 return cancelled()
-            return self._continuation()
+            continuation = self._continuation()
+            if len(encode(continuation)) <= MAX_VALUE:
+                return continuation
+            error = Unencodable("The arguments of continue_as_new() are over the limit of 64 MiB.")
         if isinstance(error, asyncio.CancelledError) and self._is_cancelled:
             return cancelled()
         if error is None:
@@ -449,17 +454,21 @@ class WorkflowCode:
         return Finished(Status.FAILED, None, name, describe(error), frames(error), _cause(error))
 
     def _continuation(self) -> ContinuedAsNew:
-        return ContinuedAsNew(
+        continuation = ContinuedAsNew(
             generation=self._generation + 1,
             seed=self._seed,
             context=self.journal.context,
             arguments=self._next_arguments,
-            signals=self.signals.unread(),
+            signals=self.signals.copy_if_cheap(),
+            taken=[],
             reply_to=self.relations.reply_to,
             depth=self.relations.depth,
             usage=self.relations.usage,
             retries=self.relations.retries,
         )
+        if continuation.signals is None:
+            continuation.taken = self.signals.taken
+        return continuation
 
 
 def running_workflow() -> WorkflowCode | None:

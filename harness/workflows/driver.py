@@ -23,6 +23,7 @@ from harness.workflows.code import WorkflowCode, cancelled
 from harness.workflows.function import WorkflowFunction
 from harness.workflows.history import History, read_history
 from harness.workflows.relations import Relations
+from harness.workflows.signals import Signals
 from world import Corrupt
 
 _CHANGES_THE_PAST = (Retried, Patched, ContinuedAsNew)
@@ -54,11 +55,11 @@ class WorkflowDriver(Driver):
         self.reads_inbox_first = not self.held.run.acknowledged
         self._function = function
         self._cache = cache
-        self._code = WorkflowCode(function, journal)
+        self._code = WorkflowCode(function, journal, Signals())
         self._finished: Finished | None = None
         self._size = 0
         """The size of the code's history, less what the log's writer has counted."""
-        self._has_just_continued = False
+        self._wants_to_continue = False
         self._is_cached = False
 
     async def load(self) -> None:
@@ -103,22 +104,25 @@ class WorkflowDriver(Driver):
             self._finished = record
 
     async def advance(self) -> None:
-        self._has_just_continued = False
+        self._wants_to_continue = False
         if self._finished is not None:
             return
         ending = self._code.advance()
-        if ending is None:
-            return
         if isinstance(ending, ContinuedAsNew):
             self._code.discard()
-            self._code = WorkflowCode(self._function, self.journal)
+            self._code = WorkflowCode(self._function, self.journal, self._code.signals)
             self._size = -self.journal.log.size
-            self._has_just_continued = True
-        self.journal.record(ending)
+            self.journal.record(ending)
+            # The new code may be over at once, and then none of its calls may start.
+            ending = self._code.advance()
+        if isinstance(ending, ContinuedAsNew):
+            self._wants_to_continue = True
+        elif ending is not None:
+            self.journal.record(ending)
 
     def due(self) -> int | None:
-        if self._has_just_continued:
-            # The new code gets its turn after a commit, so an endless chain starves nothing.
+        if self._wants_to_continue:
+            # It continues again only after a commit, so an endless chain starves nothing.
             return self.storage.now()
         return self._code.next_timer()
 
@@ -140,7 +144,7 @@ class WorkflowDriver(Driver):
 
     def released(self) -> None:
         if self._finished is None:
-            size = self._size + self.journal.log.size
+            size = self._size + self.journal.log.size + self._code.signals.size
             parked = ParkedWorkflow(self._code, self.journal.save(), self.journal.log.length, size)
             self._is_cached = True
             self._cache.put(self.held.run.uid, parked, size)

@@ -4,7 +4,8 @@ They are the run's ancestors' and its own, from the latest `continue_as_new` on,
 retry discarded.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
@@ -41,6 +42,8 @@ class History:
     """The first intent of every call, including those that a retry discarded."""
     checked: list[Checked] = field(default_factory=list)
     """Every validated input. A salvaged call may have had one from a discarded part of the log."""
+    earlier_signals: list[Record] = field(default_factory=list)
+    """The signals and continuations ahead of `records`, which say what signals are unread."""
     size: int = 0
     """The bytes that the records take in storage."""
 
@@ -59,14 +62,14 @@ async def read_history(storage: Storage, run: Run) -> History:
     logs: list[list[Entry]] = []
     async with aclosing(lineage(storage, run, run.last_seq)) as line:
         async for log, until in line:
-            entries = await since_continuation(storage, log, until)
-            logs.append(entries)
-            if entries and isinstance(entries[0].record, ContinuedAsNew):
+            entries = await _read_back_to(storage, log, until, _holds_signals)
+            logs.insert(0, entries)
+            if entries and _holds_signals(entries[0].record):
                 break
-    own, *inherited = logs
-    history = History()
+    history = History(earlier_signals=_cut_at_continuation(logs))
+    *inherited, own = logs
     time = 0
-    for entries in reversed(inherited):
+    for entries in inherited:
         count = len(history.records)
         history.extend(entries)
         added = [each for each in history.records[count:] if not isinstance(each, Finished)]
@@ -76,16 +79,42 @@ async def read_history(storage: Storage, run: Run) -> History:
     return history
 
 
-async def since_continuation(storage: Storage, run: Run, until: int) -> list[Entry]:
-    """Return the run's own events up to `until`, from its latest continuation or from its start."""
+async def since_continuation(storage: Storage, run: Run) -> list[Entry]:
+    """Return the run's own events, from its latest continuation or from its start."""
+    return await _read_back_to(storage, run, run.last_seq, _is_continuation)
+
+
+async def _read_back_to(
+    storage: Storage, run: Run, until: int, is_first: Callable[[Record], bool]
+) -> list[Entry]:
     entries: list[Entry] = []
     async with aclosing(read_backwards(storage, run, 0, until, MAX_BATCH)) as pages:
         async for page in pages:
             for event in page:
                 entries.append(entry_of(run, event))
-                if isinstance(entries[-1].record, ContinuedAsNew):
+                if is_first(entries[-1].record):
                     return entries[::-1]
     return entries[::-1]
+
+
+def _is_continuation(record: Record) -> bool:
+    return isinstance(record, ContinuedAsNew)
+
+
+def _holds_signals(record: Record) -> bool:
+    return isinstance(record, ContinuedAsNew) and record.signals is not None
+
+
+def _cut_at_continuation(logs: list[list[Entry]]) -> list[Record]:
+    """Remove all that is ahead of the latest continuation, and return what it says of signals."""
+    for number in reversed(range(len(logs))):
+        log = logs[number]
+        for index in reversed(range(len(log))):
+            if _is_continuation(log[index].record):
+                earlier = [entry.record for entry in itertools.chain(*logs[:number], log[:index])]
+                logs[: number + 1] = [log[index:]]
+                return [each for each in earlier if isinstance(each, Signal | ContinuedAsNew)]
+    return []
 
 
 def _after_retries(entries: Sequence[Entry], salvaged: dict[str, Outcome]) -> list[Entry]:

@@ -250,3 +250,24 @@ async def test_a_state_that_would_change_its_type_gets_no_snapshot(runtime):
         one = await running.entity(entity, "n")
         await asyncio.gather(*(one.execute(None) for _ in range(150)))
         assert repr(await one.state()) == "Counter({'a': 150})"
+
+
+async def test_a_fork_does_not_start_from_a_copy_that_differs_from_its_parents_state(runtime):
+    closed = object()
+
+    @dataclass
+    class Closed:
+        pass
+
+    def decide(state, command):
+        if state is closed:
+            raise Refused("closed")
+        return Closed()
+
+    door = Entity("door", initial=0, events=[Closed], evolve=lambda *_: closed, decide=decide)
+    async with runtime(door) as running:
+        parent = await running.entity(door, "d")
+        await parent.execute("close")
+        await reaches(parent, "idle")
+        with pytest.raises(Refused):
+            await (await parent.fork()).execute("close")

@@ -294,3 +294,69 @@ async def test_a_step_that_was_left_in_flight_keeps_its_policy_in_a_crash(
     async with runtime(main) as running:
         await logged(await running.run(run.id), "finished")
     assert keys == [keys[0]] * expected
+
+
+async def test_a_backlog_of_signals_is_not_copied_at_each_continuation(runtime, world):
+    @workflow
+    async def main(seen):
+        signal = await wait_for_signal("next", type=tuple[int, str])
+        if signal[0] != seen:
+            return signal[0], seen, await wait_for_signal("other"), await wait_for_signal("next")
+        if seen % 50 == 7:
+            await wait_for_signal("resume")
+        return await continue_as_new(seen + 1)
+
+    async with runtime(main, worker=False) as client:
+        run = await client.start(main, 0)
+        await run.signal("other", "kept")
+        await run.signal("next", "a misfit")
+        for number in [*range(200), -1]:
+            await run.signal("next", (number, "x" * 1000))
+        appends = record_calls(world.events, "append")
+        for _ in range(4):
+            async with runtime(main) as worker:
+                await worker.drain()
+            fork = await run.fork()
+            await run.signal("resume")
+        async with runtime(main):
+            await fork.signal("resume")
+            assert await run.result(30) == await fork.result(30) == (-1, 200, "kept", "a misfit")
+    # Copying the backlog each time would take 20 MB.
+    assert sum(len(each) for (batch,), _ in appends for each in batch.payloads) < 2_000_000
+
+
+async def test_what_is_too_large_to_continue_with_fails_the_run(runtime, monkeypatch):
+    monkeypatch.setattr("harness.workflows.code.MAX_VALUE", 1000)
+
+    @workflow
+    async def main(text):
+        await continue_as_new("x" * 1000)
+
+    async with runtime(main) as running:
+        with pytest.raises(RunFailed, match="over the limit"):
+            await (await running.start(main, "")).result(30)
+
+
+async def test_new_code_that_fails_at_once_starts_no_step(runtime):
+    ran = []
+
+    @step
+    async def charge():
+        ran.append(1)
+
+    async def validate():
+        raise ValueError("bad")
+
+    @workflow
+    async def main(is_first):
+        if is_first:
+            await wait_for_signal("go")
+            await continue_as_new(False)
+        await asyncio.gather(charge(), validate())
+
+    async with runtime(main) as running:
+        run = await running.start(main, True)
+        await reaches(run, "waiting")
+        await run.signal("go")
+        await reaches(run, "failed")
+    assert ran == []
