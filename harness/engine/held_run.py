@@ -125,13 +125,8 @@ class HeldRun:
 
     async def request(self, send: Callable[[], Awaitable[T]]) -> T:
         """Repeat a request under the lease through any outage, while the run may still be ours."""
-
-        def checked() -> Awaitable[T]:
-            self.check()
-            return send()
-
         try:
-            return await retry(checked)
+            return await retry(send, before_attempt=self.check)
         except LeaseLost:
             self.lose()
             raise

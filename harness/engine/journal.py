@@ -406,7 +406,7 @@ class Journal:
                 if call.id in self._unwinding and not self._is_aborted:
                     await _wait_for_threads(current, call.policy.timeout)
         verdict = None
-        if is_verifiable(call, outcome) and not self._is_aborted:
+        if call.verify is not None and is_verifiable(call, outcome) and not self._is_aborted:
             # A thread that was left behind may still have its effect.
             may_rerun = attempts.intent.attempt < MAX_CRASHES and not current._abandoned_threads
             outcome, verdict = await verify(call, current, outcome, may_rerun)

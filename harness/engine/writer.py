@@ -12,6 +12,8 @@ from world import MAX_BATCH, MAX_BATCH_BYTES, MAX_NUMBER, Batch, Release
 
 _BATCH_BYTES = MAX_BATCH_BYTES - 2**20
 """The most that one append takes. It leaves room for encryption."""
+_RUNNING = Status.RUNNING
+"""Looking up a member of an enum is slow, and every step needs this one."""
 
 
 class LogWriter:
@@ -70,7 +72,10 @@ class LogWriter:
         The commit that stores it acknowledges the inbox up to `position`. With `hint`, that commit
         also wakes the run's readers.
         """
-        record.at = self.time = self.now()
+        now = self._storage.now()
+        if now > self.time:
+            self.time = now
+        record.at = self.time
         if not self._has_written:
             self._has_written = True
             is_takeover = self._held.run.status == Status.RUNNING
@@ -87,7 +92,7 @@ class LogWriter:
     async def commit(self) -> None:
         """Store what is queued, through any outage, and keep the run. Raises `LeaseLost`."""
         while self._queued:
-            await self._append(self._fitting(), Status.RUNNING)
+            await self._append(self._fitting(), _RUNNING)
 
     async def release(self, status: str, due: int | None, seen: int | None = None) -> int | None:
         """Store what is queued, set the status and give the run up, in one commit.
@@ -128,33 +133,11 @@ class LogWriter:
     async def _append(
         self, count: int, status: str, make_release: Callable[[], Release] | None = None
     ) -> None:
-        payloads = self._queued[:count]
         last_seq = self._stored_seq + count
         acknowledged = None
         if self._positions:
-            stored = [position for seq, position in self._positions.items() if seq <= last_seq]
-            acknowledged = max(stored, default=None)
-        new_status = None
-        if status != self.status:
-            new_status = str(status)
-
-        def send() -> Awaitable[None]:
-            # The release is made for each attempt, so that an outage does not put off the wake-up.
-            release = None
-            if make_release is not None:
-                release = make_release()
-            batch = Batch(
-                self._held.lease,
-                self._stored_seq,
-                payloads,
-                acknowledge=acknowledged,
-                status=new_status,
-                labels=self._new_labels,
-                release=release,
-                hint=self._wants_hint or release is not None,
-            )
-            return self._storage.world.events.append(batch)
-
+            acknowledged = self._last_position(last_seq)
+        send = partial(self._send, self._queued[:count], acknowledged, status, make_release)
         began = time.perf_counter()
         await self._held.request(send)
         self._held.measure("commit", time.perf_counter() - began)
@@ -162,10 +145,42 @@ class LogWriter:
         del self._queued[:count]
         self._stored_seq = last_seq
         if acknowledged:
-            self._positions = {seq: at for seq, at in self._positions.items() if seq > last_seq}
+            self._forget_stored_positions()
         self.status = status
         self._new_labels = None
         self._wants_hint = self._wants_hint and bool(self._queued)
+
+    def _send(
+        self,
+        payloads: list[bytes],
+        acknowledged: int | None,
+        status: str,
+        make_release: Callable[[], Release] | None,
+    ) -> Awaitable[None]:
+        new_status = release = None
+        if status != self.status:
+            new_status = str(status)
+        if make_release is not None:
+            # It is made for each attempt, so that an outage does not put off the wake-up.
+            release = make_release()
+        batch = Batch(
+            self._held.lease,
+            self._stored_seq,
+            payloads,
+            acknowledge=acknowledged,
+            status=new_status,
+            labels=self._new_labels,
+            release=release,
+            hint=self._wants_hint or release is not None,
+        )
+        return self._storage.world.events.append(batch)
+
+    def _last_position(self, last_seq: int) -> int | None:
+        return max((at for seq, at in self._positions.items() if seq <= last_seq), default=None)
+
+    def _forget_stored_positions(self) -> None:
+        stored = self._stored_seq
+        self._positions = {seq: at for seq, at in self._positions.items() if seq > stored}
 
     def _release_for(self, due: int | None, seen: int) -> Release:
         if due is None:

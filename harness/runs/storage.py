@@ -67,14 +67,20 @@ def outage_limit(limit: Duration) -> Iterator[None]:
         _OUTAGE_LIMIT.reset(token)
 
 
-async def retry(request: Callable[[], Awaitable[T]], limit: float = math.inf) -> T:
+async def retry(
+    request: Callable[[], Awaitable[T]],
+    limit: float = math.inf,
+    before_attempt: Callable[[], None] = refuse_workflow_code,
+) -> T:
     """Repeat a request while storage is unavailable, for `limit` seconds from its first failure.
 
-    It keeps time by the event loop alone, which lets the simulator replace the clock.
+    `before_attempt` can raise to stop it. It keeps time by the event loop alone, which lets the
+    simulator replace the clock.
     """
     deadline = None
     pause = 0.02
     while True:
+        before_attempt()
         try:
             return await request()
         except Unavailable as error:
@@ -183,7 +189,6 @@ class _RetryingFacet:
         world, facet, limit = self._world, self._facet, self._limit
 
         def request(*args: Any, **kwargs: Any) -> Awaitable[Any]:
-            refuse_workflow_code()
             method = getattr(getattr(world, facet), name)
             return retry(lambda: method(*args, **kwargs), limit)
 

@@ -227,13 +227,13 @@ class WorkflowCode:
             if call_id is None:
                 break
             self.journal.record(replace(self._salvaged.pop(call_id)))
-        if not (self._callers or self._is_over() or self._is_waiting()):
+        if not self._is_over():
+            if self._callers or self._is_waiting():
+                return None
             self._fault = NotReplayable(
                 "The workflow waits for something that is not a step, a timer or a signal, such "
                 "as a thread or a future of another event loop. Move that work into a @step."
             )
-        if not self._is_over():
-            return None
         # Calls that the code left behind start no more, but one in flight is left to end.
         self._is_closed = True
         for call_id in list(self._callers):
@@ -248,10 +248,8 @@ class WorkflowCode:
         return self._ending(self._main)
 
     def next_timer(self) -> int | None:
-        if self._is_over():
-            return None
         due = self.loop.next_timer()
-        if due is None or due == math.inf:
+        if due is None or due == math.inf or self._is_over():
             return None
         return int(due)
 
@@ -266,13 +264,14 @@ class WorkflowCode:
 
     def _wakes_code(self, record: Record) -> bool:
         """Pass a record on to whatever awaits it, and return whether the code is to run."""
+        # Nearly all records are of these two kinds, and `match` is slower than `isinstance`.
+        if isinstance(record, Outcome):
+            return self._answer(record)
+        if isinstance(record, Intent):
+            if record.call not in self._callers and not self._adopt(record.call):
+                raise self._diverged(f"a call of {_show(record.name, record.arguments)}")
+            return False
         match record:
-            case Intent():
-                if record.call not in self._callers and not self._adopt(record.call):
-                    raise self._diverged(f"a call of {_show(record.name, record.arguments)}")
-                return False
-            case Outcome():
-                return self._answer(record)
             case Replied():
                 self._wake_reply_waiters(record.token)
             case ForkPoint():

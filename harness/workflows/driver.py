@@ -100,7 +100,7 @@ class WorkflowDriver(Driver):
 
     def apply(self, record: Record) -> None:
         self._code.apply(record)
-        if isinstance(record, Finished):
+        if type(record) is Finished:
             self._finished = record
 
     async def advance(self) -> None:
@@ -108,6 +108,8 @@ class WorkflowDriver(Driver):
         if self._finished is not None:
             return
         ending = self._code.advance()
+        if ending is None:
+            return
         if isinstance(ending, ContinuedAsNew):
             self._code.discard()
             self._code = WorkflowCode(self._function, self.journal, self._code.signals)

@@ -7,7 +7,7 @@ once enough continuations have passed to pay for it. The others note just which 
 
 import asyncio
 import itertools
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -54,7 +54,7 @@ class Signals:
         self.size = 0
         """The bytes of the unread signals."""
         self._numbers = itertools.count()
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, int] = {}
         self._continuations_since_copy = 0
 
     def _clear_waits(self) -> None:
@@ -124,7 +124,7 @@ class Signals:
         return None
 
     def _add(self, name: str, value: Packed) -> None:
-        self._counts[name] += 1
+        self._counts[name] = self._counts.get(name, 0) + 1
         size = len(orjson.dumps([name, value]))
         signal = _Unread(name, value, size, next(self._numbers), self._counts[name])
         self._unread.setdefault(name, OrderedDict())[signal.number] = signal
