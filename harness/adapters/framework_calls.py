@@ -48,14 +48,23 @@ class Policies:
     def checked(
         cls, safe: Collection[str], retries: int, backoff: Duration, timeout: Duration | None
     ) -> "Policies":
-        if isinstance(safe, str) or not all(isinstance(name, str) for name in safe):
-            raise Invalid(f'safe= takes the names of tools, such as ["look_up"], not {safe!r}.')
-        return cls(frozenset(safe), Policy.checked("safe", retries, backoff, timeout))
+        return cls(checked_safe(safe), Policy.checked("safe", retries, backoff, timeout))
 
     def of_tool(self, name: str) -> Policy:
-        if name in self.safe:
-            return Policy("safe")
-        return Policy("never")
+        return tool_policy(name, self.safe)
+
+
+def checked_safe(safe: Collection[str]) -> frozenset[str]:
+    """Return the names that a user gave as `safe=`, or raise `Invalid`."""
+    if isinstance(safe, str) or not all(isinstance(name, str) for name in safe):
+        raise Invalid(f'safe= takes the names of tools, such as ["look_up"], not {safe!r}.')
+    return frozenset(safe)
+
+
+def tool_policy(name: str, safe: Collection[str]) -> Policy:
+    if name in safe:
+        return Policy("safe")
+    return Policy("never")
 
 
 def possibly_ran(reason: str = "it was cut off before its result was stored") -> str:

@@ -231,9 +231,9 @@ class HeldSession:
         """Store a piece of another harness's own session with the files, and record `Mirrored`."""
         assert self.workspace is not None
         file = File("file", data)
-        delta = await self.workspace.writer.store(self.state.files, [("", file)])
+        places = await self.workspace.writer.store_content(self.state.files, [file])
         sha = entry_of(file).sha
-        self.journal.record(Mirrored(sha, pack(delta["places"]), pack(sorted(skipped))))
+        self.journal.record(Mirrored(sha, pack(places), pack(sorted(skipped))))
 
     async def read_mirror(self, hashes: Iterable[str]) -> list[bytes]:
         """Return the pieces that `save_mirror` stored, given the `sha` of each `Mirrored` event."""

@@ -41,7 +41,7 @@ from harness.runs.storage import Storage
 from harness.workspace.files import Files, seeded_at
 from harness.workspace.manifest import stored_overlay
 from harness.workspace.merging import Merged, OnConflict, check_on_conflict
-from harness.workspace.paths import folders_above
+from harness.workspace.paths import with_folders
 from world import Invalid, NotFound, Run, check_name
 from world.limits import check_number
 
@@ -367,7 +367,7 @@ class Session(Handle, Generic[OutputT]):
         run = await self._tracked.refresh()
         check_number("seq", seq, 0, run.last_seq)
         files = (await SESSION.read(self._storage, run, seq)).files
-        left = {each for path in skipped for each in (path, *folders_above(path))}
+        left = with_folders(skipped)
         entries = {path: files.entries.get(path) for path in files.in_folder.keys() - left}
         await self._tracked.send(self._storage.ids(), Applied(seq, pack(stored_overlay(entries))))
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from harness.workspace import git, git_trees, ignoring
 from harness.workspace.folder import Folder
 from harness.workspace.manifest import FOLDER, differences, overlaid
-from harness.workspace.paths import folders_above, is_git, leads_outside
+from harness.workspace.paths import folders_above, is_git, is_within, leads_outside, with_folders
 from harness.workspace.protocol import File
 from harness.workspace.versions import Changes, Version, changed_files, combine, compared
 
@@ -66,7 +66,7 @@ async def plan_changes(
     """Return how to merge into the folder what has changed from `base` to `session`."""
     plan = FolderChanges(Folder(root))
     changed = [path for path in differences(base.entries, session.entries) if not is_git(path)]
-    paths = {each for path in changed for each in (path, *folders_above(path))}
+    paths = with_folders(changed)
     present = await asyncio.to_thread(_read_all, plan.folder, paths)
     folder = base.with_changes(present)
     session, plan.skipped = await without_left_out(root, base, session, unseen)
@@ -124,10 +124,9 @@ async def without_left_out(
     for path in changed:
         if path not in session.entries and base.entries[path].sha in moved:
             reasons[path] = f"it was moved to {moved[base.entries[path].sha]}, which is left out"
-    restored = [each for path in reasons for each in (path, *folders_above(path))]
     undone = {
         path: base.entries.get(path)
-        for path in restored
+        for path in with_folders(reasons)
         if path in reasons or path not in session.entries
     }
     entries = overlaid(session.entries, undone)
@@ -145,7 +144,7 @@ def _is_link(version: Version, path: str) -> bool:
 def _reasons_to_leave_out(root: Path, new_files: list[str], unseen: set[str]) -> dict[str, str]:
     reasons = {}
     for path in new_files:
-        if not unseen.isdisjoint([path, *folders_above(path)]) and (root / path).exists():
+        if is_within(path, unseen) and (root / path).exists():
             reasons[path] = "the folder has its own, which the session was not shown"
     if new_files and git.is_installed():
         reasons |= dict.fromkeys(sorted(ignoring.ignored_among(root, new_files)), "git ignores it")

@@ -16,8 +16,8 @@ _NOBODY = {
 }
 
 
-def commit_to_branch(folder: Path, branch: str, message: str, old: Tree, new: Tree) -> str:
-    """Commit on top of HEAD what turns `old` into `new` in this folder, and return the commit."""
+def commit_to_branch(folder: Path, branch: str, message: str, old: Tree, new: Tree) -> None:
+    """Commit on top of HEAD what turns `old` into `new` in this folder."""
     git.check_can_merge()
     folder = folder.resolve()
     found = ignoring.work_tree_of(folder)
@@ -26,17 +26,15 @@ def commit_to_branch(folder: Path, branch: str, message: str, old: Tree, new: Tr
     repository = _Repository(found[0], folder)
     ref = repository.ref_of(branch)
     tree = repository.merged_into_head(old, new)
-    existing = repository.id_of(ref)
-    if existing is not None:
+    if repository.id_of(ref) is not None:
         # So a caller that was cut off can repeat the call.
         if repository.id_of(f"{ref}^{{tree}}") == tree:
-            return existing
+            return
         raise git.GitError(f"The branch {branch!r} exists already. Choose another name.")
     if tree == repository.id_of("HEAD^{tree}"):
         raise git.GitError("No branch was made, as there is nothing to commit.")
     commit = repository.git("commit-tree", "-p", "HEAD", tree, given=message.encode())
     repository.git("update-ref", ref, commit, "")
-    return commit
 
 
 class _Repository:

@@ -126,6 +126,12 @@ class ContentWriter:
         async with self._lock:
             return await self._store(manifest, files)
 
+    async def store_content(self, manifest: Manifest, files: Iterable[File]) -> dict[str, Place]:
+        """Store content that no path has, and return the places of what is new in it."""
+        delta = await self.store(manifest, [("", file) for file in files])
+        places: dict[str, Place] = delta["places"]
+        return places
+
     async def _store(
         self, manifest: Manifest, files: AsyncIterable[tuple[str, File | None]]
     ) -> dict[str, Any]:

@@ -203,7 +203,7 @@ class _Scratch:
         if done.returncode not in (0, 1) or not done.stdout:
             raise git.failure(self._task, done)
         tree, *lines = done.stdout.rstrip(b"\0").split(b"\0")
-        rows = [(*line.partition(b"\t")[0].split(), line.partition(b"\t")[2]) for line in lines]
+        rows = list(map(_fields_of, lines))
         contents = self._contents([id for _, id, _, _ in rows])
         conflicts: dict[str, dict[bytes, File]] = defaultdict(dict)
         for (mode, _, stage, path), data in zip(rows, contents, strict=True):
@@ -223,7 +223,7 @@ class _Scratch:
 
     def files_of(self, tree: str) -> dict[str, File]:
         lines = self.git("ls-tree", "-r", "-z", tree).split(b"\0")[:-1]
-        rows = [(*line.partition(b"\t")[0].split(), line.partition(b"\t")[2]) for line in lines]
+        rows = list(map(_fields_of, lines))
         contents = self._contents([id for _, _, id, _ in rows])
         return {
             os.fsdecode(path): File(_KINDS[mode], data)
@@ -250,6 +250,12 @@ def _scratch(task: str, attributes: str = "* !merge\n") -> Iterator[_Scratch]:
         Path(folder, "info").mkdir(exist_ok=True)
         Path(folder, "info/attributes").write_text(attributes)
         yield repository
+
+
+def _fields_of(line: bytes) -> list[bytes]:
+    """Split a line of a listing by git, which has a few words, a tab and then a path."""
+    words, _, path = line.partition(b"\t")
+    return [*words.split(), path]
 
 
 def _quoted(path: str) -> bytes:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.workspace import git
-from harness.workspace.paths import folders_above
+from harness.workspace.paths import folders_above, is_within, with_folders
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class Listing:
             return False
         # Git lists no empty folder as kept.
         if is_folder:
-            return not self.ignored.isdisjoint([path, *folders_above(path)])
+            return is_within(path, self.ignored)
         return True
 
     def tracks(self, path: str) -> bool:
@@ -116,14 +116,10 @@ def _list(git_directory: Path, top: Path) -> Listing:
         names = git.names_in(git.output(f"read {top}", arguments))
         return {_composed(name.removesuffix("/")) for name in names}
 
-    tracked = _with_folders(paths("--cached"))
-    untracked = _with_folders(paths("--others", "--exclude-standard"))
+    tracked = frozenset(with_folders(paths("--cached")))
+    untracked = with_folders(paths("--others", "--exclude-standard"))
     ignored = paths("--others", "--exclude-standard", "--ignored", "--directory")
     return Listing(tracked | untracked, tracked, frozenset(ignored))
-
-
-def _with_folders(paths: set[str]) -> frozenset[str]:
-    return frozenset(paths.union(*map(folders_above, paths)))
 
 
 def _composed(path: str) -> str:

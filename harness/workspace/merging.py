@@ -112,8 +112,7 @@ class Merger:
         """Store the merged and the held content, and return the delta for the manifest."""
         writer = self._target.writer
         delta = await writer.store(self._manifest, self._changes.items())
-        held = await writer.store(self._manifest, [("", file) for file in self._held_content])
-        delta["places"] |= held["places"]
+        delta["places"] |= await writer.store_content(self._manifest, self._held_content)
         unmerged = {id: each and each.stored for id, each in self._unmerged.items()}
         return {**delta, "merged": self._merged, "unmerged": unmerged}
 

@@ -4,7 +4,7 @@ No path may lead out of the workspace, whether by `..` or through a symbolic lin
 """
 
 import os
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Set
 
 from harness.workspace.protocol import ROOT, WorkspaceError
 
@@ -82,6 +82,16 @@ def folders_above(path: str) -> Iterator[str]:
     while folder:
         yield folder
         folder = folder.rpartition("/")[0]
+
+
+def with_folders(paths: Iterable[str]) -> set[str]:
+    """Return the paths, and every folder above one of them."""
+    return {each for path in paths for each in (path, *folders_above(path))}
+
+
+def is_within(path: str, roots: Set[str]) -> bool:
+    """Return whether the path is one of the roots, or is inside one."""
+    return not roots.isdisjoint([path, *folders_above(path)])
 
 
 def is_git(path: str) -> bool:

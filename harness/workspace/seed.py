@@ -12,7 +12,7 @@ from typing import Protocol
 
 from harness.workspace import git, ignoring
 from harness.workspace.folder import Folder
-from harness.workspace.paths import folders_above, is_git
+from harness.workspace.paths import is_git, is_within
 from harness.workspace.protocol import File, Stat, WorkspaceError
 
 _SECRET_FILE = re.compile(
@@ -115,8 +115,7 @@ class SeedFolder:
         if self._workspace.is_included(path, is_folder):
             return False
         # The agent can edit .gitignore, and must not bring in a secret that way.
-        is_hidden = not self._hidden.isdisjoint([path, *folders_above(path)])
-        if is_hidden and not _is_tracked(place, tree):
+        if is_within(path, self._hidden) and not _is_tracked(place, tree):
             return True
         if tree.listing is not None:
             return tree.listing.ignores(place.relative_to(tree.top).as_posix(), is_folder)

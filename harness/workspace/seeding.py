@@ -9,7 +9,7 @@ from harness.workspace.applying import SIDES
 from harness.workspace.content import ContentReader, ContentWriter, entry_of
 from harness.workspace.definition import Workspace
 from harness.workspace.manifest import Manifest, differences, overlaid, stored_overlay
-from harness.workspace.paths import folders_above, is_git, listed
+from harness.workspace.paths import is_git, is_within, listed
 from harness.workspace.protocol import File, Stat, WorkspaceError
 from harness.workspace.seed import SeedFolder
 from harness.workspace.versions import Version, changed_files, combine
@@ -65,7 +65,7 @@ class Seeding:
         left_out = set(self._folder.left_out)
         # What the folder still has, and a seed leaves out, has not been deleted.
         for path in [path for path in changes if changes[path] is None]:
-            if not left_out.isdisjoint([path, *folders_above(path)]):
+            if is_within(path, left_out):
                 del changes[path]
         unseen = {"left_out": sorted(left_out - base.entries.keys())}
         if not changes:
@@ -82,11 +82,10 @@ class Seeding:
         if manifest.has_repository:
             # Its repository starts anew, or `git checkout` would undo the user's changes.
             updates |= dict.fromkeys(filter(is_git, manifest.entries))
-        delta = await writer.store(manifest, updates.items()) | unseen
+        delta: dict[str, Any] = await writer.store(manifest, updates.items()) | unseen
         # The next merge starts from the folder's files, also where the session's differ.
         theirs = await folder.tree(combined.changes)
-        content = await writer.store(manifest, [("", file) for file in theirs.values()])
-        delta["places"] |= content["places"]
+        delta["places"] |= await writer.store_content(manifest, theirs.values())
         seen = {*changes, *paths, *combined.changes}
         delta["folder"] = stored_overlay({path: folder.entries.get(path) for path in seen})
         note = _note(changed_files(session, result), combined.conflicts)

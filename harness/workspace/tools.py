@@ -10,7 +10,7 @@ from functools import partial
 from harness.models import Image
 from harness.workspace.definition import Workspace
 from harness.workspace.output import Clipped
-from harness.workspace.paths import folders_above, resolve
+from harness.workspace.paths import resolve, with_folders
 from harness.workspace.protocol import File, Sandbox, WorkspaceError
 from harness.workspace.working_copy import WorkingCopy
 from world import Invalid
@@ -215,7 +215,7 @@ def _sandbox() -> Sandbox:
 async def _write(place: str, file: File) -> None:
     copy = CURRENT_COPY.get()[0]
     await copy.sandbox.write({place: file})
-    copy.written |= {place, *folders_above(place)}
+    copy.written |= with_folders([place])
 
 
 def _encoded(text: str) -> bytes:

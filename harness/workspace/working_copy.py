@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from harness.workspace.content import ContentReader, entry_of
 from harness.workspace.definition import CACHES, Workspace
 from harness.workspace.manifest import FOLDER, Entry, Manifest, differences
-from harness.workspace.paths import folders_above, is_git, listed
+from harness.workspace.paths import folders_above, is_git, is_within, listed, with_folders
 from harness.workspace.protocol import File, Sandbox, Stat, WorkspaceError
 from harness.workspace.repository import COMMIT_SEED, START_REPOSITORY
 
@@ -90,7 +90,7 @@ class WorkingCopy:
         async for batch in content.batches(missing):
             await self.sandbox.write(batch)
         self._entries = dict(entries)
-        wanted = {each for path in missing for each in (path, *folders_above(path))}
+        wanted = with_folders(missing)
         stats = await self.sandbox.scan(lambda path, is_folder: path not in wanted)
         self._stats |= {path: stats[path] for path in missing if path in stats}
 
@@ -144,7 +144,7 @@ class WorkingCopy:
             for path, stat in found.items()
             if path not in stats and (path.rpartition("/")[2], stat.size) in gone
         ]
-        self.written.update(moved, *map(folders_above, moved))
+        self.written |= with_folders(moved)
         return bool(moved)
 
     def _may_differ(self, path: str, stat: Stat) -> bool:
@@ -188,7 +188,7 @@ class WorkingCopy:
         def skip(path: str, is_folder: bool) -> bool:
             if path in above:
                 return False
-            is_inside = not roots.isdisjoint([path, *folders_above(path)])
+            is_inside = is_within(path, roots)
             if not is_inside or len(found) > _FEW_FILES or workspace.is_ignored(path, is_folder):
                 return True
             found.append(path)

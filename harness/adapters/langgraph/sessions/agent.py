@@ -15,6 +15,7 @@ from langgraph.channels.transcript import TranscriptChannel
 from langgraph.pregel import Pregel
 
 from harness import Agent
+from harness.adapters.framework_calls import checked_safe
 from harness.adapters.langgraph.sessions.checkpointer import NEEDS_HISTORY
 from harness.adapters.langgraph.sessions.execution import NO_OTHER_BREAKPOINTS, Graph, GraphOptions
 from harness.adapters.langgraph.sessions.interrupts import Interrupts, IsQuestion, Resume
@@ -112,10 +113,8 @@ def _checked_tools(tools: list[BaseTool], safe: Collection[str]) -> list[BaseToo
     for tool in tools:
         if not isinstance(tool, BaseTool):
             raise Invalid(f"tools= takes LangChain's tools, not {tool!r:.100}.")
-    if isinstance(safe, str) or not all(isinstance(name, str) for name in safe):
-        raise Invalid(f'safe= takes the names of tools, such as ["look_up"], not {safe!r}.')
     names = sorted({tool.name for tool in tools})
-    unknown = set(safe).difference(names)
+    unknown = checked_safe(safe).difference(names)
     if unknown:
         raise Invalid(
             f"safe= names {min(unknown)!r}, which is not a tool of the graph. Its tools are: "

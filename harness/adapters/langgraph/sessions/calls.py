@@ -15,6 +15,7 @@ from typing import Any
 
 from langchain_core.messages import ToolMessage
 
+from harness.adapters.framework_calls import tool_policy
 from harness.adapters.langgraph.sessions.bridge import Bridge, GraphCall, answer
 from harness.adapters.langgraph.sessions.memory import CALL, NOT_RUN, MadeCall, Memory
 from harness.adapters.langgraph.sessions.messages import as_json
@@ -24,7 +25,6 @@ from harness.drivers import (
     Call,
     CallError,
     HeldSession,
-    Policy,
     TurnState,
     describe,
     digest,
@@ -289,9 +289,7 @@ class GraphCalls:
         return False
 
     def _request_tool(self, turn: TurnState, id: str, call: ToolCall) -> None:
-        policy = Policy("never")
-        if call.name in self._bridge.safe_tools:
-            policy = Policy("safe")
+        policy = tool_policy(call.name, self._bridge.safe_tools)
         request = Call(id, "tool", storable(call.name, 200), policy, partial(_run_tool, call))
         request.shown = partial(as_json, call.arguments)
         state = turn.calls.get(id)

@@ -20,6 +20,7 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 
+from harness.adapters.langgraph.checkpoints import config_of
 from harness.adapters.langgraph.sessions.bridge import ENCLOSING_TOOL, Bridge, Keeping, wait_for
 from harness.adapters.langgraph.sessions.memory import CHECKPOINT, ROOT, WRITES, Blob, Memory
 from harness.adapters.langgraph.values import Assembler, Serialized, Span, Value
@@ -205,10 +206,4 @@ def _namespace(config: RunnableConfig) -> str:
 
 
 def _config_of(config: RunnableConfig, checkpoint_id: str) -> RunnableConfig:
-    return {
-        "configurable": {
-            "thread_id": config["configurable"]["thread_id"],
-            "checkpoint_ns": _namespace(config),
-            "checkpoint_id": checkpoint_id,
-        }
-    }
+    return config_of(config["configurable"]["thread_id"], _namespace(config), checkpoint_id)
