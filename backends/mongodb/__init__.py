@@ -2,7 +2,8 @@
 
 It uses no transactions, so a standalone server serves as well as a replica set. Every write commits
 in one conditional update of its run's document. Read `documents` first, which describes that
-document, and then `pieces`, which describes what does not fit in it. docs/mongodb.md is the manual.
+document, and then `pieces`, which describes what does not fit in it. `sharding` describes how
+both lie on a cluster. docs/mongodb.md is the manual.
 """
 
 import re

@@ -15,14 +15,14 @@ _ANSWER_SECONDS = 1.0
 _TRIPS_TO_CONNECT = 8
 """The question may have to open a connection first, with TLS and a login."""
 _MOST_OPERATIONS = 10_000
-# Any user may list its own operations.
+# Any user may list its own operations. A mongos lists its own, and so waits for no shard.
 _SLOW_OPERATIONS = [
-    {"$currentOp": {"truncateOps": True}},
+    {"$currentOp": {"truncateOps": True, "localOps": True}},
     {"$match": {"microsecs_running": {"$gte": 1_000_000}}},
     {"$project": {"ns": True, "command": True}},
 ]
 # A listener's wait for hints is always slow, so that collection is left out.
-_OURS = re.compile("durable_world_(runs|pieces|namespaces)")
+_OURS = re.compile("durable_world_(runs|pieces|sharded|namespaces)")
 
 
 async def find_idle(client: Any, requests: Sequence[Request]) -> Sequence[Request]:

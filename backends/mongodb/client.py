@@ -9,7 +9,14 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from bson.codec_options import CodecOptions, DatetimeConversion
-from pymongo import AsyncMongoClient, ReadPreference, ReturnDocument, UpdateOne, WriteConcern
+from pymongo import (
+    AsyncMongoClient,
+    DeleteMany,
+    ReadPreference,
+    ReturnDocument,
+    UpdateOne,
+    WriteConcern,
+)
 from pymongo.errors import BulkWriteError
 from pymongo.read_concern import ReadConcern
 
@@ -59,7 +66,7 @@ class Requests:
     def __init__(self, client: Any, location: str, timeout: float) -> None:
         self.location = location
         self.closed = False
-        self._timeout = timeout
+        self.timeout = timeout
         self._in_flight: set[asyncio.Task[Any]] = set()
         self._stalls = Stalls(
             location,
@@ -72,11 +79,11 @@ class Requests:
 
     async def send(self, request: Callable[[], Awaitable[Reply]], sent: object = ()) -> Reply:
         """Send a request that has a short reply. `sent` holds its payloads."""
-        return await self.send_unwatched(partial(self._stalls.write, request, sent), self._timeout)
+        return await self.send_unwatched(partial(self._stalls.write, request, sent), self.timeout)
 
     async def read(self, request: Callable[[], Awaitable[Reply]]) -> Reply:
         """Send a request that changes nothing, and so may be sent twice."""
-        return await self.send_unwatched(partial(self._stalls.read, request), self._timeout)
+        return await self.send_unwatched(partial(self._stalls.read, request), self.timeout)
 
     async def send_unwatched(
         self, request: Callable[[], Awaitable[Reply]], timeout: float
@@ -126,38 +133,69 @@ class Collection:
         self._send = requests.send
         self._read = requests.read
 
+    def routed(self, document: Document) -> Document:
+        """Return a filter or a new document with what a cluster needs to find its shard.
+
+        The methods here call this themselves. Whoever builds an operation of the driver must too.
+        """
+        return document
+
+    def index_for(self, where: Document) -> str | None:
+        """Return the name of the index for a filter that several indexes could serve."""
+        if "id" in where:
+            return "id"
+        return None
+
     async def find(
         self, where: Document, fields: Document | None = None, **options: Any
     ) -> list[Document]:
         # By default the first reply stops at 101 documents.
+        options = {"batch_size": 10_000, "hint": self.index_for(where), **options}
         found: list[Document] = await self._read(
-            lambda: self.driver.find(where, fields, batch_size=10_000, **options).to_list(None)
+            lambda: self.driver.find(self.routed(where), fields, **options).to_list(None)
         )
         return found
 
     async def find_one(self, where: Document, fields: Document | None = None) -> Document | None:
-        found: Document | None = await self._read(lambda: self.driver.find_one(where, fields))
+        found: Document | None = await self._read(
+            lambda: self.driver.find_one(self.routed(where), fields, hint=self.index_for(where))
+        )
         return found
 
     async def exists(self, where: Document) -> bool:
         return await self.find_one(where, {"_id": True}) is not None
 
+    async def count(self, where: Document, index: str, limit: int) -> int:
+        """Return how many documents match, counting no further than `limit`."""
+        count: int = await self._read(
+            lambda: self.driver.count_documents(self.routed(where), hint=index, limit=limit)
+        )
+        return count
+
     async def update_and_get(
         self, update: Update, fields: Document | None = None
     ) -> Document | None:
         """Update one document, and return it as the update left it, or None if none matched."""
-        after = ReturnDocument.AFTER
+        where = self.routed(update.where)
+        options = {"return_document": ReturnDocument.AFTER, "hint": self.index_for(where)}
         found: Document | None = await self._send(
-            lambda: self.driver.find_one_and_update(*update, fields, return_document=after), update
+            lambda: self.driver.find_one_and_update(where, update.change, fields, **options), update
         )
         return found
 
     async def update(self, *updates: Update) -> int:
         """Apply each update to one document, in one round trip, and return how many matched."""
         if len(updates) == 1:
-            result = await self._send(lambda: self.driver.update_one(*updates[0]), updates)
+            [(where, change)] = updates
+            hint = self.index_for(where)
+            result = await self._send(
+                lambda: self.driver.update_one(self.routed(where), change, hint=hint), updates
+            )
         else:
-            operations = [UpdateOne(*update) for update in updates]
+            operations = [
+                UpdateOne(self.routed(where), change, hint=self.index_for(where))
+                for where, change in updates
+            ]
             result = await self._send(
                 lambda: self.driver.bulk_write(operations, ordered=False), updates
             )
@@ -165,18 +203,35 @@ class Collection:
 
     async def update_all(self, update: Update) -> int:
         """Update every document that matches, and return how many did."""
-        result = await self._send(lambda: self.driver.update_many(*update), update)
+        where, hint = self.routed(update.where), self.index_for(update.where)
+        result = await self._send(
+            lambda: self.driver.update_many(where, update.change, hint=hint), update
+        )
         return int(result.matched_count)
 
     async def delete_all(self, where: Document) -> None:
-        await self._send(lambda: self.driver.delete_many(where))
+        hint = self.index_for(where)
+        await self._send(lambda: self.driver.delete_many(self.routed(where), hint=hint))
 
     async def insert(self, documents: Sequence[Document]) -> None:
-        await self._send(lambda: self.driver.insert_many(documents, ordered=False), documents)
+        routed = [self.routed(document) for document in documents]
+        await self._send(lambda: self.driver.insert_many(routed, ordered=False), documents)
+
+    def upsert(self, id: str, change: Document) -> object:
+        """Return the driver's operation that updates a document, or makes it if it is missing."""
+        where = self.routed({"_id": id})
+        return UpdateOne(where, change, upsert=True, hint=self.index_for(where))
+
+    def deletion(self, where: Document) -> object:
+        """Return the driver's operation that deletes the matching documents of one run."""
+        return DeleteMany(self.routed(where), hint=self.index_for(where))
 
     async def write(self, operations: Sequence[object]) -> None:
-        """Apply the driver's operations in order."""
-        await self._send(lambda: self.driver.bulk_write(operations), _documents(operations))
+        """Apply upserts and deletions in any order."""
+        while operations:
+            # Of two upserts that make one document at once, the server may refuse the second.
+            _, refused = await self.write_unique(operations)
+            operations = [operations[position] for position in refused]
 
     async def write_unique(self, operations: Sequence[object]) -> tuple[int, set[int]]:
         """Apply the driver's operations in any order, going on past duplicate keys.
@@ -205,8 +260,17 @@ def _documents(operations: Sequence[object]) -> Iterator[object]:
         yield getattr(operation, "_doc", ())
 
 
-async def connect(options: Options, stack: AsyncExitStack) -> tuple[Any, Requests]:
-    """Return the driver's database and the way to send requests, once the server has answered.
+class Connection(NamedTuple):
+    """The driver's database, and the way to send requests to it."""
+
+    database: Any
+    requests: Requests
+    is_cluster: bool
+    """Whether the server is a mongos, the router of a sharded cluster."""
+
+
+async def connect(options: Options, stack: AsyncExitStack) -> Connection:
+    """Return the connection, once the server has answered.
 
     The database has this backend's concerns and codec, whatever the client or the URL says. A
     client that is made here is closed with `stack`.
@@ -237,7 +301,8 @@ async def connect(options: Options, stack: AsyncExitStack) -> tuple[Any, Request
         )
     write_concern = WriteConcern("majority", j=True)
     is_replica_set = "setName" in hello or "isreplicaset" in hello
-    if not is_replica_set and hello.get("msg") != "isdbgrid":
+    is_cluster = hello.get("msg") == "isdbgrid"
+    if not is_replica_set and not is_cluster:
         # Asked for a majority, a standalone server answers before its journal is flushed, even with
         # j set (seen on 8.3).
         write_concern = WriteConcern(1, j=True)
@@ -251,7 +316,7 @@ async def connect(options: Options, stack: AsyncExitStack) -> tuple[Any, Request
         write_concern=write_concern,
         read_concern=ReadConcern("majority"),
     )
-    return database, requests
+    return Connection(database, requests, is_cluster)
 
 
 def _new_client(url: str) -> AsyncMongoClient[Any]:

@@ -14,6 +14,7 @@ from world import Corrupt, Invalid, Unavailable, WorldError
 
 DUPLICATE_KEY = 11000
 NAMESPACE_EXISTS = 48
+NAMESPACE_NOT_FOUND = 26
 UNAUTHORIZED = 13
 BAD_VALUE = 2
 

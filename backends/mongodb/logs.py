@@ -50,6 +50,10 @@ class _Change(ABC):
     """A write under a lease, which `_commit` sends as an update of the run's document."""
 
     packed: Packed | None = None
+    wanted: Document | None = None
+    """The projection for `found`, if the change has a use for that."""
+    found: Document | None = None
+    """The document as the update left it. Only an update that is sent alone can tell."""
 
     def __init__(self, namespace: Namespace, lease: Lease) -> None:
         self.namespace = namespace
@@ -76,6 +80,15 @@ class _Append(_Change):
         super().__init__(namespace, batch.lease)
         self._batch = batch
         self.packed = Packed(batch.payloads, pieces.log_path(self.key), self.mark)
+        if batch.acknowledge:
+            self.wanted = {"freed": True, "spilled": True}
+
+    @property
+    def may_free_messages(self) -> bool:
+        """Whether the batch may have acknowledged messages whose payloads are among the pieces."""
+        if self.found is not None:
+            return bool(self.found["freed"] < self.found["spilled"])
+        return bool(self._batch.acknowledge)
 
     def update(self) -> Update:
         batch = self._batch
@@ -153,6 +166,7 @@ class _StreamChange(_Change):
             if self.stream_key not in document["streams"]:
                 self.shelved = stream
             self.shelf_mark = document.get("shelf_mark")
+            self.namespace.guesses.note(document)
             run, state = replace(run, streams={self.name: stream["length"]}), stream["state"]
         try:
             self.check(run, state)
@@ -216,8 +230,9 @@ class _Drop(_StreamChange):
 
 
 async def append(namespace: Namespace, group: Sequence[Batch]) -> Sequence[WorldError | None]:
-    outcomes = await _commit(namespace, [_Append(namespace, batch) for batch in group])
-    keys = [namespace.key(batch.lease.uid) for batch in group if batch.acknowledge]
+    changes = [_Append(namespace, batch) for batch in group]
+    outcomes = await _commit(namespace, changes)
+    keys = [change.key for change in changes if change.may_free_messages]
     if keys:
         await queue.free_acknowledged(namespace, keys)
     return outcomes
@@ -226,7 +241,27 @@ async def append(namespace: Namespace, group: Sequence[Batch]) -> Sequence[World
 async def write_streams(
     namespace: Namespace, group: Sequence[StreamWrite]
 ) -> Sequence[WorldError | None]:
-    return await _commit(namespace, [_Write(namespace, write) for write in group])
+    changes = [_Write(namespace, write) for write in group]
+    await _check_shelves(namespace, [change for change in changes if change.shelved is not None])
+    return await _commit(namespace, changes)
+
+
+async def _check_shelves(namespace: Namespace, first_writes: Sequence[_Write]) -> None:
+    """Prepare the first writes of streams in runs that are known to have shelved other streams.
+
+    Without its run's `shelf_mark`, such a write would match nothing at its first attempt.
+    """
+    guessed: dict[str, tuple[_Write, str]] = {}
+    for write in first_writes:
+        guess = namespace.guesses.get(write.key)
+        if guess is not None and guess.shelf_mark is not None:
+            guessed[pieces.shelf_path(write.key, write.stream_key)] = write, guess.shelf_mark
+    if not guessed:
+        return
+    for shelf in await namespace.pieces.find({"_id": {"$in": list(guessed)}}, {"_id": True}):
+        del guessed[shelf["_id"]]
+    for write, shelf_mark in guessed.values():
+        write.shelf_mark = shelf_mark
 
 
 async def close_stream(namespace: Namespace, lease: Lease, name: str) -> None:
@@ -255,9 +290,7 @@ async def _commit(namespace: Namespace, changes: Sequence[_Change]) -> list[Worl
     in_doubt: set[_Change] = set()
     pending = list(changes)
     while pending:
-        missed = len(pending) - await namespace.runs.update(
-            *(change.update() for change in pending)
-        )
+        missed = len(pending) - await _send(namespace, pending)
         if not missed:
             break
         if missed < len(pending):
@@ -275,6 +308,15 @@ async def _commit(namespace: Namespace, changes: Sequence[_Change]) -> list[Worl
                     await change.packed.discard(namespace)
         pending = [change for change in pending if change not in refused]
     return [refused.get(change) for change in changes]
+
+
+async def _send(namespace: Namespace, changes: Sequence[_Change]) -> int:
+    """Send the updates in one round trip, and return how many matched."""
+    first = changes[0]
+    if len(changes) > 1 or first.wanted is None:
+        return await namespace.runs.update(*(change.update() for change in changes))
+    first.found = await namespace.runs.update_and_get(first.update(), first.wanted)
+    return int(first.found is not None)
 
 
 async def _unmarked(namespace: Namespace, changes: Sequence[_Change]) -> list[_Change]:

@@ -1,51 +1,31 @@
-"""A namespace's share of the collections: reaching it, creating it and removing it."""
+"""A namespace's share of the collections: reaching it and removing it."""
 
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from pymongo import IndexModel, UpdateOne
 from pymongo.errors import OperationFailure
 from pymongo.read_concern import ReadConcern
 
-from backends import refusals
 from backends.mongodb.client import Collection, Document, Requests, Update
-from backends.mongodb.documents import DROPPED, LIVE
-from backends.mongodb.errors import NAMESPACE_EXISTS
+from backends.mongodb.documents import LIVE
+from backends.mongodb.guesses import Guesses
+from backends.mongodb.sharding import ShardedCollection, slot_of_id
 
 NAMESPACES = "durable_world_namespaces"
 RUNS = "durable_world_runs"
 PIECES = "durable_world_pieces"
+SHARDED = "durable_world_sharded"
+"""The collection that holds both the runs and the pieces of sharded namespaces."""
 HINTS = "durable_world_hints"
 
-FORMAT = 1
-HINT_BYTES = 256 * 2**10
-
-
-def _index(name: str, fields: str, only: Document, *, unique: bool = False) -> IndexModel:
-    return IndexModel(
-        [(field, 1) for field in fields.split()],
-        name=name,
-        partialFilterExpression=only,
-        unique=unique,
-    )
-
-
-_RUN_INDEXES = [
-    _index("id", "ns id", {"state": LIVE}, unique=True),
-    _index("order", "ns ordinal", {"state": LIVE}),
-    _index("labels", "ns labels ordinal", {"state": LIVE}),
-    _index("forks", "ns parent_uid state ordinal", {"parent_uid": {"$exists": True}}),
-    _index("due", "ns definition due_at", {"due_at": {"$gte": 0}}),
-    _index("sweep", "ns sweep_at", {"sweep_at": {"$gte": 0}}),
-]
-_PIECE_INDEXES = [_index("streams", "run", {"state": {"$lt": DROPPED}})]
+# A piece is read only because a committed run refers to it, and a new primary's majority view may
+# not include it yet.
+_PIECE_READS = ReadConcern("local")
 
 
 class Namespace:
-    """The documents of one namespace, in the collections that all of a database's namespaces share.
-
-    Every step of creating or removing it can be repeated, so processes may race or die in them.
-    """
+    """The documents of one namespace, in collections that a database's namespaces share."""
 
     def __init__(self, database: Any, requests: Requests, name: str) -> None:
         self.name = name
@@ -54,11 +34,24 @@ class Namespace:
         self.location = requests.location
         self.namespaces = Collection(database[NAMESPACES], requests)
         self.runs = Collection(database[RUNS], requests)
-        # A piece is read only because a committed run refers to it, and a new primary's majority
-        # view may not include it yet.
-        pieces = database.get_collection(PIECES, read_concern=ReadConcern("local"))
+        pieces = database.get_collection(PIECES, read_concern=_PIECE_READS)
         self.pieces = Collection(pieces, requests)
+        self.guesses = Guesses()
+        self.has_filter_indexes = False
+        """Whether the indexes for listing by status and by definition are ready."""
         self._no_change = {"$set": {"ns": name}}
+
+    def use_sharded_layout(self) -> None:
+        self.runs = ShardedCollection(self.database[SHARDED], self.requests)
+        pieces = self.database.get_collection(SHARDED, read_concern=_PIECE_READS)
+        self.pieces = ShardedCollection(pieces, self.requests)
+
+    def new_uid(self, id: str) -> str:
+        uid = uuid.uuid4().hex
+        if not isinstance(self.runs, ShardedCollection):
+            return uid
+        slot = slot_of_id(self.name, id)
+        return slot + uid[len(slot) :]
 
     def key(self, uid: str) -> str:
         """Return the `_id` of a run's document, with which the `_id` of each piece also starts."""
@@ -81,6 +74,12 @@ class Namespace:
         """
         return await self.runs.update_and_get(Update(where, self._no_change), fields)
 
+    async def exists_durable(self, where: Document) -> bool:
+        """Return whether `read_durable` would find any run, for a filter that names no one run."""
+        if isinstance(self.runs, ShardedCollection):
+            return bool(await self.runs.find_durable(where, limit=1))
+        return await self.read_durable(where, {"_id": True}) is not None
+
     async def read_all_durable(self, keys: Sequence[str]) -> dict[str, Document]:
         """Return, by key, what `read_durable` finds for each of these runs that exists.
 
@@ -98,19 +97,6 @@ class Namespace:
             if document is not None:
                 documents[key] = document
         return documents
-
-    async def migrate(self) -> None:
-        """Create the namespace if it is new, and raise `Corrupt` if it has a newer format.
-
-        Its document is written last, so whoever finds that has the indexes too, and writes nothing.
-        """
-        where = {"_id": self.name}
-        while (found := await self.namespaces.find_one(where)) is None:
-            await self.requests.send(self._create_collections)
-            first = {"$setOnInsert": {"format": FORMAT, "ordinal": 0}}
-            await self.namespaces.write_unique([UpdateOne(where, first, upsert=True)])
-        if found["format"] > FORMAT:
-            raise refusals.newer_format(self.location, found["format"], FORMAT)
 
     async def destroy(self) -> None:
         # The runs go first, so that an interruption leaves none without its pieces.
@@ -143,19 +129,6 @@ class Namespace:
             return dict(await self.database.client.admin.command(command))
         except OperationFailure:
             return {}
-
-    async def _create_collections(self) -> None:
-        try:
-            await self.database.create_collection(
-                HINTS, capped=True, size=HINT_BYTES, check_exists=False
-            )
-        except OperationFailure as error:
-            if error.code != NAMESPACE_EXISTS:
-                raise
-        # An empty collection cannot be tailed.
-        await self.database[HINTS].insert_one({})
-        await self.runs.driver.create_indexes(_RUN_INDEXES)
-        await self.pieces.driver.create_indexes(_PIECE_INDEXES)
 
 
 def under(prefix: str) -> Document:

@@ -13,9 +13,7 @@ of the index.
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
-from pymongo import DeleteMany, UpdateOne
-
-from backends.mongodb.client import Document, Update
+from backends.mongodb.client import Collection, Document, Update
 from backends.mongodb.documents import DROPPED, LIVE, READABLE, is_full, run_from
 from backends.mongodb.namespace import Namespace, under
 from world import Run
@@ -60,6 +58,11 @@ def receipt_path(key: str, message_key: str) -> str:
 def pages_path(prefix: str) -> str:
     """Return the prefix of a log's or stream's pages, each numbered by the position before it."""
     return f"{prefix}/page"
+
+
+def is_piece(id: str) -> bool:
+    """Return whether an `_id` is a piece's. A sharded namespace has its runs among its pieces."""
+    return id.count("/") > 1
 
 
 def owner(id: str) -> tuple[str, str | None]:
@@ -176,7 +179,8 @@ async def describe(namespace: Namespace, document: Document) -> Run:
     """
     if not document.get("shelf_has_lengths"):
         return run_from(document)
-    shelved = await namespace.pieces.find({"run": document["_id"], "state": {"$lt": DROPPED}})
+    undropped = {"run": document["_id"], "state": {"$lt": DROPPED}}
+    shelved = await namespace.pieces.find(undropped, hint="streams")
     return run_from(document, {stream["key"]: stream for stream in shelved})
 
 
@@ -193,15 +197,24 @@ async def spill(namespace: Namespace, documents: Sequence[Document]) -> None:
     if not full:
         return
     copies: list[object] = []
+    lengths: list[object] = []
     updates = []
     for document, emptied in full:
-        copies += _copies(document, emptied["streams"])
+        copies += _copies(namespace.pieces, document)
+        lengths += (
+            _shelved(namespace.pieces, document, stream_key)
+            for stream_key, stream in document["streams"].items()
+            if stream["state"] != DROPPED and stream_key not in emptied["streams"]
+        )
         unchanged = {"_id": document["_id"], "state": LIVE, "mark": document["mark"]}
         updates.append(Update(unchanged, {"$set": emptied}))
     await namespace.pieces.write(copies)
+    # These follow the pages, so that a shelved length never runs ahead of them.
+    await namespace.pieces.write(lengths)
     matched = await namespace.runs.update(*updates)
     for document, emptied in full:
         document.update(emptied)
+        namespace.guesses.note(document)
         # If the run was purged meanwhile, the copies came too late to be purged with it.
         readable = {"_id": document["_id"], "state": READABLE}
         if matched < len(full) and not await namespace.read_durable(readable, {"_id": True}):
@@ -221,6 +234,9 @@ def _emptied(document: Document) -> Document:
         "carried": 0,
         "streams": {key: document["streams"][key] for key in kept},
     }
+    if document["freed"] == document["spilled"]:
+        # The acknowledged messages in the document have lost their payloads already.
+        fields["freed"] = document["acknowledged"]
     if len(kept) < len(document["streams"]):
         fields["shelf_mark"] = document["mark"]
     if len(kept) < len(undropped):
@@ -228,37 +244,31 @@ def _emptied(document: Document) -> Document:
     return fields
 
 
-def _copies(document: Document, kept: Document) -> Iterator[object]:
-    """Yield the writes that copy a document's contents to pieces, but for the `kept` streams."""
+def _copies(pieces: Collection, document: Document) -> Iterator[object]:
+    """Yield the writes that copy a document's entries and messages, and shelve dropped streams."""
     key = document["_id"]
     sequences = {log_path(key): document["log"]}
     for entry in document["chunks"]:
         sequences.setdefault(stream_path(key, entry["stream"]), []).append(entry)
     for prefix, entries in sequences.items():
         if entries:
-            yield _insert_once(
-                numbered(pages_path(prefix), entries[0]["after"]), {"entries": entries}
-            )
+            page = numbered(pages_path(prefix), entries[0]["after"])
+            yield pieces.upsert(page, {"$setOnInsert": {"entries": entries}})
     for message in document["inbox"]:
-        yield _insert_once(numbered(messages_path(key), message["position"]), message)
-        yield _insert_once(
-            receipt_path(key, message["key"]),
-            {"position": message["position"], "digest": message["digest"]},
-        )
-    # These follow the pages, so that a shelved length never runs ahead of them.
+        path = numbered(messages_path(key), message["position"])
+        yield pieces.upsert(path, {"$setOnInsert": message})
+        receipt = {"position": message["position"], "digest": message["digest"]}
+        yield pieces.upsert(receipt_path(key, message["key"]), {"$setOnInsert": receipt})
     for stream_key, stream in document["streams"].items():
-        if stream_key not in kept:
-            fixed = {"run": key, "key": stream_key, "name": stream["name"]}
-            rising = {"length": stream["length"], "state": stream["state"]}
-            yield UpdateOne(
-                {"_id": shelf_path(key, stream_key)},
-                {"$setOnInsert": fixed, "$max": rising},
-                upsert=True,
-            )
         if stream["state"] == DROPPED:
+            yield _shelved(pieces, document, stream_key)
             # Whoever dropped it may have died before freeing it.
-            yield DeleteMany(under(stream_path(key, stream_key)))
+            yield pieces.deletion(under(stream_path(key, stream_key)))
 
 
-def _insert_once(id: str, fields: Document) -> UpdateOne:
-    return UpdateOne({"_id": id}, {"$setOnInsert": fields}, upsert=True)
+def _shelved(pieces: Collection, document: Document, stream_key: str) -> object:
+    """Return the write that copies the state of a stream from a run's document to its shelf."""
+    key, stream = document["_id"], document["streams"][stream_key]
+    fixed = {"run": key, "key": stream_key, "name": stream["name"]}
+    rising = {"length": stream["length"], "state": stream["state"]}
+    return pieces.upsert(shelf_path(key, stream_key), {"$setOnInsert": fixed, "$max": rising})

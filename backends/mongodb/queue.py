@@ -28,6 +28,7 @@ class PackedMessage:
     """A new message as the `fields` of an inbox entry, with the `weight` that it adds."""
 
     def __init__(self, key: str, message: NewMessage) -> None:
+        self.key = message.key
         self.mark = new_mark()
         self.packed = pieces.Packed([message.payload], pieces.inbox_path(key), self.mark)
         self.fields = {"key": message.key, "digest": message.digest, **self.packed.fields}
@@ -41,7 +42,10 @@ class PackedMessage:
 async def send(namespace: Namespace, uid: str, message: NewMessage) -> Receipt:
     key = namespace.key(uid)
     new = PackedMessage(key, message)
-    receipt, spilled = await _find_receipt(namespace, uid, message.key)
+    receipt = None
+    spilled = await _guess_spilled(namespace, key, new)
+    if spilled is None:
+        receipt, spilled = await _find_receipt(namespace, uid, message.key)
     if receipt is not None:
         return receipt
     await pieces.stage(namespace, [new.packed])
@@ -61,6 +65,20 @@ async def send(namespace: Namespace, uid: str, message: NewMessage) -> Receipt:
     return receipt
 
 
+async def _guess_spilled(namespace: Namespace, key: str, new: PackedMessage) -> int | None:
+    """Return how many messages the run is thought to have spilled, none of which has the new key.
+
+    Return None if the run's document has to be read. A blob is not staged on a guess.
+    """
+    guess = namespace.guesses.get(key)
+    if guess is None or new.packed.blob is not None:
+        return None
+    receipt = {"_id": pieces.receipt_path(key, new.key)}
+    if guess.spilled and await namespace.pieces.exists(receipt):
+        return None
+    return guess.spilled
+
+
 async def _find_receipt(
     namespace: Namespace, uid: str, message_key: str
 ) -> tuple[Receipt | None, int]:
@@ -74,6 +92,7 @@ async def _find_receipt(
         "state": True,
         "carried": True,
         "spilled": True,
+        "shelf_mark": True,
         "inbox": {"$elemMatch": {"key": message_key}},
     }
     document = await namespace.runs.find_one(where, fields)
@@ -81,6 +100,7 @@ async def _find_receipt(
         document = await namespace.read_durable(where)
     if document is None:
         raise refusals.no_run(uid)
+    namespace.guesses.note(document)
     entries = document.get("inbox", ())
     first = next((entry for entry in entries if entry["key"] == message_key), None)
     if first is None and document["spilled"]:
@@ -265,5 +285,6 @@ def _new_lease(lease_ms: int, claimant: str) -> list[Document]:
 
 
 async def _claim(namespace: Namespace, document: Document) -> Claim:
+    namespace.guesses.note(document)
     run = await pieces.describe(namespace, document)
     return Claim(run, Lease(run.uid, run.token))

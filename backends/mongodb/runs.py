@@ -1,4 +1,4 @@
-"""Creating, listing and deleting runs, and sweeping up after processes that died meanwhile.
+"""Creating, finding and deleting runs, and sweeping up after processes that died meanwhile.
 
 The unique index on the id decides which of two creations wins. A fork, or a run whose first message
 is a blob, begins as a draft that no reader sees, and commits by replacing that draft. The draft
@@ -11,13 +11,11 @@ repeat them, in case the deleter died or a writer in flight stored pieces late.
 
 import asyncio
 import logging
-import uuid
 from collections.abc import Sequence
 
-from bson import DatetimeMS
 from pymongo import InsertOne, ReplaceOne
 
-from backends import paging, refusals, transitions
+from backends import refusals, transitions
 from backends.mongodb import pieces
 from backends.mongodb.client import Document, Update
 from backends.mongodb.documents import (
@@ -30,7 +28,6 @@ from backends.mongodb.documents import (
     RECORD,
     document_of,
     from_now,
-    label_list,
     live_run,
     uid_of,
 )
@@ -44,8 +41,6 @@ from world import (
     NewRun,
     NotFound,
     Run,
-    RunPage,
-    RunQuery,
     Unavailable,
     WorldError,
 )
@@ -68,7 +63,7 @@ class _Creation:
         self._new = new
         self._ordinal = ordinal
         self._now = now
-        self._uid = uuid.uuid4().hex
+        self._uid = namespace.new_uid(new.id)
         self._key = namespace.key(self._uid)
         self._message = None
         if new.message is not None:
@@ -86,6 +81,8 @@ class _Creation:
         if self._message is not None:
             document["inbox"] = [{"position": 1, **self._message.fields}]
             document["carried"] = self._message.weight
+        document = self._namespace.runs.routed(document)
+        self._namespace.guesses.note(document)
         if run.held:
             return document, Created(run, new=True, lease=Lease(run.uid, run.token))
         return document, Created(run, new=True)
@@ -120,7 +117,8 @@ class _Creation:
             document, created = self.build(live_run(found))
         except (NotFound, Invalid) as refusal:
             return refusal
-        replacement = ReplaceOne({"_id": self._key, "state": DRAFT}, document)
+        draft = namespace.runs.routed({"_id": self._key, "state": DRAFT})
+        replacement = ReplaceOne(draft, document, hint=namespace.runs.index_for(draft))
         matched, taken = await namespace.runs.write_unique([replacement])
         if taken:
             return None
@@ -195,47 +193,6 @@ async def get(namespace: Namespace, where: Document) -> Run | None:
     return await pieces.describe(namespace, document)
 
 
-async def list_runs(namespace: Namespace, query: RunQuery) -> RunPage:
-    where = {"ns": namespace.name, "state": LIVE, **_filters(query)}
-    direction, past = 1, "$gt"
-    if query.newest_first:
-        direction, past = -1, "$lt"
-    last = paging.cursor_ordinal(query)
-    if last is not None:
-        where["ordinal"] = {past: last}
-    found = await namespace.runs.find(
-        where, RECORD, sort=[("ordinal", direction)], limit=query.limit + 1, hint=_index_for(query)
-    )
-    matches = [(int(each["ordinal"]), await pieces.describe(namespace, each)) for each in found]
-    return paging.page(query, matches)
-
-
-def _filters(query: RunQuery) -> Document:
-    filters: Document = {}
-    if query.definitions is not None:
-        filters["definition"] = {"$in": list(query.definitions)}
-    if query.statuses is not None:
-        filters["status"] = {"$in": list(query.statuses)}
-    if query.labels:
-        filters["labels"] = {"$all": label_list(query.labels)}
-    if query.parent_uid is not None:
-        filters["parent_uid"] = query.parent_uid
-    if query.created_before is not None:
-        filters["created_at"] = {"$lt": query.created_before}
-    if query.updated_before is not None:
-        filters["updated_at"] = {"$lt": DatetimeMS(query.updated_before)}
-    return filters
-
-
-def _index_for(query: RunQuery) -> str:
-    """Return the name of an index in the order of creation, so that the server never sorts."""
-    if query.parent_uid:
-        return "forks"
-    if query.labels:
-        return "labels"
-    return "order"
-
-
 async def delete(namespace: Namespace, uid: str) -> None:
     voided = {
         "state": DELETED,
@@ -275,7 +232,7 @@ async def _purge(namespace: Namespace, document: Document | None) -> None:
             await namespace.runs.update_all(
                 Update({**forks, "state": DRAFT}, {"$set": {"state": GONE}})
             )
-            if await namespace.read_durable({**forks, "state": READABLE}, {"_id": True}):
+            if await namespace.exists_durable({**forks, "state": READABLE}):
                 await namespace.delete_pieces(pieces.inbox_path(key))
                 return
             await namespace.runs.update(
@@ -292,6 +249,7 @@ def _stub() -> Document:
     return {
         "_id": "$_id",
         "ns": "$ns",
+        "slot": "$slot",
         "state": GONE,
         "parent_uid": "$parent_uid",
         "sweep_at": from_now(GRACE_MS),

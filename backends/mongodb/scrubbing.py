@@ -38,7 +38,8 @@ async def scrub(namespace: Namespace) -> None:
         )
         if not found:
             return
-        await _free_unreadable(namespace, [piece["_id"] for piece in found])
+        ids = [document["_id"] for document in found]
+        await _free_unreadable(namespace, list(filter(pieces.is_piece, ids)))
         remaining["_id"]["$gt"] = found[-1]["_id"]
 
 

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 
 from backends.durability import require_durable
 from backends.listener import cancel_and_wait
-from backends.mongodb import logs, queue, runs, scrubbing
+from backends.mongodb import listing, logs, queue, runs, schema, scrubbing
 from backends.mongodb.client import Options, connect
 from backends.mongodb.documents import READABLE
 from backends.mongodb.listener import MongoListener
@@ -49,18 +49,21 @@ class MongoStore(Store):
 
     async def open(self, namespace: str, hints: Hints) -> None:
         async with AsyncExitStack() as stack:
-            database, requests = await connect(self._options, stack)
+            database, requests, is_cluster = await connect(self._options, stack)
             self._namespace = Namespace(database, requests, namespace)
             risks = await self.warnings()
             require_durable(risks, self.location, allow_data_loss=self._options.allow_data_loss)
-            await self._namespace.migrate()
+            await schema.migrate(self._namespace, is_cluster=is_cluster)
             self._listener = MongoListener(self._namespace, hints)
             self._listener.start()
             stack.push_async_callback(self._listener.close)
             sweeper = asyncio.create_task(
                 runs.keep_sweeping(self._namespace), name="durable-world mongodb sweep"
             )
-            stack.push_async_callback(cancel_and_wait, [sweeper])
+            indexer = asyncio.create_task(
+                schema.finish_adding_indexes(self._namespace), name="durable-world mongodb indexes"
+            )
+            stack.push_async_callback(cancel_and_wait, [sweeper, indexer])
             self._opened = stack.pop_all()
 
     async def close(self) -> None:
@@ -87,7 +90,7 @@ class MongoStore(Store):
         return await runs.get(self._namespace, {"_id": self._namespace.key(uid), "state": READABLE})
 
     async def list_runs(self, query: RunQuery) -> RunPage:
-        return await runs.list_runs(self._namespace, query)
+        return await listing.list_runs(self._namespace, query)
 
     async def delete(self, uid: str) -> None:
         await runs.delete(self._namespace, uid)

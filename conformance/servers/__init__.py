@@ -5,7 +5,7 @@ subclass `Server` in a module of its own and list it here.
 """
 
 from conformance.servers.certificates import Certificates
-from conformance.servers.mongodb import MongoDB
+from conformance.servers.mongodb import MongoDB, MongoDBCluster
 from conformance.servers.postgres import PgBouncer, Postgres
 from conformance.servers.redis import Redis, Sentinel
 from conformance.servers.server import CannotStart, Server, running
@@ -15,6 +15,7 @@ __all__ = [
     "CannotStart",
     "Certificates",
     "MongoDB",
+    "MongoDBCluster",
     "PgBouncer",
     "Postgres",
     "Redis",

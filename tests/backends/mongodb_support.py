@@ -1,5 +1,7 @@
 """What the MongoDB tests share."""
 
+import asyncio
+import sys
 import uuid
 from contextlib import asynccontextmanager
 
@@ -7,13 +9,38 @@ import pytest
 from pymongo import AsyncMongoClient, monitoring
 
 from backends import open_world
+from backends.mongodb import documents, pieces
 from backends.mongodb.namespace import HINTS, PIECES, RUNS, under
+from conformance.checks import CHECKS
+from tests.support.released import released_environment
 from world import NewMessage, NewRun
 
 LARGE = bytes(range(256)) * 64
 """Too large to be carried in the run's document."""
 SMALL = b"s" * 4000
 """Carried, and a few of them fill the document."""
+
+
+SPILLING_CHECKS = [
+    *(
+        name
+        for name in CHECKS
+        if name.startswith(("streams.", "inbox.", "model.")) or "appends" in name
+    ),
+    "races.concurrent_writes_lose_no_update",
+    "races.one_append_wins",
+    "races.one_message_a_key",
+    "races.close_fences_chunks_in_flight",
+    "races.sends_commit_in_order",
+    "races.delete_is_final",
+]
+
+
+def spill_at_almost_every_write(monkeypatch):
+    monkeypatch.setattr(documents, "ROOM", 300)
+    monkeypatch.setitem(documents.HAS_ROOM, "carried", {"$lte": 300})
+    monkeypatch.setattr(pieces, "INLINE_BYTES", 2)
+    monkeypatch.setattr(pieces, "STREAMS_KEPT", 1)
 
 
 def unique():
@@ -111,3 +138,53 @@ async def watched(url, **options):
     ):
         commands.take()
         yield world, client, commands
+
+
+@asynccontextmanager
+async def profiled(urls, database="durable_world"):
+    """Fills a list for each server with the operations that the server's own profiler saw."""
+    seen = [[] for _ in urls]
+    databases = [AsyncMongoClient(url)[database] for url in urls]
+    try:
+        for each in databases:
+            await each.drop_collection("system.profile")
+            await each.create_collection("system.profile", capped=True, size=2**24)
+            await each.command("profile", 2)
+        yield seen
+        ours = {
+            "ns": {"$regex": r"\.durable_world_(runs|pieces|sharded|namespaces)$"},
+            "command.filter.sweep_at": {"$exists": False},
+        }
+        for each, operations in zip(databases, seen, strict=True):
+            operations += await each["system.profile"].find(ours).to_list()
+    finally:
+        for each in databases:
+            await each.command("profile", 0)
+            await each.client.close()
+
+
+RELEASED = """
+import asyncio, sys
+from backends import open_world
+from world import *
+
+async def main():
+    _, url, database, namespace = sys.argv
+    async with open_world("mongodb", url=url, database=database, namespace=namespace) as world:
+        {}
+
+asyncio.run(main())
+"""
+
+
+async def in_the_release(url, database, namespace, *statements):
+    """Run the statements on a `world` of the real 0.1.0, and return all that it printed."""
+    program = RELEASED.format("\n        ".join(statements))
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-c", program, url, database, namespace),
+        env=await asyncio.to_thread(released_environment),
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+    )
+    output, _ = await process.communicate()
+    return output.decode().strip()

@@ -6,16 +6,18 @@ import random
 import bson
 import pytest
 
-from backends.mongodb import documents, logs, pieces
+from backends.mongodb import documents, logs
 from backends.mongodb.namespace import PIECES, RUNS
 from conformance.checks import CHECKS
 from harness import Runtime, step, workflow
 from tests.backends.mongodb_support import (  # noqa: F401
     LARGE,
     SMALL,
+    SPILLING_CHECKS,
     leased,
     log,
     message,
+    spill_at_almost_every_write,
     stored,
     watched,
     world,
@@ -61,27 +63,11 @@ async def test_any_window_of_a_log_or_stream_is_read_across_pages_blobs_and_the_
         assert [chunk.payload for chunk in page.chunks] == written[after : after + limit]
 
 
-@pytest.mark.parametrize(
-    "check",
-    [
-        name
-        for name in CHECKS
-        if name.startswith(("streams.", "inbox.", "model.")) or "appends" in name
-    ]
-    + ["races.concurrent_writes_lose_no_update", "races.one_append_wins", "races.one_message_a_key"]
-    + [
-        "races.close_fences_chunks_in_flight",
-        "races.sends_commit_in_order",
-        "races.delete_is_final",
-    ],
-)
+@pytest.mark.parametrize("check", SPILLING_CHECKS)
 async def test_the_contract_holds_when_almost_every_write_spills_and_shelves(
     check, mongodb_url, monkeypatch
 ):
-    monkeypatch.setattr(documents, "ROOM", 300)
-    monkeypatch.setitem(documents.HAS_ROOM, "carried", {"$lte": 300})
-    monkeypatch.setattr(pieces, "INLINE_BYTES", 2)
-    monkeypatch.setattr(pieces, "STREAMS_KEPT", 1)
+    spill_at_almost_every_write(monkeypatch)
     await CHECKS[check].run("mongodb", {"url": mongodb_url})
 
 
