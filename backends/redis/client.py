@@ -1,4 +1,4 @@
-"""Connections to the server that holds the namespace: a pool for commands, and one for hints.
+"""Connections to one server: a pool for commands, and one for hints.
 
 redis-py's clients send a command again when its reply is lost, so only its pool and connections are
 used here. A command is sent twice only when the server says that it did not run it.
@@ -7,7 +7,7 @@ used here. A command is sent twice only when the server says that it did not run
 import asyncio
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +18,7 @@ from redis.asyncio.connection import AbstractConnection, Connection, ConnectionP
 
 from backends.listener import Listener
 from backends.redis.address import Address
-from backends.redis.errors import translate, translate_connect
+from backends.redis.errors import disagreement, translate, translate_connect
 from backends.redis.sentinel import PrimaryFinder
 from backends.stalls import Request, Stalls, expire
 from world import Hints, Unavailable, WorldError
@@ -30,7 +30,9 @@ PING_SECONDS = 15.0
 IDLE_SECONDS = 240
 REPLICA_MS = 1000
 """How long a write waits for replicas. That is too short to be taken for a stall."""
-_REDIRECTIONS = 5
+REDIRECTIONS = 5
+_SHARD_ANSWER_SECONDS = 2.5
+"""How long a shard may ignore a new connection before the requests in flight to it are given up."""
 # A server that has paused writes holds this back, as it does the World's own scripts.
 _MAY_WRITE = "#!lua flags=allow-oom\nreturn 1"
 # WAIT covers only what its own connection has written. A repeated write stores nothing, and would
@@ -52,10 +54,30 @@ class Options:
     replicas: int
     pool_size: int
     timeout: float
+    partitions: int | None = None
+    upgrade: bool = False
 
     @property
     def location(self) -> str:
         return self.address.location
+
+
+@dataclass(slots=True)
+class Command:
+    """A command's words, and the script to send if the server does not know an EVALSHA's digest."""
+
+    words: Sequence[bytes]
+    source: bytes | None = None
+    is_write: bool = False
+
+    @property
+    def key(self) -> bytes:
+        """The one key that a script declares."""
+        return self.words[3]
+
+    def with_source(self) -> "Command":
+        assert self.source is not None
+        return Command([b"EVAL", self.source, *self.words[2:]], None, self.is_write)
 
 
 class _Pool(ConnectionPool):
@@ -144,15 +166,14 @@ class _Pool(ConnectionPool):
 class Client:
     """Sends each command at most once, within a time limit, and raises only the contract's errors.
 
-    On a cluster it follows the redirection to the node that holds the namespace.
+    With `is_shard`, it gives up early on a server that does not answer at all, since a replica may
+    have taken its place.
     """
 
-    def __init__(self, options: Options, barrier_key: bytes) -> None:
+    def __init__(self, options: Options, *, is_shard: bool = False) -> None:
         self.location = options.location
         self._replicas = options.replicas
-        self._wait_for_replicas = _pack([b"EVAL", _BARRIER, b"1", barrier_key]) + _pack(
-            [b"WAIT", b"%d" % options.replicas, b"%d" % REPLICA_MS]
-        )
+        self._is_shard = is_shard
         self._stalls = Stalls(self.location, self._find_idle, self._replace_connections)
         self.pool = _Pool(options)
         self._timeout = options.timeout
@@ -163,22 +184,27 @@ class Client:
         """A connection kept out of the pool, whose bookkeeping adds a fifth to an append's CPU."""
         self._closed = False
 
-    async def execute(
-        self, command: Sequence[bytes], source: bytes | None = None, *, is_write: bool = False
-    ) -> Any:
-        """Return the reply to a command.
+    async def execute(self, command: Command) -> Any:
+        """Return the reply to a command. On a cluster, move on to the node that holds its key."""
+        try:
+            return await self._follow(command)
+        except Exception as error:
+            raise translate(error, self.location) from None
 
-        `source` is the script to send if the server does not know an EVALSHA's digest.
+    async def execute_all(self, commands: Sequence[Command]) -> list[Any]:
+        """Send independent commands in one round trip, and return their replies in order.
+
+        The reply to a command that the server refuses or redirects is the driver's error.
         """
         try:
-            return await self._execute(command, source, is_write)
+            return await self._execute(commands)
         except Exception as error:
             raise translate(error, self.location) from None
 
     async def execute_if_allowed(self, *command: bytes) -> Any:
         """Return the reply, or None if the command is disabled, as it is on many hosted servers."""
         try:
-            return await self._execute(command, None, is_write=False)
+            return await self._follow(Command(command))
         except Exception as error:
             if isinstance(error, exceptions.ResponseError) and not str(error).startswith("BUSY"):
                 return None
@@ -197,6 +223,15 @@ class Client:
         question: Sequence[str] = ("PING",)
         if any(request.is_write for request in requests):
             question = ("EVAL", _MAY_WRITE, "0")
+        if self._is_shard:
+            with suppress(Exception):
+                async with asyncio.timeout(_SHARD_ANSWER_SECONDS):
+                    await self._ask_anew(question)
+        else:
+            await self._ask_anew(question)
+        return requests
+
+    async def _ask_anew(self, question: Sequence[str]) -> None:
         try:
             connection = await self.pool.connect_unpooled()
             try:
@@ -209,38 +244,46 @@ class Client:
             # The address in the URL may lead to a live node where a redirection does not.
             self.pool.start_over()
             raise
-        return requests
 
     async def _replace_connections(self) -> None:
         self.pool.start_over()
 
-    async def _execute(self, command: Sequence[bytes], source: bytes | None, is_write: bool) -> Any:
+    async def _follow(self, command: Command) -> Any:
+        for _ in range(REDIRECTIONS):
+            [reply] = await self._execute([command])
+            if not isinstance(reply, exceptions.ResponseError):
+                return reply
+            if not isinstance(reply, exceptions.MovedError):
+                raise reply
+            self.pool.redirect(reply.host, reply.port)
+        raise disagreement(self.location)
+
+    async def _execute(self, commands: Sequence[Command]) -> list[Any]:
         try:
             async with asyncio.timeout(self._timeout) as limit, self._turns:
-                for _ in range(_REDIRECTIONS):
-                    try:
-                        return await self._round_trip(command, is_write, limit)
-                    except exceptions.NoScriptError:
-                        assert source is not None
-                        command = [b"EVAL", source, *command[2:]]
-                    except exceptions.MovedError as moved:
-                        self.pool.redirect(moved.host, moved.port)
-        except (exceptions.ConnectionError, exceptions.ReadOnlyError, TimeoutError, Unavailable):
+                replies = await self._round_trip(commands, limit)
+                unknown = [
+                    place
+                    for place, reply in enumerate(replies)
+                    if isinstance(reply, exceptions.NoScriptError)
+                ]
+                if unknown:
+                    again = [commands[place].with_source() for place in unknown]
+                    late_replies = await self._round_trip(again, limit)
+                    for place, reply in zip(unknown, late_replies, strict=True):
+                        replies[place] = reply
+                return replies
+        except (exceptions.ConnectionError, TimeoutError, Unavailable):
             # After a failover, the address in the URL leads to the new primary, and open
             # connections do not.
             self.pool.start_over()
             raise
-        raise Unavailable(
-            f"The nodes of the Redis cluster disagree on who holds the data ({self.location}). "
-            "Retry."
-        )
 
-    async def _round_trip(
-        self, command: Sequence[bytes], is_write: bool, limit: asyncio.Timeout
-    ) -> Any:
+    async def _round_trip(self, commands: Sequence[Command], limit: asyncio.Timeout) -> list[Any]:
         kept, self._kept = self._kept, None
         connection = kept or await self.pool.get_connection()  # type: ignore[no-untyped-call]
-        request = Request(partial(expire, limit), command, is_write=is_write)
+        packed = b"".join([_pack(command.words) for command in commands])
+        request = Request(partial(expire, limit), packed, is_write=commands[0].is_write)
         try:
             if kept is not None:
                 await self.pool.ensure_connection(kept)
@@ -251,13 +294,18 @@ class Client:
             stream: Any = connection._writer
             request.transport = stream.transport
             self._stalls.watch(request)
-            # If either call is interrupted, the driver disconnects. So no reply is left unread for
-            # the next request to find.
-            await connection.send_packed_command(_pack(command), check_health=False)
-            reply = await connection.read_response()
-            if is_write and self._replicas:
-                await self._replicate(connection)
-            return reply
+            # If a call is interrupted, the driver disconnects. So no reply is left unread for the
+            # next request to find.
+            await connection.send_packed_command(packed, check_health=False)
+            replies, written_key = [], None
+            for command in commands:
+                reply = await self._read_reply(connection)
+                replies.append(reply)
+                if command.is_write and not isinstance(reply, exceptions.ResponseError):
+                    written_key = command.key
+            if written_key and self._replicas:
+                await self._replicate(connection, written_key)
+            return replies
         finally:
             self._stalls.forget(request)
             if self._kept is None:
@@ -265,10 +313,21 @@ class Client:
             else:
                 await self.pool.release(connection)
 
-    async def _replicate(self, connection: AbstractConnection) -> None:
-        """Return once enough replicas have all that the server has stored so far."""
+    async def _read_reply(self, connection: AbstractConnection) -> Any:
         try:
-            await connection.send_packed_command(self._wait_for_replicas, check_health=False)
+            return await connection.read_response()
+        except exceptions.ResponseError as refusal:
+            if isinstance(refusal, exceptions.ReadOnlyError):
+                # The server has become a replica, and a new connection may lead to the primary.
+                self.pool.start_over()
+            return refusal
+
+    async def _replicate(self, connection: AbstractConnection, names_key: bytes) -> None:
+        """Return once enough replicas have all that the server has stored so far."""
+        barrier = [b"EVAL", _BARRIER, b"1", names_key.removesuffix(b"names") + b"barrier"]
+        wait = [b"WAIT", b"%d" % self._replicas, b"%d" % REPLICA_MS]
+        try:
+            await connection.send_packed_command(_pack(barrier) + _pack(wait), check_health=False)
             await connection.read_response()
             count = await connection.read_response()
         except exceptions.ResponseError as error:
@@ -283,27 +342,56 @@ class Client:
 
 
 class RedisListener(Listener):
-    """Subscribes to the namespace's channel, on which the scripts publish hints."""
+    """Subscribes to the channels on which one server's scripts publish hints.
 
-    def __init__(self, client: Client, channel: str, hints: Hints) -> None:
+    `command` is SUBSCRIBE, or SSUBSCRIBE for the channels of partitions.
+    """
+
+    def __init__(
+        self, client: Client, command: str, channels: Collection[str], hints: Hints
+    ) -> None:
         super().__init__("Redis", hints)
+        self.channels = channels
         self._client = client
-        self._channel = channel
+        self._command = command
 
     async def _listen(self) -> None:
         connection = await self._client.pool.connect_unpooled()
         try:
-            await _request(connection, "SUBSCRIBE", self._channel)
+            await self._subscribe(connection)
             self._on_connected()
             while True:
                 reply = await connection.read_response(timeout=PING_SECONDS)
                 if reply is None:
                     # A link that has died silently shows only when something is sent.
                     reply = await _request(connection, "PING")
-                if reply[0] == b"message":
-                    self._on_notification(reply[2].decode(errors="replace"))
+                if reply[0] == b"sunsubscribe":
+                    # The node no longer has the channel's slot.
+                    return
+                self._pass_on(reply)
         finally:
             await _disconnect(connection)
+
+    async def _subscribe(self, connection: AbstractConnection) -> None:
+        # One command may not name the channels of several slots.
+        commands = [_pack([self._command.encode(), name.encode()]) for name in self.channels]
+        async with asyncio.timeout(CONNECT_SECONDS):
+            await connection.send_packed_command(b"".join(commands), check_health=False)
+            unconfirmed = len(commands)
+            while unconfirmed:
+                try:
+                    reply = await connection.read_response()
+                except exceptions.MovedError:
+                    # The next request for that slot finds its node. The other channels still work.
+                    unconfirmed -= 1
+                    continue
+                if reply[0].endswith(b"subscribe"):
+                    unconfirmed -= 1
+                self._pass_on(reply)
+
+    def _pass_on(self, reply: Any) -> None:
+        if reply[0] in (b"message", b"smessage"):
+            self._on_notification(reply[2].decode(errors="replace"))
 
     def _translate(self, error: Exception) -> WorldError:
         return translate(error, self._client.location)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from backends.durability import require_durable
-from backends.redis.client import Client
+from backends.redis.client import Client, Options
 from world import Invalid
 
 ALLOW_EVICTION = "WORKFLOW_REDIS_ALLOW_EVICTION"
@@ -21,6 +21,7 @@ async def read_settings(client: Client) -> Settings:
     info = dict(line.split(":", 1) for line in text.splitlines() if ":" in line)
     shown = {
         "version": info.get("redis_version"),
+        "cluster-enabled": {"0": "no", "1": "yes"}.get(info.get("cluster_enabled", "")),
         "maxmemory-policy": info.get("maxmemory_policy"),
         "appendonly": {"0": "no", "1": "yes"}.get(info.get("aof_enabled", "")),
     }
@@ -29,6 +30,18 @@ async def read_settings(client: Client) -> Settings:
     words = [word.decode() for word in reply or ()]
     settings = {name: value for name, value in shown.items() if value}
     settings.update(zip(words[::2], words[1::2], strict=True))
+    return settings
+
+
+async def check_server(client: Client, options: Options) -> Settings:
+    """Return the server's settings, or raise `Invalid` if the options do not accept them."""
+    settings = await read_settings(client)
+    check(
+        settings,
+        options.location,
+        allow_eviction=options.allow_eviction,
+        allow_data_loss=options.allow_data_loss,
+    )
     return settings
 
 

@@ -54,6 +54,12 @@ def translate_connect(error: Exception, location: str) -> WorldError:
     return translate(error, location)
 
 
+def disagreement(location: str) -> Unavailable:
+    return Unavailable(
+        f"The nodes of the Redis cluster disagree on who holds the data ({location}). Retry."
+    )
+
+
 def _refused_login(location: str) -> Invalid:
     return Invalid(f"Redis refused the login ({location}). Check the user and password in {URL}.")
 

@@ -6,15 +6,20 @@ A request is JSON. It leaves out whatever is not set, because Lua would take a n
 import functools
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
+import orjson
+
 from backends import refusals
+from backends.store import StreamWrite, append_topics, change_topics, create_topics
 from world import Batch, Corrupt, Invalid, Lease, NewRun, Parent, Release, Run, RunQuery, WorldError
 
 Request = dict[str, Any]
 
-FORMAT = 1
+NEWEST_FORMAT = 3
+"""lua/common.lua says what each format is."""
 _LAST_NUMBER = 10**14 - 2
 """A cursor is capped at this, as Lua prints numbers exactly only below 10^14."""
 
@@ -31,14 +36,17 @@ def _read(name: str) -> str:
 
 
 class Script:
-    """A script made of lua/common.lua, one more file of lua/, and a call of a function in it."""
+    """A script made of lua/common.lua, more files of lua/, and a call of a function in them.
 
-    def __init__(self, file: str, function: str, shebang: str) -> None:
+    `names` are the files, with spaces between them.
+    """
+
+    def __init__(self, names: str, function: str, shebang: str) -> None:
         lines = (
             shebang,
-            f"local FORMAT = {FORMAT}",
+            f"local NEWEST_FORMAT = {NEWEST_FORMAT}",
             _read("common"),
-            _read(file),
+            *map(_read, names.split()),
             f"return main({function})",
         )
         self.writes = shebang != _READS
@@ -53,12 +61,13 @@ BEGIN_DESTROY = Script("namespace", "begin_destroy", _EVEN_IF_FULL)
 SWEEP = Script("namespace", "sweep", _EVEN_IF_FULL)
 DELETE = Script("deletion", "delete", _EVEN_IF_FULL)
 PURGE_WAITING = Script("deletion", "purge_waiting", _EVEN_IF_FULL)
-SCRUB_LABELS = Script("deletion", "scrub_labels", _EVEN_IF_FULL)
+SCRUB_INDEX = Script("deletion", "scrub_index", _EVEN_IF_FULL)
 SCRUB_KEYS = Script("deletion", "scrub_keys", _EVEN_IF_FULL)
 DROP_STREAM = Script("streams", "drop_stream", _EVEN_IF_FULL)
 RENEW = Script("queue", "renew", _EVEN_IF_FULL)
 RELEASE = Script("queue", "release", _EVEN_IF_FULL)
 
+UPGRADE = Script("namespace", "upgrade", _WRITES)
 CREATE = Script("runs", "create", _WRITES)
 APPEND = Script("events", "append", _WRITES)
 WRITE = Script("streams", "write", _WRITES)
@@ -73,6 +82,84 @@ READ_EVENTS = Script("events", "read_events", _READS)
 READ_STREAM = Script("streams", "read_stream", _READS)
 READ_INBOX = Script("inbox", "read_inbox", _READS)
 
+# Only a spread namespace needs these.
+CHECK_RIGHTS = Script("namespace", "check_rights", _READS)
+MAKE_PARTITION = Script("namespace spreading", "make_partition", _EVEN_IF_FULL)
+FINISH_MAKING = Script("namespace spreading", "finish_making", _EVEN_IF_FULL)
+TAKE_NUMBERS = Script("namespace spreading", "take_numbers", _EVEN_IF_FULL)
+CONDEMN = Script("namespace spreading", "condemn", _EVEN_IF_FULL)
+REMOVE_RECORD = Script("namespace spreading", "remove_record", _EVEN_IF_FULL)
+PEEK = Script("queue", "peek", _READS)
+PIN = Script("deletion forks", "pin", _WRITES)
+PINS = Script("deletion forks", "pins", _READS)
+KEPT_RUNS = Script("deletion forks", "kept_runs", _READS)
+FORK_STATE = Script("deletion forks", "fork_state", _READS)
+RULE_OUT = Script("deletion forks", "rule_out", _EVEN_IF_FULL)
+TIDY = Script("deletion forks", "tidy", _EVEN_IF_FULL)
+
+
+@dataclass(slots=True)
+class Call:
+    """One call of a script, with the topics to hint at if it succeeds."""
+
+    script: Script
+    request: Any
+    topics: Sequence[str] = ()
+    payloads: Sequence[bytes] = ()
+
+    def words(self, names_key: bytes, sender: str) -> list[bytes]:
+        """Return the command. `sender` is this World's name in the hints that it publishes."""
+        hint = b""
+        if self.topics:
+            hint = " ".join((sender, *self.topics)).encode()
+        request = orjson.dumps(self.request)
+        return [b"EVALSHA", self.script.digest, b"1", names_key, request, hint, *self.payloads]
+
+
+@dataclass(frozen=True, slots=True)
+class Creation:
+    """A new run with the uid that it gets. In one slot, the script gives it its `number`."""
+
+    new: NewRun
+    uid: str
+    number: int | None = None
+
+
+def create_call(group: Sequence[Creation]) -> Call:
+    return Call(
+        CREATE,
+        list(map(_create_request, group)),
+        list({topic for each in group for topic in create_topics(each.new)}),
+        [each.new.message.payload for each in group if each.new.message],
+    )
+
+
+def append_call(group: Sequence[Batch]) -> Call:
+    requests, topics, payloads = [], [], []
+    for batch in group:
+        requests.append(_append_request(batch))
+        topics += append_topics(batch)
+        payloads += _entries(batch.lease, batch.payloads)
+    return Call(APPEND, requests, topics, payloads)
+
+
+def write_call(group: Sequence[StreamWrite]) -> Call:
+    requests, topics, payloads = [], [], []
+    for write in group:
+        details = {"name": write.name, "after": write.after, "count": len(write.payloads)}
+        requests.append(lease_request(write.lease) | details)
+        topics += change_topics(write.lease.uid)
+        payloads += _entries(write.lease, write.payloads)
+    return Call(WRITE, requests, topics, payloads)
+
+
+def renew_call(lease_ms: int, leases: Sequence[Lease]) -> Call:
+    return Call(RENEW, {"leases": list(map(lease_request, leases)), "lease_ms": lease_ms})
+
+
+def claim_call(definitions: Sequence[str], limit: int, lease_ms: int) -> Call:
+    return Call(CLAIM, {"definitions": definitions, "limit": limit, "lease_ms": lease_ms})
+
 
 def lease_request(lease: Lease) -> Request:
     return {"uid": lease.uid, "token": str(lease.token)}
@@ -82,9 +169,11 @@ def release_request(release: Release) -> Request:
     return _without_none(seen=release.seen, delay=release.delay_ms)
 
 
-def create_request(new: NewRun, uid: str) -> Request:
+def _create_request(creation: Creation) -> Request:
+    new = creation.new
     request = _without_none(
-        uid=uid,
+        uid=creation.uid,
+        number=creation.number,
         id=new.id,
         definition=new.definition,
         status=new.status,
@@ -102,7 +191,7 @@ def create_request(new: NewRun, uid: str) -> Request:
     return request
 
 
-def append_request(batch: Batch) -> Request:
+def _append_request(batch: Batch) -> Request:
     lease = batch.lease
     request: Request = {
         "uid": lease.uid,
@@ -123,8 +212,8 @@ def append_request(batch: Batch) -> Request:
     return request
 
 
-def list_request(query: RunQuery, last: int | None, wanted: int) -> Request:
-    """Return the request for up to `wanted` runs that follow the run with the number `last`."""
+def list_call(query: RunQuery, last: int | None, wanted: int) -> Call:
+    """Return the call for up to `wanted` runs that follow the run with the number `last`."""
     request = _without_none(
         labels=_joined(query.labels),
         parent=query.parent_uid or "",
@@ -139,10 +228,10 @@ def list_request(query: RunQuery, last: int | None, wanted: int) -> Request:
         request["statuses"] = list(query.statuses)
     if last is not None:
         request["last"] = min(last, _LAST_NUMBER)
-    return request
+    return Call(LIST, request)
 
 
-def entries(lease: Lease, payloads: Sequence[bytes]) -> list[bytes]:
+def _entries(lease: Lease, payloads: Sequence[bytes]) -> list[bytes]:
     """Return events or chunks as they are stored, each behind its lease's token."""
     return [b"%d:%b" % (lease.token, payload) for payload in payloads]
 
@@ -190,6 +279,20 @@ def run_from(fields: Sequence[Any]) -> Run:
     )
 
 
+def outcome_of(reply: Any, location: str) -> Any:
+    """Return a script's reply, or the error if the reply is a refusal."""
+    if isinstance(reply, bytes) and reply.startswith(b"!"):
+        return refusal(reply.decode(), location)
+    return reply
+
+
+def checked(outcome: Any) -> Any:
+    """Return an outcome, or raise it if it is an error."""
+    if isinstance(outcome, WorldError):
+        raise outcome
+    return outcome
+
+
 def refusal(text: str, location: str) -> WorldError:
     """Return the error for what a script passed to `refuse`."""
     match text[1:].split("\n"):
@@ -212,7 +315,7 @@ def refusal(text: str, location: str) -> WorldError:
         case ["wrong_position", uid, name, after]:
             return refusals.wrong_position(uid, name, int(after))
         case ["newer_format", found]:
-            return refusals.newer_format(location, int(found), FORMAT)
+            return refusals.newer_format(location, int(found), NEWEST_FORMAT)
         case ["forbidden", command]:
             return Invalid(
                 f"The Redis user may not run {command} on durable-world's keys ({location}). "

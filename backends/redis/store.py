@@ -1,28 +1,21 @@
 """Each operation of a `Store` as a call of a script in lua/."""
 
-import asyncio
 import logging
-import secrets
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Hashable, Sequence
+from functools import partial
+from operator import attrgetter
 from typing import Any, Literal
 
 import orjson
 
-from backends import paging
-from backends.redis import durability, scripts
-from backends.redis.client import CONNECT_SECONDS, Client, Options, RedisListener
-from backends.redis.errors import translate
-from backends.redis.scripts import Script
-from backends.store import (
-    Store,
-    StreamWrite,
-    append_topics,
-    change_topics,
-    create_topics,
-    release_topics,
-    send_topics,
-)
+from backends import paging, refusals
+from backends.redis import scripts
+from backends.redis.client import Options
+from backends.redis.layout import Fields
+from backends.redis.opening import open_layout
+from backends.redis.scripts import Call, Creation, Script
+from backends.redis.spread import Spread
+from backends.store import Store, StreamWrite, change_topics, release_topics, send_topics
 from world import (
     Batch,
     Chunk,
@@ -45,12 +38,14 @@ from world import (
 
 logger = logging.getLogger("durable_world")
 
+_uid_of_write = attrgetter("lease.uid")
+
 
 class RedisStore(Store):
     """A `Store` in the keys of one Redis namespace.
 
-    Each write, and each group of writes, is one call of a Lua script, which Redis runs atomically.
-    Work that could keep the server busy for long is split over several calls.
+    Each write, and each group of writes to one slot, is one call of a Lua script, which Redis runs
+    atomically. Work that could keep the server busy for long is split over several calls.
     """
 
     def __init__(self, options: Options) -> None:
@@ -58,118 +53,65 @@ class RedisStore(Store):
         self._options = options
 
     async def open(self, namespace: str, hints: Hints) -> None:
-        # The braces put all the namespace's keys in one slot of a cluster.
-        prefix = f"durable_world:{{{namespace}}}:"
-        self._names_key = f"{prefix}names".encode()
-        self._client = Client(self._options, f"{prefix}barrier".encode())
-        self._listener = RedisListener(self._client, f"{prefix}hints", hints)
-        async with AsyncExitStack() as on_failure:
-            on_failure.push_async_callback(self.close)
-            await self._check_server()
-            # The script names a `destroy` that was cut short, which must be finished first.
-            while destruction := await self._run(scripts.OPEN, {}):
-                await self._sweep(destruction.decode())
-            self._listener.start()
-            await self._listener.first_attempt()
-            on_failure.pop_all()
+        self._layout = await open_layout(self._options, namespace, hints)
 
-    async def _check_server(self) -> None:
-        try:
-            async with asyncio.timeout(
-                CONNECT_SECONDS + (self._options.address.connect_seconds or 0)
-            ):
-                # On a cluster this leads to the node whose settings count.
-                await self._client.execute([b"EXISTS", self._names_key])
-        except TimeoutError as error:
-            raise translate(error, self.location) from None
-        settings = await durability.read_settings(self._client)
-        durability.check(
-            settings,
-            self.location,
-            allow_eviction=self._options.allow_eviction,
-            allow_data_loss=self._options.allow_data_loss,
-        )
+    @property
+    def is_spread(self) -> bool:
+        return isinstance(self._layout, Spread)
+
+    def lane_of(self, uid: str) -> Hashable:
+        """Return a value that is equal for the runs whose writes can share a round trip."""
+        return self._layout.lane_of(uid)
 
     async def close(self) -> None:
-        try:
-            await self._listener.close()
-        finally:
-            await self._client.close()
+        await self._layout.close()
 
     async def destroy(self) -> None:
-        destruction = secrets.token_hex(8)
-        await self._run(scripts.BEGIN_DESTROY, {"destruction": destruction})
-        await self._sweep(destruction)
-
-    async def _sweep(self, destruction: str) -> None:
-        """Remove the keys of a namespace that is being destroyed, a few at a time."""
-        await self._scan(scripts.SWEEP, {"destruction": destruction})
+        await self._layout.destroy()
 
     async def scrub(self) -> None:
-        while await self._run(scripts.PURGE_WAITING, {}):
-            pass
-        await self._scan(scripts.SCRUB_LABELS, {})
-        await self._scan(scripts.SCRUB_KEYS, {})
-
-    async def _scan(self, script: Script, request: scripts.Request) -> None:
-        """Call a script with each cursor that it returns, from "0" until that comes again."""
-        cursor = b"0"
-        while True:
-            cursor = await self._run(script, request | {"cursor": cursor.decode()})
-            if cursor == b"0":
-                return
+        await self._layout.scrub()
 
     async def warnings(self) -> Sequence[str]:
-        return durability.risks(await durability.read_settings(self._client))
+        return await self._layout.warnings()
 
     async def create(self, group: Sequence[NewRun]) -> Sequence[Created | WorldError]:
-        uids = [secrets.token_hex(16) for _ in group]
-        reply = await self._run(
-            scripts.CREATE,
-            list(map(scripts.create_request, group, uids)),
-            list({topic for new in group for topic in create_topics(new)}),
-            [new.message.payload for new in group if new.message],
-        )
-        return list(map(self._created, orjson.loads(reply), uids))
+        return [self._created(*each) for each in await self._layout.create(group)]
 
-    def _created(self, outcome: str | list[Any], uid: str) -> Created | WorldError:
+    def _created(
+        self, creation: Creation, outcome: Fields | str | WorldError
+    ) -> Created | WorldError:
+        if isinstance(outcome, WorldError):
+            return outcome
         if isinstance(outcome, str):
             return scripts.refusal(outcome, self.location)
         run = scripts.run_from(outcome)
-        if run.uid != uid:
+        if run.uid != creation.uid:
             return Created(run, new=False)
         if run.held:
-            return Created(run, new=True, lease=Lease(uid, run.token))
+            return Created(run, new=True, lease=Lease(run.uid, run.token))
         return Created(run, new=True)
 
     async def get(self, id: str) -> Run | None:
         return await self._one_run(scripts.GET, {"id": id})
 
     async def get_by_uid(self, uid: str) -> Run | None:
-        return await self._one_run(scripts.GET, {"uid": uid})
+        run = await self._one_run(scripts.GET, {"uid": uid})
+        if run is not None and run.deleted and not await self._layout.is_needed(uid):
+            return None
+        return run
 
     async def list_runs(self, query: RunQuery) -> RunPage:
-        last = paging.cursor_ordinal(query)
-        matches: list[tuple[int, Run]] = []
-        while True:
-            request = scripts.list_request(query, last, wanted=query.limit + 1 - len(matches))
-            last, *found = orjson.loads(await self._run(scripts.LIST, request))
-            matches += ((number, scripts.run_from(fields)) for number, fields in found)
-            if not last:
-                return paging.page(query, matches)
+        matches = await self._layout.matches(query, paging.cursor_ordinal(query))
+        runs = [(number, scripts.run_from(fields)) for number, fields in matches]
+        return paging.page(query, runs)
 
     async def delete(self, uid: str) -> None:
-        # The script says whether it has more deleted ancestors to remove.
-        while await self._run(scripts.DELETE, {"uid": uid}, change_topics(uid)):
-            pass
+        await self._layout.delete(uid)
 
     async def append(self, group: Sequence[Batch]) -> Sequence[WorldError | None]:
-        requests, topics, entries = [], [], []
-        for batch in group:
-            requests.append(scripts.append_request(batch))
-            topics += append_topics(batch)
-            entries += scripts.entries(batch.lease, batch.payloads)
-        return self._refusals(await self._run(scripts.APPEND, requests, topics, entries))
+        outcomes = await self._layout.call_for_each(scripts.append_call, group, _uid_of_write)
+        return list(map(self._refusal, outcomes))
 
     async def read_events(self, uid: str, after: int, limit: int) -> Sequence[Event]:
         entries, _ = await self._read(scripts.READ_EVENTS, {"uid": uid}, after, limit)
@@ -179,13 +121,8 @@ class RedisStore(Store):
         ]
 
     async def write(self, group: Sequence[StreamWrite]) -> Sequence[WorldError | None]:
-        requests, topics, entries = [], [], []
-        for write in group:
-            details = {"name": write.name, "after": write.after, "count": len(write.payloads)}
-            requests.append(scripts.lease_request(write.lease) | details)
-            topics += change_topics(write.lease.uid)
-            entries += scripts.entries(write.lease, write.payloads)
-        return self._refusals(await self._run(scripts.WRITE, requests, topics, entries))
+        outcomes = await self._layout.call_for_each(scripts.write_call, group, _uid_of_write)
+        return list(map(self._refusal, outcomes))
 
     async def read_stream(self, uid: str, name: str, after: int, limit: int) -> ChunkPage:
         entries, ended = await self._read(
@@ -220,9 +157,8 @@ class RedisStore(Store):
         ]
 
     async def claim(self, definitions: Sequence[str], limit: int, lease_ms: int) -> Sequence[Claim]:
-        request = {"definitions": definitions, "limit": limit, "lease_ms": lease_ms}
         claims = []
-        for outcome in orjson.loads(await self._run(scripts.CLAIM, request))[1:]:
+        for outcome in await self._layout.claim(definitions, limit, lease_ms):
             if isinstance(outcome, str):
                 logger.error(
                     "A due run was taken out of the queue. %s",
@@ -239,12 +175,13 @@ class RedisStore(Store):
         return _claim_of(run)
 
     async def renew(self, leases: Sequence[Lease], lease_ms: int) -> Sequence[int | None]:
-        reply = await self._run(
-            scripts.RENEW,
-            {"leases": list(map(scripts.lease_request, leases)), "lease_ms": lease_ms},
-        )
+        call_of = partial(scripts.renew_call, lease_ms)
+        outcomes = await self._layout.call_for_each(call_of, leases, attrgetter("uid"))
+        # A lease on a shard that is down is not lost, so only an error can answer for it. The
+        # leases on the other shards are renewed even so.
+        lengths = map(scripts.checked, outcomes)
         # A Lua array cannot hold nil, so the script gives false for a lost lease.
-        return [None if length is False else length for length in orjson.loads(reply)]
+        return [None if length is False else length for length in lengths]
 
     async def release(self, lease: Lease, release: Release) -> None:
         request = scripts.lease_request(lease) | {"release": scripts.release_request(release)}
@@ -253,18 +190,12 @@ class RedisStore(Store):
     async def _run(
         self,
         script: Script,
-        request: object,
+        request: scripts.Request,
         topics: Sequence[str] = (),
         payloads: Sequence[bytes] = (),
     ) -> Any:
-        """Call a script, and return its reply or raise its refusal."""
-        hint = self._listener.notification(topics) or ""
-        arguments = [orjson.dumps(request), hint.encode(), *payloads]
-        command = [b"EVALSHA", script.digest, b"1", self._names_key, *arguments]
-        reply = await self._client.execute(command, script.source, is_write=script.writes)
-        if isinstance(reply, bytes) and reply.startswith(b"!"):
-            raise scripts.refusal(reply.decode(), self.location)
-        return reply
+        """Call a script about one run, and return its reply or raise its refusal."""
+        return await self._layout.call(Call(script, request, topics, payloads))
 
     async def _one_run(self, script: Script, request: scripts.Request) -> Run | None:
         fields = orjson.loads(await self._run(script, request))
@@ -282,19 +213,20 @@ class RedisStore(Store):
         items: list[Any] = []
         while True:
             rest = {"after": after + len(items), "limit": limit - len(items)}
-            length, closed, some = await self._run(script, request | rest)
+            length, closed, some, is_deleted = await self._run(script, request | rest)
+            if is_deleted and not await self._layout.is_needed(request["uid"]):
+                raise refusals.no_run(request["uid"])
             items += some
             if after + len(items) >= length:
                 return items, bool(closed)
             if len(items) == limit:
                 return items, False
 
-    def _refusals(self, reply: bytes) -> list[WorldError | None]:
-        return [self._refusal(outcome) for outcome in orjson.loads(reply)]
-
-    def _refusal(self, outcome: str | Literal[False]) -> WorldError | None:
+    def _refusal(self, outcome: str | WorldError | Literal[False]) -> WorldError | None:
         if not outcome:
             return None
+        if isinstance(outcome, WorldError):
+            return outcome
         return scripts.refusal(outcome, self.location)
 
 

@@ -7,7 +7,7 @@ subclass `Server` in a module of its own and list it here.
 from conformance.servers.certificates import Certificates
 from conformance.servers.mongodb import MongoDB, MongoDBCluster
 from conformance.servers.postgres import PgBouncer, Postgres
-from conformance.servers.redis import Redis, Sentinel
+from conformance.servers.redis import Redis, RedisCluster, Sentinel
 from conformance.servers.server import CannotStart, Server, running
 from conformance.servers.turso import Turso
 
@@ -19,6 +19,7 @@ __all__ = [
     "PgBouncer",
     "Postgres",
     "Redis",
+    "RedisCluster",
     "Sentinel",
     "Server",
     "Turso",

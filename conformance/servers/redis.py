@@ -1,8 +1,12 @@
 """Redis or Valkey, set to sync each write to its append-only file."""
 
+import itertools
 import secrets
 import socket
 import ssl
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Literal
 
 from conformance.servers import conda
@@ -20,6 +24,7 @@ from conformance.servers.server import (
 Product = Literal["redis-8", "redis-7.0", "valkey-9"]
 
 _DURABLE = {"appendonly": "yes", "appendfsync": "always", "save": ""}
+_SLOTS = 16384
 _IMAGES = {"redis": "redis", "valkey": "valkey/valkey"}
 
 
@@ -81,10 +86,12 @@ class Redis(Server):
             image = f"{_IMAGES[name]}:{version}"
             return Container(image, options, environment={}, inner_port=6379, port=self.port)
         programs = conda.install(f"{name}-server", version)
-        return Process(
-            [programs / f"{name}-server", "--bind", HOST, "--port", str(self.port), *options],
-            self.directory,
+        return self._process(
+            [programs / f"{name}-server", "--bind", HOST, "--port", str(self.port), *options]
         )
+
+    def _process(self, command: Sequence[str | Path]) -> Process:
+        return Process(command, self.directory)
 
     def is_ready(self) -> bool:
         if self._ask("PING") != b"+PONG\r\n":
@@ -102,6 +109,115 @@ class Redis(Server):
             tls = ssl.create_default_context(cafile=self._tls.authority)
             tls.load_cert_chain(self._tls.client)
         return _ask(self.port, self.password, command, tls)
+
+
+class ClusterNode(Redis):
+    """One server of a `RedisCluster`. It can be killed and started again like any other."""
+
+    def __init__(self, product: Product, **settings: str) -> None:
+        super().__init__(product, cluster=True, tls=None, docker=False, **settings)
+
+    def is_ready(self) -> bool:
+        return self._ask("PING") == b"+PONG\r\n"
+
+    def ask(self, command: str) -> str:
+        """Return the reply to a command if that is a string, or else its first line."""
+        return self._ask(command).decode()
+
+    def description(self) -> list[str]:
+        """Return the words of this node's own line in CLUSTER NODES."""
+        [line] = [line for line in self.ask("CLUSTER NODES").splitlines() if "myself" in line]
+        return line.split()
+
+
+class RedisCluster(Server):
+    """A throwaway cluster whose shards hold equal ranges of slots. It does not run in Docker.
+
+    `shards[n]` are the nodes of one shard: the one that starts as its primary, and then its
+    `replicas`. The URL is that of the first node. `settings` apply to every node, as for `Redis`.
+    While a shard is down, the others go on serving.
+    """
+
+    def __init__(
+        self, product: Product = "redis-8", *, shards: int = 3, replicas: int = 0, **settings: str
+    ) -> None:
+        self.password = secrets.token_hex(12)
+        settings = {
+            "requirepass": self.password,
+            "masterauth": self.password,
+            "cluster_require_full_coverage": "no",
+            "cluster_allow_replica_migration": "no",
+            "repl_diskless_sync_delay": "0",
+            **settings,
+        }
+        self.shards = [
+            [ClusterNode(product, **settings) for _ in range(1 + replicas)] for _ in range(shards)
+        ]
+        self.nodes = [node for shard in self.shards for node in shard]
+        self._unattached = {replica: shard[0] for shard in self.shards for replica in shard[1:]}
+
+    @property
+    def url(self) -> str:
+        return self.nodes[0].url
+
+    def prepare(self) -> Runner:
+        with ExitStack() as stack:
+            for node in self.nodes:
+                stack.enter_context(node)
+            for number, (primary, *_) in enumerate(self.shards):
+                first = number * _SLOTS // len(self.shards)
+                end = (number + 1) * _SLOTS // len(self.shards)
+                primary.ask(f"CLUSTER SET-CONFIG-EPOCH {number + 1}")
+                primary.ask(f"CLUSTER ADDSLOTSRANGE {first} {end - 1}")
+            # Gossip would introduce the rest, but takes seconds.
+            for node, other in itertools.combinations(self.nodes, 2):
+                bus_port = other.description()[1].partition("@")[2].partition(",")[0]
+                node.ask(f"CLUSTER MEET {HOST} {other.port} {bus_port}")
+            return _Nodes(self.nodes, stack.pop_all())
+
+    def is_ready(self) -> bool:
+        for replica, primary in list(self._unattached.items()):
+            # This is refused until the replica has met its primary.
+            if replica.ask(f"CLUSTER REPLICATE {primary.description()[0]}").startswith("+OK"):
+                del self._unattached[replica]
+        return not self._unattached and all(map(self._is_in_step, self.nodes))
+
+    def _is_in_step(self, node: ClusterNode) -> bool:
+        """Return whether a node serves, knows every slot and replica, and is up to date."""
+        state, view = node.ask("CLUSTER INFO"), node.ask("CLUSTER NODES")
+        return (
+            "cluster_state:ok" in state
+            and f"cluster_slots_ok:{_SLOTS}" in state
+            and view.count("slave") == len(self.nodes) - len(self.shards)
+            and "master_link_status:down" not in node.ask("INFO replication")
+        )
+
+
+class _Nodes:
+    """Runs the nodes of a cluster as one server."""
+
+    def __init__(self, nodes: Sequence[ClusterNode], started: ExitStack) -> None:
+        self._nodes = nodes
+        self._started = started
+
+    def start(self) -> None:
+        for node in self._nodes:
+            node.start()
+
+    def is_running(self) -> bool:
+        return all(node._runner.is_running() for node in self._nodes)
+
+    def kill(self) -> None:
+        for node in self._nodes:
+            node.kill()
+
+    def close(self) -> None:
+        # A primary that is asked to stop waits for its replicas, which may be gone.
+        self.kill()
+        self._started.close()
+
+    def log(self) -> str:
+        return "".join(node._runner.log()[-300:] for node in self._nodes)
 
 
 class Sentinel(Server):

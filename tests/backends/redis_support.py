@@ -14,6 +14,7 @@ __all__ = [
     "Link",
     "admin",
     "calls",
+    "calls_on_each",
     "configured",
     "exercise",
     "key",
@@ -54,8 +55,18 @@ async def configured(url, **settings):
 
 async def calls(server, operation):
     """How often the server runs each command for an operation, inside scripts too."""
-    await server.config_resetstat()
+    [counts] = await calls_on_each([server], operation)
+    return counts
+
+
+async def calls_on_each(servers, operation):
+    for server in servers:
+        await server.config_resetstat()
     await operation
+    return [await _counts(server) for server in servers]
+
+
+async def _counts(server):
     counts = {
         name.removeprefix("cmdstat_"): stat["calls"]
         for name, stat in (await server.info("commandstats")).items()

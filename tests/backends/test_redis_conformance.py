@@ -4,7 +4,7 @@ import pytest
 
 from conformance import WorldSuite
 from conformance.servers import running
-from conformance.servers.redis import Redis
+from conformance.servers.redis import Redis, RedisCluster
 
 
 @pytest.fixture(scope="module")
@@ -17,6 +17,12 @@ def oldest_url():
 def valkey_cluster_url():
     with running(Redis("valkey-9", cluster=True)) as server:
         yield server.url.replace("redis", "valkey", 1)
+
+
+@pytest.fixture(scope="module")
+def three_shards_url():
+    with running(RedisCluster()) as cluster:
+        yield cluster.url
 
 
 class TestRedis(WorldSuite):
@@ -34,4 +40,27 @@ class TestRedis7(WorldSuite):
 class TestValkeyCluster(WorldSuite):
     @pytest.fixture
     def backend(self, valkey_cluster_url):
+        return "valkey", {"url": valkey_cluster_url, "partitions": 1}
+
+
+@pytest.mark.slow
+class TestThreeShards(WorldSuite):
+    @pytest.fixture
+    def backend(self, three_shards_url):
+        return "redis", {"url": three_shards_url}
+
+
+@pytest.mark.slow
+@pytest.mark.repeated
+class TestSpreadOnValkey(WorldSuite):
+    @pytest.fixture
+    def backend(self, valkey_cluster_url):
         return "valkey", {"url": valkey_cluster_url}
+
+
+@pytest.mark.slow
+@pytest.mark.repeated
+class TestSpreadOnTheOldestServer(WorldSuite):
+    @pytest.fixture
+    def backend(self, oldest_url):
+        return "redis", {"url": oldest_url, "partitions": 4}

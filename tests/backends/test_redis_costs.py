@@ -74,17 +74,18 @@ async def test_reading_a_run_costs_the_same_after_many_dropped_streams(world, se
     assert await server.keys(key(world, "chunks:*")) == [key(world, f"chunks:{lease.uid}:kept")]
 
 
-async def test_listing_scans_in_steps_and_finds_labels_by_their_index(world, server):
-    await world.runs.create(NewRun("first", "flow", "rare", {"rare": "yes"}))
+async def test_listing_scans_in_steps_and_finds_labels_and_statuses_by_their_index(world, server):
+    await world.runs.create(NewRun("first", "flow", "rare", {"rare": "yes"}, created_at=1))
     await create(world, 1200)
-    await world.runs.create(NewRun("last", "flow", "rare", {"rare": "yes"}))
+    await world.runs.create(NewRun("last", "flow", "rare", {"rare": "yes"}, created_at=1))
 
     async def listed(ids, **filters):
         assert [run.id for run in (await world.runs.list(RunQuery(**filters))).runs] == ids
 
     await listed(["last", "first"], statuses=["rare"], newest_first=True)
     await listed([f"idle {number}" for number in range(1000)], statuses=["waiting"], limit=1000)
-    assert (await calls(server, listed(["first", "last"], statuses=["rare"])))["evalsha"] == 5
+    assert (await calls(server, listed(["first", "last"], created_before=2)))["evalsha"] == 5
+    assert (await calls(server, listed(["first", "last"], statuses=["rare"])))["hmget"] == 4
     assert (await calls(server, listed(["first", "last"], labels={"rare": "yes"})))["hmget"] == 4
 
 

@@ -339,8 +339,9 @@ async def test_any_node_of_a_cluster_leads_to_the_one_that_holds_the_namespace()
             # Only the settings of the node that holds the data count.
             await second.config_set("maxmemory-policy", "allkeys-lru")
 
-            async with world_at(replica.url) as world:
-                await exercise(world)
-                assert await first.dbsize() == 3
-                await world.destroy()
-                assert await first.dbsize() == 0
+            for partitions, keys in ((1, 3), (2, 9)):
+                async with world_at(replica.url, partitions=partitions) as world:
+                    await exercise(world)
+                    assert await first.dbsize() == keys
+                    await world.destroy()
+                    assert await first.dbsize() == 0

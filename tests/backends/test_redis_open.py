@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from backends import open_world
-from backends.redis import durability, scripts, store
+from backends.redis import durability, opening, scripts
 from conformance.servers import running
 from conformance.servers.redis import Redis
 from tests.backends.redis_support import (
@@ -72,6 +72,9 @@ async def test_the_environment_names_the_server(redis_url, monkeypatch):
         ({"url": "rediss://127.0.0.1?ssl_cert_reqs=secret"}, "option ssl_cert_reqs"),
         ({"url": "redis://127.0.0.1", "timeout": 0}, "timeout"),
         ({"url": "redis://127.0.0.1", "pool_size": 0}, "pool_size"),
+        ({"url": "redis://127.0.0.1", "partitions": 0}, "partitions"),
+        ({"url": "redis://127.0.0.1", "partitions": 257}, "partitions"),
+        ({"url": "redis://127.0.0.1", "upgrade": "no"}, "upgrade"),
         ({"url": "redis://127.0.0.1", "allow_eviction": "no"}, "allow_eviction"),
         ({"url": "redis://127.0.0.1", "allow_data_loss": "no"}, "allow_data_loss"),
     ],
@@ -127,7 +130,7 @@ async def test_tls_verifies_the_server(redis_url, tmp_path):
 async def test_a_silent_server_is_unavailable_long_before_the_timeout_of_a_request(
     redis_url, monkeypatch
 ):
-    monkeypatch.setattr(store, "CONNECT_SECONDS", 0.1)
+    monkeypatch.setattr(opening, "CONNECT_SECONDS", 0.1)
     async with Link(redis_url) as link:
         link.silent = True
         with pytest.raises(Unavailable, match="did not answer"):
@@ -197,12 +200,16 @@ async def test_a_server_that_hides_its_settings_is_refused_unless_accepted(redis
                 await world_at(url).open()
 
 
-async def test_the_documented_rights_suffice_even_without_hints(redis_url):
+@pytest.mark.parametrize("partitions", [1, 4])
+async def test_the_documented_rights_suffice_even_without_hints(redis_url, partitions):
     rights = (
         "~durable_world:* +@connection +@scripting +@hash +@sortedset +exists +unlink +scan +time"
     )
     rights += " +info +config|get"
-    async with user(redis_url, *rights.split()) as url, world_at(url) as world:
+    async with (
+        user(redis_url, *rights.split()) as url,
+        world_at(url, partitions=partitions) as world,
+    ):
         lease = await leased(world)
         await world.events.append(Batch(lease, 0, [b"1"]))
         assert (await world.runs.get("run")).last_seq == 1

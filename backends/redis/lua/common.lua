@@ -4,8 +4,8 @@
 -- its first write. Names hold no control character, so tabs and newlines can separate them. Numbers
 -- stay below 10^14, up to which Lua and cjson print them exactly.
 --
--- KEYS[1] is the namespace's `names`. ARGV is the request as JSON, the hint to publish, and then
--- the payloads.
+-- KEYS[1] is the `names` of the namespace, or of one partition of a spread namespace. ARGV is the
+-- request as JSON, the hint to publish, and then the payloads.
 
 local call = redis.call
 local NAMES = KEYS[1]
@@ -13,6 +13,11 @@ local PREFIX = NAMES:sub(1, -#'names' - 1)
 local INDEX, DUE = PREFIX .. 'index', PREFIX .. 'due'
 local FIRST_PAYLOAD = 3
 local READ_BYTES = 4 * 2 ^ 20
+
+-- Format 1 is that of release 0.1.0. Format 2 adds the index by status, which that release would not
+-- keep up. Format 3 is format 2 in each partition of a spread namespace.
+local INDEXED, SPREAD = 2, 3
+local format -- check_namespace sets this.
 
 -- Refusals
 
@@ -34,7 +39,10 @@ end
 local function main(operation)
   local ok, result = attempt(operation, cjson.decode(ARGV[1]))
   -- A user may lack the right to publish, and that must not fail a write that has happened.
-  if ok and ARGV[2] ~= '' then redis.pcall('PUBLISH', PREFIX .. 'hints', ARGV[2]) end
+  -- A cluster copies what PUBLISH sends to every node, and what SPUBLISH sends only within a shard.
+  if ok and ARGV[2] ~= '' then
+    redis.pcall(format == SPREAD and 'SPUBLISH' or 'PUBLISH', PREFIX .. 'hints', ARGV[2])
+  end
   return result
 end
 
@@ -52,9 +60,9 @@ end
 
 -- Each sorted set has an empty member, so one that is missing was lost and not just emptied.
 local function check_namespace()
-  local format = tonumber(call('HGET', NAMES, 'format'))
+  format = tonumber(call('HGET', NAMES, 'format'))
   if not format then refuse('no_namespace', NAMES) end
-  if format > FORMAT then refuse('newer_format', format) end
+  if format > NEWEST_FORMAT then refuse('newer_format', format) end
   if not call('ZSCORE', INDEX, '') then refuse('no_namespace', INDEX) end
   if not call('ZSCORE', DUE, '') then refuse('no_namespace', DUE) end
 end
@@ -99,6 +107,12 @@ local function fenced(lease)
   local run = find(lease.uid)
   if not (run and run.held and run.token == tonumber(lease.token)) then refuse('lease_lost', lease.uid, lease.token) end
   return run
+end
+
+local function check_parent(uid, seq)
+  local parent = find(uid)
+  if not parent or parent.deleted then refuse('no_parent', uid, seq) end
+  if seq > parent.seq then refuse('past_parent', uid, seq) end
 end
 
 local function check_streams(uid, count)
@@ -147,6 +161,15 @@ local function unindex(uid, number, parent, labels)
   for _, prefix in ipairs(index_prefixes(parent, labels)) do
     call('ZREM', INDEX, prefix .. padded(number) .. uid)
   end
+end
+
+local STATUSES = 'status\n'
+
+-- Returns a run's member of the index by status and definition, or nil if its key is lost.
+local function status_member(uid)
+  local f = call('HMGET', run_key(uid), 'status', 'definition', 'number')
+  if not (f[1] and f[2] and f[3]) then return nil end
+  return STATUSES .. f[1] .. '\t' .. f[2] .. '\n' .. padded(f[3]) .. uid
 end
 
 -- This is the one place that changes what the queue knows of a run. `due` is nil for no wake-up.

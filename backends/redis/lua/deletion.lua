@@ -3,6 +3,8 @@
 
 local PURGE_STEP = 200
 local TO_PURGE = 'purge\n'
+-- Only a spread namespace has these. forks.lua explains them.
+local KEPT, TO_UNPIN = 'kept\n', 'unpin\n'
 
 -- Returns the run's number, its parent's uid or '', and its id, or nothing if it was purged.
 local function registered(uid)
@@ -16,19 +18,27 @@ local function purge_if_unneeded(uid)
   end
 end
 
+local function forget_fork(parent)
+  if call('HINCRBY', NAMES, 'forks:' .. parent, '-1') == 0 then
+    call('HDEL', NAMES, 'forks:' .. parent)
+    purge_if_unneeded(parent)
+  end
+end
+
 -- Returns the number of keys that it freed.
 local function purge(uid)
-  local _, parent = registered(uid)
+  local number, parent = registered(uid)
   -- A key that was overwritten must not hold up every later deletion.
   local readable, names = attempt(call, 'HKEYS', streams_key(uid))
   if not readable then names = {} end
   for _, name in ipairs(names) do call('UNLINK', chunks_key(uid, name)) end
   call('UNLINK', streams_key(uid), run_key(uid))
   call('HDEL', NAMES, 'uid:' .. uid)
-  call('ZREM', INDEX, TO_PURGE .. uid)
-  if parent ~= '' and call('HINCRBY', NAMES, 'forks:' .. parent, '-1') == 0 then
-    call('HDEL', NAMES, 'forks:' .. parent)
-    purge_if_unneeded(parent)
+  call('ZREM', INDEX, TO_PURGE .. uid, KEPT .. uid)
+  if parent ~= '' and format == SPREAD then
+    call('ZADD', INDEX, '0', TO_UNPIN .. parent .. padded(number) .. uid)
+  elseif parent ~= '' then
+    forget_fork(parent)
   end
   return #names + 2
 end
@@ -47,7 +57,10 @@ local function tombstone(uid)
   -- Deleting is also how an operator gets rid of a run whose key is lost.
   local whole, run = attempt(find, uid)
   unindex(uid, number, parent, whole and call('HGET', run.key, 'labels') or '')
+  if format == SPREAD then call('ZADD', INDEX, '0', KEPT .. uid) end
   if whole then
+    local member = format >= INDEXED and status_member(uid)
+    if member then call('ZREM', INDEX, member) end
     schedule(run, false, nil)
     call('HSET', run.key, 'deleted', '1')
     if call('HEXISTS', NAMES, 'forks:' .. uid) == 1 then empty_inbox(run) end
@@ -74,16 +87,16 @@ local function delete(request)
   return purge_waiting()
 end
 
--- Scrubbing. A run that had lost a key when it was deleted could not name its labels or its chunks,
--- so those are searched for. Each step returns the next cursor, which is '0' at the end.
+-- Scrubbing. A run that had lost a key when it was deleted could not name its labels, its status or
+-- its chunks, so those are searched for. Each step returns the next cursor, which is '0' at the end.
 
 local SCRUB_STEP = '500'
-local LABELS, PAST_LABELS = 'label\n', 'label\11'
 
-local function scrub_labels(request)
+-- `request.section` is the first word of the members to look at.
+local function scrub_index(request)
   check_namespace()
-  local after = request.cursor == '0' and LABELS or request.cursor
-  local members = call('ZRANGEBYLEX', INDEX, '(' .. after, '(' .. PAST_LABELS, 'LIMIT', '0', SCRUB_STEP)
+  local after = request.cursor == '0' and request.section .. '\n' or request.cursor
+  local members = call('ZRANGEBYLEX', INDEX, '(' .. after, '(' .. request.section .. '\11', 'LIMIT', '0', SCRUB_STEP)
   for _, member in ipairs(members) do
     local uid = member:sub(-32)
     local _, _, id = registered(uid)

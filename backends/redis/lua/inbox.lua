@@ -31,5 +31,5 @@ local function read_inbox(request)
     bytes = bytes + #(payload or '')
     if bytes >= READ_BYTES then break end
   end
-  return { run.inbox, 0, messages }
+  return { run.inbox, 0, messages, false }
 end

@@ -20,6 +20,14 @@ local function longest_due(definitions, limit)
   return found
 end
 
+-- Returns the due times of the runs that a claim would take.
+local function peek(request)
+  check_namespace()
+  local due, times = longest_due(request.definitions, request.limit), {}
+  for i = 1, math.min(request.limit, #due) do times[i] = due[i].due end
+  return times
+end
+
 local function claim_one(entry, lease_ms)
   local run = find(entry.uid)
   return run and run.due == entry.due and lease(run, lease_ms)

@@ -37,8 +37,9 @@ end
 
 local function read_stream(request)
   check_namespace()
-  local stream = stream_of(kept(request.uid), request.name)
-  return { stream.length, stream.closed and 1 or 0, read_entries(stream.key, stream.length, request) }
+  local run = kept(request.uid)
+  local stream = stream_of(run, request.name)
+  return { stream.length, stream.closed and 1 or 0, read_entries(stream.key, stream.length, request), run.deleted }
 end
 
 local function close_stream(request)
