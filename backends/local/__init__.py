@@ -6,12 +6,13 @@ Each module builds on those before it:
 
 - `posix` and `windows` have the operations that differ between systems. `win32` serves `windows`.
 - `disk` has the file operations, and `frames` the layout of a log's bytes.
-- `state` folds a run's commits, and `log` keeps that fold in step with the run's file.
+- `state` folds a run's commits, and `packing` compresses them.
+- `log` keeps that fold in step with the run's file.
 - `wakes` is the index of due runs, and `index` the one for listing.
-- `folder` is the directory of a namespace.
+- `folder` is the directory of a namespace, which has one of the two `formats`.
 - `reading`, `listing`, `writing`, `lifecycle`, `leases` and `scrubbing` carry out the contract's
-  operations.
-- `store` runs those operations on threads.
+  operations. `checking` restores lost entries of the indexes.
+- `store` runs those operations on threads. `upgrade` is the command that changes the format.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""A namespace's directory: its format, where things are in it, and how git is kept out of it."""
+"""A namespace's directory: opening it, where things are in it, and how git is kept out of it."""
 
 import errno
 import os
@@ -10,26 +10,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from backends import refusals
-from backends.local import disk
-from backends.local.index import PERIOD_DIGITS, Index
+from backends.local import disk, formats
+from backends.local.index import LEVELS, Index
 from backends.local.log import Log
 from backends.local.state import State
 from backends.local.wakes import Wakes, is_lease
 from world import Corrupt, Invalid
 
-_NAMESPACE_ENTRIES = (".gitignore", "format", "runs", "ids", "creating", "trash", "due", "index")
+_NAMESPACE_ENTRIES = (
+    *(".gitignore", "format", "runs", "ids", "trash", "index", "checked"),
+    *(formats.FIRST.creating, formats.FIRST.due, formats.LATEST.creating, formats.LATEST.due),
+)
 _GITIGNORE_HEADING = "# Written by durable-world: runs hold prompts, results and secrets.\n"
-FORMAT = 1
 CACHED_RUNS = 2048
 
 is_uid = re.compile("[0-9a-f]{32}").fullmatch
 
-_LEVELS = (PERIOD_DIGITS, 7)
-"""Runs lie in directories that are named for this many digits of their uid.
-
-The two levels span about 19 hours and 4 minutes.
-"""
 _TRANSIENT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EMFILE, errno.ENFILE)
 
 
@@ -47,13 +43,17 @@ class Folder:
         self.root = root
         self.runs = root / "runs"
         self.ids = root / "ids"
-        self.creating = root / "creating"
         self.trash = root / "trash"
-        self.wakes = Wakes(root / "due")
         self.index = Index(root / "index")
         self._lock = threading.Lock()
         self._logs: OrderedDict[str, Log] = OrderedDict()
         self._last_created = 0
+        self._use(formats.LATEST)
+
+    def _use(self, format: formats.Format) -> None:
+        self.format = format
+        self.creating = self.root / format.creating
+        self.wakes = Wakes(self.root / format.due)
 
     def open(self, *, is_default_name: bool) -> None:
         """Create the directory if it is missing, and refuse one of a newer format.
@@ -72,31 +72,15 @@ class Folder:
             ) from None
 
     def _prepare(self, is_default_name: bool) -> None:
-        path = self.root / "format"
-        if not path.exists():
-            missing = [parent for parent in self.root.parents if not parent.exists()]
-            parts = [self.root / part for part in ("runs", "ids", "creating", "trash", "due")]
-            for directory in (*reversed(missing), self.root, *parts):
-                disk.make_directory(directory)
-            draft = self.trash / os.urandom(8).hex()
-            with disk.opened(draft, os.O_WRONLY | os.O_CREAT | os.O_APPEND) as fd:
-                disk.append(fd, [b"%d\n" % FORMAT], 0)
-            # A directory that was there may have been made a moment ago by another process, so all
-            # are synced.
-            parents = [up for up in self.root.parents if disk.can_sync(up)]
-            disk.sync_paths([draft, self.root, *parents])
-            with suppress(FileExistsError):
-                os.link(draft, path)
-            disk.unlink(draft)
-        found = path.read_bytes().strip()
-        if not re.fullmatch(b"[1-9][0-9]{0,8}", found):
-            raise Corrupt(f"{path} does not hold a format version. Restore it from a backup.")
-        if int(found) > FORMAT:
-            raise refusals.newer_format(str(self.root), int(found), FORMAT)
+        if not (self.root / "format").exists():
+            formats.create(self.root)
+        self._use(formats.read(self.root))
         if not os.access(self.root, os.W_OK):
             raise PermissionError(errno.EACCES, "it is not writable")
         _ignore_in_git(self.root, is_default_name)
-        self._prepare_index()
+        if self.format is formats.LATEST:
+            formats.finish_upgrade(self.root)
+            self._prepare_index()
         disk.sync_paths([self.root])
 
     def _prepare_index(self) -> None:
@@ -104,9 +88,7 @@ class Folder:
         with suppress(OSError):
             if not self.index.is_complete():
                 disk.make_directory(self.index.directory)
-                # The namespace's own .gitignore may be older than the index.
-                if b"/index" not in (self.root / ".gitignore").read_bytes():
-                    _write_gitignore(self.index.directory, "*\n")
+                self.index.reserve_stamps()
                 if not disk.names(self.runs):
                     self.index.mark_complete()
 
@@ -127,7 +109,7 @@ class Folder:
             return f"{self._last_created:014x}{os.urandom(9).hex()}"
 
     def run_name(self, uid: str) -> str:
-        return "/".join([*(uid[:length] for length in _LEVELS), uid])
+        return "/".join([*(uid[:length] for length in LEVELS), uid])
 
     def directory(self, uid: str) -> Path:
         return self.runs / self.run_name(uid)
@@ -141,29 +123,24 @@ class Folder:
         """
         directory = below or self.runs
         for name in sorted(disk.names(directory), reverse=reverse):
-            if cursor and _comes_before(name, cursor[: len(name)], reverse):
+            if cursor and comes_before(name, cursor[: len(name)], reverse):
                 continue
-            if len(name) in _LEVELS:
+            if len(name) in LEVELS:
                 yield from self.uids(cursor, reverse=reverse, below=directory / name)
             elif name != cursor and is_uid(name):
                 yield name
-
-    def periods(self, cursor: str | None, *, reverse: bool) -> list[str]:
-        """Return in order the top directories of `runs/` that can hold uids past the cursor."""
-        names = [name for name in disk.names(self.runs) if len(name) == PERIOD_DIGITS]
-        if cursor:
-            start = cursor[:PERIOD_DIGITS]
-            names = [name for name in names if not _comes_before(name, start, reverse)]
-        return sorted(names, reverse=reverse)
 
     def remove_wake(self, uid: str, name: str | None) -> None:
         """Remove a wake-up or a lease that another lease may have replaced.
 
         Listings find a held run by its lease, and one in progress could miss both of the two.
         """
-        if is_lease(name):
-            with suppress(OSError):
+        if self.format.has_index and is_lease(name):
+            try:
                 self.index.stamp(uid)
+            except OSError:
+                # The entry stays, and a claim removes it when its time has passed.
+                return
         self.wakes.remove(name)
 
     def id_directory(self, id: str) -> Path:
@@ -239,7 +216,7 @@ class Folder:
             os.close(fd)
 
 
-def _comes_before(name: str, other: str, reverse: bool) -> bool:
+def comes_before(name: str, other: str, reverse: bool) -> bool:
     if reverse:
         return name > other
     return name < other

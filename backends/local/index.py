@@ -3,31 +3,35 @@
 The index only narrows a listing down. The listing still reads each run that it returns, so an entry
 too many costs one read. These rules make sure that there is never one too few:
 
-- A held run is a candidate for every filter, through its lease in `due/held/`. A commit that keeps
-  the lease therefore leaves the index alone.
+- A held run is a candidate for every filter, through its lease in `queue/held/`. A commit that
+  keeps the lease therefore leaves the index alone.
 - Any other run has an entry for each of its terms. The entry is synced before the commit that
   creates or releases the run, and removed after the commit that ends its use.
 - An entry is named for the lease that added it, so a late removal cannot hit a newer one.
 - A listing reads one directory after another, and could miss a run that moves between two. Whoever
-  removes the old entry first changes the run's stamp, and a listing reads the runs whose stamps
-  changed while it looked.
+  removes the old entry first changes the run's stamp, and a listing looks again until it has once
+  seen each stamp stand still.
 
 Each entry is a second name of a note in its run's directory. A delete finds the entries through the
-notes, even those of a commit that never happened.
+notes, even those of a commit that never happened. Notes are not synced, so after a power cut an
+entry can outlive its run until a scrub.
 """
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from backends.local import disk
-from backends.local.state import ID_TERM, State, definition_term, label_term, status_term
+from backends.local.state import ID_TERM, definition_term, label_term, status_term
 from world import Run, RunQuery
 
-PERIOD_DIGITS = 5
-"""Entries lie in directories that are named for this many digits of their uid, as runs do."""
+LEVELS = (5, 7)
+"""Runs and their entries lie in directories that are named for this many digits of their uid.
+
+The two levels span about 19 hours and 4 minutes.
+"""
 
 _UID_DIGITS = 32
 _IDS = "ids"
@@ -37,6 +41,7 @@ _LONGEST_ID = 80
 _LONG = "long"
 _STAMP_SIZE = 4
 _STAMP_DIGITS = 3
+_STAMPS_SIZE = _STAMP_SIZE * 16**_STAMP_DIGITS
 _REMEMBERED = 1024
 _FEW = 16
 """Reading this many runs is quicker than listing another directory to rule some of them out."""
@@ -46,7 +51,7 @@ def entries(run: Run, terms: Mapping[str, int]) -> list[str]:
     """Return the path within the index of the run's entry for each term and token."""
     found = []
     for term, token in terms.items():
-        name = f"{run.uid[:PERIOD_DIGITS]}/{run.uid}-{token}"
+        name = "/".join([*(run.uid[:length] for length in LEVELS), f"{run.uid}-{token}"])
         if term != ID_TERM:
             found.append(f"{disk.hashed(term)}/{name}")
         elif len(run.id.encode()) > _LONGEST_ID:
@@ -61,10 +66,15 @@ def can_narrow(query: RunQuery) -> bool:
     return bool(_choices(query) or query.id_hint)
 
 
-def has_changed(uid: str, before: bytes, after: bytes) -> bool:
-    """Return whether the run's stamp differs between two results of `Index.stamps`."""
-    start = _stamp_offset(uid)
-    return before[start : start + _STAMP_SIZE] != after[start : start + _STAMP_SIZE]
+def changed_stamps(before: bytes, after: bytes) -> set[int]:
+    """Return the offsets of the stamps that differ between two results of `Index.stamps`."""
+    if before == after:
+        return set()
+    return {
+        start
+        for start in range(0, _STAMPS_SIZE, _STAMP_SIZE)
+        if before[start : start + _STAMP_SIZE] != after[start : start + _STAMP_SIZE]
+    }
 
 
 class Index:
@@ -98,7 +108,7 @@ class Index:
             _, *above, directory = disk.make_below(
                 self.directory.parent, relative, partial(_link, note)
             )
-            unsynced += [home, directory]
+            unsynced.append(directory)
             # A directory that still has a durable entry has not been pruned and made anew.
             earlier = self._durable.get(entry.rpartition("/")[0])
             if earlier is None or not self.has(earlier):
@@ -130,62 +140,71 @@ class Index:
             self.stamp(home.name)
             self.remove(home, unused)
 
-    def missing(self, state: State) -> list[str]:
-        """Return the entries that the run should have, and does not."""
-        return [entry for entry in entries(state.run, state.terms) if not self.has(entry)]
-
     def stamp(self, uid: str) -> None:
         """Tell the listings in progress that an entry of this run is about to go."""
         with disk.opened(self.directory / "stamps", os.O_WRONLY | os.O_CREAT) as fd:
-            disk.write_at(fd, os.urandom(_STAMP_SIZE), _stamp_offset(uid))
+            disk.write_at(fd, os.urandom(_STAMP_SIZE), stamp_of(uid))
+
+    def reserve_stamps(self) -> None:
+        """Give the stamps their blocks, so that a full disk does not refuse one."""
+        with disk.opened(self.directory / "stamps", os.O_WRONLY | os.O_CREAT) as fd:
+            disk.write_at(fd, os.urandom(_STAMPS_SIZE), 0)
 
     def stamps(self) -> bytes:
-        size = _STAMP_SIZE * 16**_STAMP_DIGITS
         found = b""
         with suppress(FileNotFoundError), disk.opened(self.directory / "stamps") as fd:
-            found = disk.read_at(fd, size, 0)
-        return found.ljust(size, b"\0")
+            found = disk.read_at(fd, _STAMPS_SIZE, 0)
+        return found.ljust(_STAMPS_SIZE, b"\0")
 
-    def matching(self, query: RunQuery, period: str) -> set[str]:
-        """Return the uids of one period whose entries may pass the query's filters."""
-        selections = self._selections(query, period)
-        uids = next(selections)
-        while len(uids) > _FEW:
+    def matching(self, query: RunQuery, above: Sequence[str]) -> set[str]:
+        """Return what may pass the query's filters, in the directory that `above` leads to.
+
+        That is uids at the last level, and names of directories at the others.
+        """
+        enough = 0
+        if len(above) == len(LEVELS):
+            enough = _FEW
+        selections = self._selections(query, above)
+        names = next(selections)
+        while len(names) > enough:
             selection = next(selections, None)
             if selection is None:
                 break
-            uids &= selection
-        return uids
+            names &= selection
+        return names
 
     def all_entries(self) -> Iterator[tuple[str, str]]:
         """Yield every entry, after the uid of its run."""
         for tree in set(disk.names(self.directory)) - {"complete", "stamps"}:
-            for period in disk.names(self.directory / tree):
-                for name in disk.names(self.directory / tree / period):
-                    yield name[:_UID_DIGITS], f"{tree}/{period}/{name}"
+            for top in disk.names(self.directory / tree):
+                for leaf in disk.names(self.directory / tree / top):
+                    for name in disk.names(self.directory / tree / top / leaf):
+                        yield name[:_UID_DIGITS], f"{tree}/{top}/{leaf}/{name}"
 
-    def _selections(self, query: RunQuery, period: str) -> Iterator[set[str]]:
-        """Yield the uids that pass each filter, starting with those that tend to pass few."""
+    def _selections(self, query: RunQuery, above: Sequence[str]) -> Iterator[set[str]]:
+        """Yield the names that pass each filter, starting with those that tend to pass few."""
+        for terms in _choices(query):
+            directories = (self.directory.joinpath(disk.hashed(term), *above) for term in terms)
+            yield {name[:_UID_DIGITS] for each in directories for name in disk.names(each)}
         if query.id_hint:
             part = query.id_hint.encode(errors="surrogatepass").hex()
-            names = disk.names(self.directory / _IDS / period)
-            yield {
-                name[:_UID_DIGITS]
-                for name in names
-                if part in name.rpartition("-")[2] or name.endswith(_LONG)
-            }
-        for terms in _choices(query):
-            directories = (self.directory / disk.hashed(term) / period for term in terms)
-            yield {name[:_UID_DIGITS] for each in directories for name in disk.names(each)}
+            names = disk.names(self.directory.joinpath(_IDS, *above))
+            if len(above) == len(LEVELS):
+                names = [name for name in names if _may_contain(name, part)]
+            yield {name[:_UID_DIGITS] for name in names}
+
+
+def _may_contain(entry: str, part: str) -> bool:
+    return part in entry.rpartition("-")[2] or entry.endswith(_LONG)
 
 
 def _choices(query: RunQuery) -> list[list[str]]:
     """Return the query's filters as lists of terms. A run must have one term of each list."""
     choices = [[label_term(name, value)] for name, value in query.labels.items()]
-    if query.definitions is not None:
-        choices.append(list(map(definition_term, query.definitions)))
     if query.statuses is not None:
         choices.append(list(map(status_term, query.statuses)))
+    if query.definitions is not None:
+        choices.append(list(map(definition_term, query.definitions)))
     return choices
 
 
@@ -211,5 +230,6 @@ def _token(entry: str) -> int:
     return int(entry.split("-")[1])
 
 
-def _stamp_offset(uid: str) -> int:
+def stamp_of(uid: str) -> int:
+    """Return the offset of the run's stamp, which it shares with other runs."""
     return int(uid[-_STAMP_DIGITS:], 16) * _STAMP_SIZE

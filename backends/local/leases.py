@@ -1,4 +1,4 @@
-"""Claiming runs, renewing and releasing their leases, and repairing the index of due runs.
+"""Claiming runs, renewing and releasing their leases, and clearing stale entries of due runs.
 
 A claim reads the clock, and then the end of the lease. A renewal moves that end, and then reads the
 clock. If the old end has not come, no claim can have found the lease expired. If it has come, the
@@ -13,9 +13,8 @@ from contextlib import suppress
 from functools import partial
 
 from backends import refusals, transitions
-from backends.local import disk, lifecycle, reading
+from backends.local import checking, disk, lifecycle, reading
 from backends.local.folder import Folder, now
-from backends.local.listing import IndexFiller
 from backends.local.log import Log
 from backends.local.state import State, run_of
 from backends.local.wakes import Wake
@@ -25,8 +24,6 @@ from world import Claim, Corrupt, Lease, LeaseLost, Release, Run, Unavailable
 logger = logging.getLogger("durable_world")
 
 _SWEEP_SECONDS = 60.0
-CHECK_STEP_RUNS = 200
-CHECK_PAUSE_SECONDS = 1.0
 
 
 class Leases:
@@ -36,19 +33,19 @@ class Leases:
     left, and check the two indexes.
     """
 
-    def __init__(self, folder: Folder, filler: IndexFiller) -> None:
+    def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._damaged: set[str] = set()
         """Claims skip these runs until the next sweep, so that no poll reports one again."""
         self._next_sweep = 0.0
-        self._index_check = IndexCheck(folder, filler)
+        self._check = checking.SlowPass(folder)
 
     def claim(self, definitions: Sequence[str], limit: int, lease_ms: int) -> list[Claim]:
         if time.monotonic() >= self._next_sweep:
             self._next_sweep = time.monotonic() + _SWEEP_SECONDS
             self._damaged = set()
             lifecycle.sweep(self._folder)
-        self._index_check.advance()
+        self._check.advance()
         claims: list[Claim] = []
         failures: list[Unavailable] = []
         due = self._due(definitions)
@@ -173,15 +170,19 @@ class Leases:
     def _clear(self, wake: Wake) -> None:
         """Remove an entry that its run does not name, once no commit can ever name it."""
         folder = self._folder
-        # The commit that named it may have been lost, along with the entry that it replaced.
-        with suppress(Unavailable):
-            restore_wake(folder, wake.uid)
         with folder.reading(wake.uid) as (_, _, state):
             dead = (
                 state is not None
                 and state.wake != wake.name
                 and state.generation >= wake.generation
             )
+        # The commit that named it may have been lost, along with the entry that it replaced.
+        # Or a process that an upgrade shut out has released the run, and listings need this entry
+        # until the run has its own.
+        try:
+            checking.restore(folder, wake.uid)
+        except (OSError, Unavailable):
+            return
 
         def use_up(state: State | None, *_: object) -> Change | None:
             if state is None or state.generation >= wake.generation:
@@ -206,61 +207,3 @@ def _claiming(state: State, log: Log, lease_ms: int, moment: int) -> Change:
 
 def _claim(run: Run) -> Claim:
     return Claim(run, Lease(run.uid, run.token))
-
-
-def restore_wake(folder: Folder, uid: str) -> None:
-    """Give the run a new entry in the index, if the one that its log names is gone.
-
-    A commit that changes a run's due time removes the run's old entry. If the log then loses that
-    commit, it names an entry that is gone, and no claim would ever find the run.
-    """
-
-    def has_lost_entry(state: State) -> bool:
-        # A run that has lost its id was deleted, even if its log has lost that commit.
-        return folder.wakes.is_missing(state) and folder.uid_of(state.run.id) == uid
-
-    def decide(state: State | None, *_: object) -> Change | None:
-        if state is None or not has_lost_entry(state):
-            return None
-        return Change(state.run, new_wake=True)
-
-    # Looking first keeps healthy runs out of the cache.
-    with folder.reading(uid, keep=False) as (_, _, state):
-        if state is None or not has_lost_entry(state):
-            return
-    run = commit(folder, uid, decide)
-    if run is not None:
-        logger.warning("The run %r had lost its wake-up or its last commit. It goes on.", run.id)
-
-
-class IndexCheck:
-    """One pass over all runs, newest first, that restores their missing entries in both indexes.
-
-    It goes in steps so small that no claim waits long for one.
-    """
-
-    def __init__(self, folder: Folder, filler: IndexFiller) -> None:
-        self._folder = folder
-        self._filler = filler
-        self._cursor: str | None = None
-        self._next_step = 0.0
-        self._is_done = False
-
-    def advance(self) -> None:
-        if time.monotonic() < self._next_step:
-            return
-        self._next_step = time.monotonic() + CHECK_PAUSE_SECONDS
-        if not self._is_done:
-            self._restore_wakes()
-        if not self._filler.is_done:
-            self._filler.advance()
-
-    def _restore_wakes(self) -> None:
-        remaining = self._folder.uids(self._cursor, reverse=True)
-        uids = list(itertools.islice(remaining, CHECK_STEP_RUNS))
-        for uid in uids:
-            # Whoever uses a run that cannot be read or written gets the error.
-            with suppress(Corrupt, Unavailable, OSError):
-                restore_wake(self._folder, uid)
-            self._cursor = uid
-        self._is_done = len(uids) < CHECK_STEP_RUNS

@@ -1,7 +1,7 @@
 """Creating and deleting runs, and clearing up after a process that died doing either.
 
 A new run is staged and synced where nobody sees it, and one rename then gives it its id.
-`creating/UID/` holds a file named UID, and is renamed to the id's directory. A rename replaces a
+`staging/UID/` holds a file named UID, and is renamed to the id's directory. A rename replaces a
 directory only if that is empty, so one creator wins. Freeing an id removes the file of one uid, so
 a late delete cannot hit a newer run.
 
@@ -18,7 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from backends import refusals, transitions
-from backends.local import disk, index, reading
+from backends.local import disk, index, packing, reading
 from backends.local.folder import Folder, is_uid, now
 from backends.local.log import scrub_inbox
 from backends.local.state import Commit, State, differences, receiving, terms_after
@@ -45,7 +45,7 @@ def create_all(folder: Folder, group: Sequence[NewRun]) -> list[Created | WorldE
                     discard(folder, run.uid)
                     # Another process may have purged the run while this one made its entries.
                     if reading.is_gone(folder, run.uid):
-                        folder.index.remove(folder.directory(run.uid), _first_entries(run))
+                        folder.index.remove(folder.directory(run.uid), _first_entries(folder, run))
     busy = "Other processes keep creating and deleting the run {!r}. Try again."
     return [outcomes.get(new.id) or Unavailable(busy.format(new.id)) for new in group]
 
@@ -94,7 +94,7 @@ def _try_all(
         disk.sync_paths([folder.ids, folder.creating])
     for run in named:
         folder.log(run.uid).has_id = True
-        folder.index.synced(_first_entries(run))
+        folder.index.synced(_first_entries(folder, run))
         lease = None
         if run.held:
             lease = Lease(run.uid, run.token)
@@ -135,9 +135,10 @@ def _stage(folder: Folder, new: NewRun, run: Run) -> list[Path]:
     if run.due_at is not None:
         first["wake"], directories = folder.wakes.add(run, 0)
         unsynced += directories
-    unsynced += folder.index.add(log.directory, _first_entries(run))
+    unsynced += folder.index.add(log.directory, _first_entries(folder, run))
+    body = packing.prepare(payloads, may_pack=folder.format.packs_commits)
     with log.lock:
-        log.create(first, payloads)
+        log.create(first, body)
     if new.parent is not None:
         unsynced += disk.make_below(
             folder.directory(new.parent.uid), f"forks/{run.uid}", disk.touch
@@ -149,7 +150,9 @@ def _stage(folder: Folder, new: NewRun, run: Run) -> list[Path]:
     return unsynced
 
 
-def _first_entries(run: Run) -> list[str]:
+def _first_entries(folder: Folder, run: Run) -> list[str]:
+    if not folder.format.has_index:
+        return []
     return index.entries(run, terms_after({}, run))
 
 

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -12,8 +12,9 @@ from zlib import crc32
 
 import orjson
 
-from backends.local import disk, frames
+from backends.local import disk, frames, packing
 from backends.local.frames import Damage, Reader
+from backends.local.packing import Body
 from backends.local.state import INBOX, MARK_SPAN, Commit, Mark, State
 from world import Corrupt
 
@@ -27,7 +28,7 @@ _WRITTEN_BACK_SECONDS = 3600
 class Appended(NamedTuple):
     """A frame that won its place in the log, and is not synced yet."""
 
-    meta: bytes
+    commit: Commit
     start: int
     end: int
 
@@ -58,14 +59,14 @@ class Log:
     def stream_path(self, name: str) -> Path:
         return self.directory / f"stream-{disk.hashed(name)}"
 
-    def create(self, commit: Commit, payloads: Sequence[bytes]) -> None:
+    def create(self, commit: Commit, body: Body) -> None:
         """Write the file with its first commit.
 
         The caller syncs it before anyone can find the run.
         """
         self._marker = frames.new_marker()
         with disk.opened(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND) as fd:
-            appended = self.append(fd, commit, payloads, frames.checksum(payloads))
+            appended = self.append(fd, commit, body)
             assert appended
         self._apply(*appended)
         self._size = appended.end
@@ -92,7 +93,7 @@ class Log:
                     return self.refresh(fd)
         try:
             for frame in reader.frames(self._marker, *self._next_commit()):
-                self._apply(frame.meta, frame.start, frame.end)
+                self._apply(packing.commit_of(frame), frame.start, frame.end)
             if self._state is None:
                 raise Damage("its first commit is unreadable")
         except Damage as damage:
@@ -101,20 +102,19 @@ class Log:
         self._size = stat.st_size
         return self._state
 
-    def append(
-        self, fd: int, commit: Commit, payloads: Sequence[bytes], crc: int
-    ) -> Appended | None:
+    def append(self, fd: int, commit: Commit, body: Body) -> Appended | None:
         """Add a commit to the state that `refresh` gave, or return None if another came first."""
-        meta = orjson.dumps(commit)
+        plain = orjson.dumps(commit)
+        meta = packing.pack_meta(commit, plain, body)
         _, number = self._next_commit()
-        pieces = frames.encode(self._marker, self._size, number, meta, payloads, crc)
+        pieces = frames.encode(self._marker, self._size, number, meta, body.pieces, body.crc)
         # Looking first spares the log most of the frames that would lose.
         if (
             os.lseek(fd, 0, os.SEEK_END) != self._size
             or disk.append(fd, pieces, self._size) != self._size
         ):
             return None
-        return Appended(meta, self._size, self._size + sum(map(len, pieces)))
+        return Appended(orjson.loads(plain), self._size, self._size + sum(map(len, pieces)))
 
     def synced(self, fd: int, appended: Appended) -> None:
         """Fold in a frame that is now durable, and save a checkpoint if one is due."""
@@ -154,7 +154,7 @@ class Log:
                 if recent_name == name and mark.after <= recent.after <= after:
                     start = recent
                 for frame in reader.frames(self._marker, start.offset, start.number):
-                    commit: Commit = orjson.loads(frame.meta)
+                    commit = packing.commit_of(frame)
                     if commit.get("series") == name and commit["after"] <= after:
                         reached = commit["after"] + len(commit["sizes"])
                         if reached > after:
@@ -162,7 +162,7 @@ class Log:
                                 name,
                                 Mark(commit["after"], frame.start, frame.number),
                             )
-                            yield commit, frame.body
+                            yield commit, packing.payloads_of(frame)
                             after = reached
                         if after >= last:
                             return
@@ -184,8 +184,7 @@ class Log:
             return 0, 1
         return self._state.end, self._state.commits + 1
 
-    def _apply(self, meta: bytes, start: int, end: int) -> None:
-        commit: Commit = orjson.loads(meta)
+    def _apply(self, commit: Commit, start: int, end: int) -> None:
         if self._state is None:
             self._state = State.before(commit)
         self._state.apply(commit, start, end)
@@ -263,11 +262,11 @@ def _copy_without_messages(source: int, copy: BinaryIO) -> None:
     marker = reader.read(0, frames.MARKER_SIZE)
     for frame in reader.frames(marker, 0, 1):
         meta, body = frame.meta, frame.body
-        commit: Commit = orjson.loads(meta)
+        commit = packing.commit_of(frame)
         if commit.get("series") == INBOX:
             commit["message"] = ("", "")
             meta = orjson.dumps(commit).ljust(len(meta))
-            body = bytes(len(body))
+            body = bytes(len(frame.meta) + len(body) - len(meta))
         # Torn and losing frames may hold messages too. Skipping them leaves zeros in their place.
         copy.seek(frame.start)
         checksum = frames.checksum([body])

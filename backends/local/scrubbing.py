@@ -8,8 +8,9 @@ needs no lock, and a crash in it is no worse than a crash in a delete.
 import logging
 import threading
 import time
+from contextlib import suppress
 
-from backends.local import disk, lifecycle, reading
+from backends.local import checking, disk, lifecycle, reading
 from backends.local.folder import Folder, is_uid
 from backends.local.writing import remove_dropped
 from world import Corrupt, Unavailable
@@ -22,7 +23,10 @@ _POLL_SECONDS = 0.005
 
 
 def scrub(folder: Folder, abandoned: threading.Event) -> None:
-    """Remove what is left of deleted runs, dropped streams and unfinished creations."""
+    """Remove what is left of deleted runs, dropped streams and unfinished creations.
+
+    On the way, restore the entries that the other runs have lost in the indexes.
+    """
     _end_creations(folder)
     # Newest first, so that a fork is purged before the parent that it kept.
     for uid in folder.uids(None, reverse=True):
@@ -49,10 +53,14 @@ def _end_creations(folder: Folder) -> None:
 def _scrub_run(folder: Folder, uid: str) -> None:
     try:
         with folder.reading(uid, keep=False) as (log, _, state):
-            if state is not None and not state.run.deleted:
-                if state.dropped.data:
-                    remove_dropped(log, state)
-                return
+            is_live = state is not None and not state.run.deleted
+            if state is not None and is_live and state.dropped.data:
+                remove_dropped(log, state)
+        if is_live:
+            # A full disk must not keep a scrub from freeing space.
+            with suppress(OSError, Unavailable):
+                checking.restore(folder, uid)
+            return
     except Corrupt as error:
         if not folder.is_marked_deleted(uid):
             logger.warning("Not scrubbed: %s", error)

@@ -61,7 +61,7 @@ class LocalStore(Store):
     async def open(self, namespace: str, hints: Hints) -> None:
         self._folder = Folder(disk.namespace_path(self._data_dir, namespace))
         self._filler = listing.IndexFiller(self._folder)
-        self._leases = Leases(self._folder, self._filler)
+        self._leases = Leases(self._folder)
         self._threads = ThreadPoolExecutor(_THREADS, "durable-world local")
         self._appender = Thread("durable-world local appends")
         try:

@@ -57,7 +57,7 @@ def is_lease(name: str | None) -> bool:
 
 
 class Wakes:
-    """The directory `due/` of a namespace, in which claims find the runs that are due."""
+    """The directory `queue/` of a namespace, in which claims find the runs that are due."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory

@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from backends import refusals, transitions
-from backends.local import disk, frames, index, reading, wakes
+from backends.local import disk, index, packing, reading, wakes
 from backends.local.folder import Folder, now
 from backends.local.log import Appended, Log
 from backends.local.state import (
@@ -147,7 +147,7 @@ class _Attempt:
         self._folder = folder
         self._decide = decide
         self._log = folder.log(uid)
-        self._crc: int | None = None
+        self._body: packing.Body | None = None
         self._chunks: tuple[str, int] | None = None
         self._wake: str | None = None
         self._wake_for: object = None
@@ -171,19 +171,20 @@ class _Attempt:
             if state is None or change is None:
                 self.done = True
                 return
-            if self._crc is None:
-                self._crc = frames.checksum(change.payloads)
+            if self._body is None:
+                may_pack = self._folder.format.packs_commits and change.stream is None
+                self._body = packing.prepare(change.payloads, may_pack=may_pack)
             commit = change.commit
             commit["run"] = differences(state.run, change.run)
             self._stage_wake(state, change)
-            if state.run.held and not change.run.held:
+            if state.run.held and not change.run.held and self._folder.format.has_index:
                 self._stage_entries(state, change.run)
-            body, body_crc = change.payloads, self._crc
+            body = self._body
             if change.stream is not None:
-                commit["chunks"] = (self._stage_chunks(change.stream, change), self._crc)
-                body, body_crc = (), 0
+                commit["chunks"] = (self._stage_chunks(change.stream, change), body.crc)
+                body = packing.EMPTY
             if not self.unsynced:
-                self.appended = log.append(self.fd, commit, body, body_crc)
+                self.appended = log.append(self.fd, commit, body)
             if self.appended:
                 self.outcome = change.run
                 self._chunks = None

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import pytest
 
 from backends import open_world
-from backends.local import disk, folder, log, reading, state
+from backends.local import disk, folder, log, packing, reading, state
 from tests.support.waiting import until
 from world import (
     Batch,
@@ -97,6 +97,12 @@ def no_sync(monkeypatch):
     monkeypatch.setattr(disk, "sync", lambda fds, metadata=False: None)
 
 
+@pytest.fixture
+def unpacked(monkeypatch):
+    """For tests whose filler must take its full size in the log."""
+    monkeypatch.setattr(packing, "_SIZES", ())
+
+
 async def test_the_directory_is_resolved_when_the_world_is_built(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("WORKFLOW_LOCAL_DATA_DIR", raising=False)
@@ -106,7 +112,7 @@ async def test_the_directory_is_resolved_when_the_world_is_built(tmp_path, monke
     assert not list(tmp_path.iterdir())
     monkeypatch.chdir("/")
     async with default, chosen:
-        assert (tmp_path / ".workflow-data/app/format").read_text() == "1\n"
+        assert (tmp_path / ".workflow-data/app/format").read_text() == "2\n"
         assert (tmp_path / "from/environment/app/format").exists()
 
 
@@ -117,7 +123,7 @@ async def test_an_impossible_directory_is_invalid(tmp_path, path):
         await open_world("local", data_dir=tmp_path / path).open()
 
 
-@pytest.mark.parametrize(("version", "advice"), [("2\n", "Upgrade"), ("", "Restore")])
+@pytest.mark.parametrize(("version", "advice"), [("3\n", "Upgrade"), ("", "Restore")])
 async def test_an_unknown_format_is_refused_untouched(local, tmp_path, version, advice):
     (tmp_path / "default").mkdir()
     (tmp_path / "default/format").write_text(version)
@@ -133,7 +139,7 @@ async def test_files_are_private_and_never_named_by_the_user(tmp_path):
         lease = await held(world)
         await held(world, "fork", parent=Parent(lease.uid, 0))
         await world.streams.append(lease, name, 0, [b"chunk"])
-        await world.events.append(Batch(lease, 0, [bytes(100_000)]))
+        await world.events.append(Batch(lease, 0, [os.urandom(100_000)]))
     paths = list(tmp_path.rglob("*"))
     assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o600, 0o700}
     assert not [path for path in paths if "Escape" in path.name]
@@ -173,7 +179,7 @@ async def test_a_log_torn_at_every_byte_of_its_last_commit(local, tmp_path, no_s
 
 
 async def test_a_last_commit_with_an_unwritten_sector_is_torn_despite_its_checkpoint(
-    local, tmp_path
+    local, tmp_path, unpacked
 ):
     async with local() as world:
         lease = await held(world)
@@ -203,7 +209,7 @@ async def test_damage_at_any_byte_before_the_last_commit_is_corrupt(local, tmp_p
         assert await payloads(world, lease.uid) == [b"one", b"two"]
 
 
-async def test_a_damaged_payload_in_the_last_commit_is_corrupt(local, tmp_path):
+async def test_a_damaged_payload_in_the_last_commit_is_corrupt(local, tmp_path, unpacked):
     async with local() as world:
         lease = await held(world)
         # The first payload moves the second commit off the first sector's end, where a zero would
@@ -330,8 +336,10 @@ async def test_all_that_a_commit_points_at_is_synced_before_it(local, tmp_path, 
     def unsynced():
         paths = [
             path
-            for part in ("runs", "due", "ids")
+            for part in ("runs", "queue", "ids", "index")
             for path in (tmp_path / "default" / part).rglob("*")
+            # Nothing depends on these.
+            if not path.name.startswith(("index.", "stamps", "complete"))
         ]
         names = [
             path for path in paths if path.name not in synced.get(path.parent.stat().st_ino, ())
@@ -372,13 +380,13 @@ async def test_dropping_and_deleting_free_the_space(local, tmp_path):
         lease = await held(world)
         await world.streams.append(lease, "out", 0, [bytes(2**20)])
         await world.streams.drop(lease, "out")
-        assert size(tmp_path) < 2000
+        assert size(tmp_path / "default/runs") < 2000
         await world.events.append(Batch(lease, 0, [bytes(2**20)], release=Release(0, HOUR)))
         fork = await held(world, "fork", parent=Parent(lease.uid, 1))
         await world.runs.delete(lease.uid)
         assert size(tmp_path) > 2**20
         await world.runs.delete(fork.uid)
-        assert set(tmp_path.rglob("*")) - empty <= {tmp_path / "default/due/held"}
+        assert set(tmp_path.rglob("*")) - empty <= {tmp_path / "default/queue/held"}
 
 
 async def test_an_idle_claim_does_not_look_at_runs_that_are_not_due(local, no_sync, monkeypatch):
@@ -446,7 +454,9 @@ async def test_an_append_is_one_write_and_one_sync_off_the_loop(local, monkeypat
         assert len(threads) == 1
 
 
-async def test_a_long_log_is_read_from_its_checkpoint_which_can_be_lost(local, tmp_path, no_sync):
+async def test_a_long_log_is_read_from_its_checkpoint_which_can_be_lost(
+    local, tmp_path, no_sync, unpacked
+):
     async with local() as world:
         lease = await held(world, message=message())
         await world.streams.append(lease, "out", 0, [b"chunk"])
@@ -482,7 +492,7 @@ async def test_a_long_log_is_read_from_its_checkpoint_which_can_be_lost(local, t
     assert not checkpoint.exists()
 
 
-async def test_interleaved_series_read_from_every_position(local, no_sync):
+async def test_interleaved_series_read_from_every_position(local, no_sync, unpacked):
     async with local() as world:
         lease = await held(world)
         for number in range(60):
@@ -538,7 +548,9 @@ async def test_a_checkpoint_takes_16_bytes_for_a_dropped_stream_and_forgets_none
         await world.streams.append(lease, "another", 0, [b"chunk"])
 
 
-async def test_a_checkpoint_of_another_layout_is_passed_over(local, tmp_path, no_sync, monkeypatch):
+async def test_a_checkpoint_of_another_layout_is_passed_over(
+    local, tmp_path, no_sync, unpacked, monkeypatch
+):
     with monkeypatch.context() as patch:
         patch.setattr(log, "_CHECKPOINT_LAYOUT", 99)
         patch.setattr(state.State, "dump", lambda self: b"what another release keeps")

@@ -1,7 +1,6 @@
 """`git add -A` stages none of a local store, and all of the user's own files."""
 
 import os
-import shutil
 import subprocess
 
 import pytest
@@ -39,16 +38,6 @@ async def test_opening_one_namespace_of_an_older_store_ignores_all_of_it(tmp_pat
         path.unlink()
     async with open_world("local", data_dir=data_dir, namespace="default"):
         assert staged(tmp_path) == []
-
-
-async def test_the_index_is_ignored_where_the_gitignore_is_older(tmp_path):
-    await store_a_run(tmp_path)
-    shutil.rmtree(tmp_path / "default/index")
-    older = tmp_path / "default/.gitignore"
-    older.write_text(older.read_text().replace("/index\n", ""))
-    async with open_world("local", data_dir=tmp_path, namespace="default") as world:
-        await world.runs.create(NewRun("another", "job", "new"))
-    assert staged(tmp_path) == []
 
 
 @pytest.mark.parametrize(

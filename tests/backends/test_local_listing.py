@@ -12,7 +12,7 @@ import shutil
 import pytest
 
 from backends import open_world
-from backends.local import disk, folder, index, listing, reading
+from backends.local import checking, disk, folder, index, listing, reading
 from backends.transitions import matches
 from harness import Runtime
 from world import Batch, LeaseLost, NewRun, Release, RunQuery, Unavailable
@@ -65,10 +65,11 @@ async def ids(world, query):
 
 
 def entries(directory):
-    return list(directory.glob("default/index/*/*/*"))
+    return list(directory.glob("default/index/*/*/*/*"))
 
 
-async def test_a_new_process_reads_only_the_runs_that_it_returns(local, reads):
+async def test_a_new_process_reads_only_the_runs_that_it_returns(local, reads, monkeypatch):
+    monkeypatch.setattr(index, "_FEW", 0)
     async with local() as world:
         await add(world, "needle", "failed", "rare", labels={"team": "a"})
         await add_many(world)
@@ -120,14 +121,15 @@ async def test_a_commit_that_keeps_the_lease_leaves_the_index_alone(local, monke
 async def test_the_directories_above_an_entry_are_synced_when_they_may_be_new(local, monkeypatch):
     synced = []
     monkeypatch.setattr(disk, "sync_paths", synced.extend)
-    monkeypatch.setattr(folder.Folder, "new_uid", lambda _: "00000" + os.urandom(14).hex()[:27])
+    monkeypatch.setattr(folder.Folder, "new_uid", lambda _: "0000000" + os.urandom(14).hex()[:25])
     async with local() as world, local() as other:
         tree = world.store._folder.index.directory / "ids"
         runs = [await add(world, "first")]
         assert {tree.parent, tree, tree / "00000"} <= set(synced)
         synced.clear()
         runs.append(await add(world, "second"))
-        assert {tree.parent, tree, tree / "00000"} & set(synced) == {tree / "00000"}
+        assert {tree.parent, tree, tree / "00000"} & set(synced) == set()
+        assert tree / "00000/0000000" in synced
         for run in runs:
             await other.runs.delete(run.uid)
         synced.clear()
@@ -141,7 +143,9 @@ async def test_random_changes_list_as_a_scan_does_across_periods_and_pages(local
     monkeypatch.setattr(
         folder.Folder,
         "new_uid",
-        lambda _: f"{chance.randrange(3):05x}{chance.randbytes(14).hex()}"[:32],
+        lambda _: f"{chance.randrange(2):05x}{chance.randrange(2):02x}{chance.randbytes(14).hex()}"[
+            :32
+        ],
     )
     async with local() as world, local() as other:
         for _ in range(50):
@@ -180,27 +184,46 @@ def meanwhile(monkeypatch, owner, name, work):
     monkeypatch.setattr(owner, name, call)
 
 
-async def test_a_run_that_moves_to_a_status_already_read_is_not_missed(local, monkeypatch):
+@pytest.mark.parametrize("moves", [1, 100], ids=["once", "at every look"])
+@pytest.mark.parametrize("level", range(3))
+async def test_a_run_that_moves_to_a_status_already_read_is_not_missed(
+    local, monkeypatch, level, moves
+):
     async with local() as world, local() as other:
         await add(world, "run")
         reader, loop = world.store._folder.index, asyncio.get_running_loop()
-        matching = reader.matching
+        matching, statuses, left = reader.matching, ["failed", "done"], [moves]
 
-        def slowly(query, period):
-            first = matching(FAILED, period)
-            asyncio.run_coroutine_threadsafe(change(other, "run", status="failed"), loop).result(60)
-            return first | matching(RunQuery(statuses=["done"]), period)
+        def slowly(query, above):
+            if len(above) != level or not left[0]:
+                return matching(query, above)
+            left[0] -= 1
+            first = matching(RunQuery(statuses=statuses[:1]), above)
+            moving = change(other, "run", status=statuses[0])
+            asyncio.run_coroutine_threadsafe(moving, loop).result(60)
+            statuses.reverse()
+            second = matching(RunQuery(statuses=statuses[:1]), above)
+            assert not first | second
+            return set()
 
         monkeypatch.setattr(reader, "matching", slowly)
         assert await ids(world, RunQuery(statuses=["failed", "done"])) == ["run"]
+        assert left[0] < moves
 
 
 async def test_a_run_whose_lease_is_replaced_as_leases_are_read_is_not_missed(local, monkeypatch):
     async with local() as world, local() as other:
         lease = (await world.runs.create(NewRun("run", "job", "failed", lease_ms=HOUR))).lease
-        wakes = world.store._folder.wakes
-        monkeypatch.setattr(wakes, "held_uids", set)
-        meanwhile(monkeypatch, wakes, "held_uids", lambda: other.queue.renew([lease], HOUR // 2))
+        wakes, loop = world.store._folder.wakes, asyncio.get_running_loop()
+        held_uids = wakes.held_uids
+
+        def miss_both_leases():
+            monkeypatch.setattr(wakes, "held_uids", held_uids)
+            renewal = other.queue.renew([lease], HOUR // 2)
+            asyncio.run_coroutine_threadsafe(renewal, loop).result(60)
+            return set()
+
+        monkeypatch.setattr(wakes, "held_uids", miss_both_leases)
         assert await ids(world, FAILED) == ["run"]
 
 
@@ -241,7 +264,7 @@ async def test_a_store_with_no_index_lists_rightly_while_listings_fill_one(
     async with local() as world, local() as other:
         assert reads == []
         filler = world.store._filler
-        assert filler.advance()
+        filler.step()
         await change(other, "plain-19", status="failed")
         await change(other, "plain-0", status="failed")
         expected = ["old", "plain-0", "plain-19"]
@@ -260,7 +283,7 @@ async def test_a_run_that_is_deleted_as_the_index_is_filled_leaves_no_entry(
         await add(world, "run")
         shutil.rmtree(tmp_path / "default/index")
         monkeypatch.setattr(reading, "is_gone", lambda folder, uid: True)
-        assert world.store._filler.advance()
+        world.store._filler.step()
         assert entries(tmp_path) == []
 
 
@@ -283,7 +306,8 @@ async def test_a_full_disk_leaves_the_index_incomplete_and_refuses_a_release(
         assert world.store._folder.index.is_complete()
 
 
-async def test_a_worker_restores_lost_entries(local, tmp_path):
+async def test_a_worker_restores_lost_entries(local, tmp_path, monkeypatch):
+    monkeypatch.setattr(checking, "PAUSE_SECONDS", 0)
     async with local() as world:
         await add(world, "run", "failed")
         for entry in entries(tmp_path):

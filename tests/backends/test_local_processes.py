@@ -20,6 +20,7 @@ import pytest
 
 from backends import open_world
 from backends.local import disk, lifecycle, scrubbing
+from backends.local.upgrade import upgrade
 from backends.transitions import matches
 from world import (
     Batch,
@@ -114,7 +115,7 @@ class Append:
     async def act(self, world, lease):
         with suppress(LeaseLost):
             await world.events.append(
-                Batch(lease, 0, [b"one", bytes(40_000)], release=Release(0, 0))
+                Batch(lease, 0, [b"one", os.urandom(40_000)], release=Release(0, 0))
             )
 
     async def check(self, world, lease):
@@ -296,6 +297,11 @@ async def opening(directory, step):
         pass
 
 
+async def upgrading(directory, step):
+    interrupt_at(step, signal.SIGKILL)
+    upgrade(Path(directory, "default"))
+
+
 async def racing(directory, name):
     async with local(directory) as world:
         uid = (await world.runs.create(NewRun("run", "job", "new"))).run.uid
@@ -313,7 +319,7 @@ async def size_limited(directory):
     async with local(directory) as world:
         lease = await held(world)
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-        large = bytes(30_000)
+        large = os.urandom(30_000)
         for operation in (
             world.events.append(Batch(lease, 0, [large], release=Release(0, 0))),
             world.streams.append(lease, "out", 0, [large]),
@@ -419,7 +425,11 @@ async def assert_all_is_cleared_away(directory):
             patch.setattr("backends.local.leases.now", lambda: 10**13)
             assert await claimed(world) == []
     files = sorted(path.name for path in directory.rglob("*") if path.is_file())
-    assert [name for name in files if name != "stamps"] == [".gitignore", "complete", "format"]
+    assert [name for name in files if name not in ("stamps", "checked")] == [
+        ".gitignore",
+        "complete",
+        "format",
+    ]
 
 
 async def before_erasing(world):
@@ -540,6 +550,29 @@ async def test_a_process_killed_at_every_step_of_the_first_opening(children, tmp
             break
     assert status == 0
     assert step > 4
+
+
+async def test_an_upgrade_that_is_killed_at_any_step_loses_nothing(children, tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "sync", lambda fds, metadata=False: None)
+    for step in itertools.count(1):
+        directory = tmp_path / str(step)
+        for name in ("runs", "ids", "creating", "trash", "due"):
+            (directory / "default" / name).mkdir(parents=True)
+        (directory / "default/format").write_text("1\n")
+        async with local(directory) as world:
+            await world.runs.create(NewRun("run", "job", "new", message=MESSAGE))
+        status = children.run(upgrading, directory, step)
+        assert status in (0, -signal.SIGKILL)
+        async with local(directory) as world:
+            assert list(await runs(world)) == ["run"]
+            await held(world, "later")
+        upgrade(directory / "default")
+        async with local(directory) as world:
+            assert list(await runs(world)) == ["run", "later"]
+            assert await claimed(world) == ["run"]
+        if status == 0:
+            break
+    assert step > 20
 
 
 async def test_processes_race_to_open_create_send_and_claim(children, tmp_path):

@@ -1,0 +1,108 @@
+"""What a worker and an operator do costs the same file operations however many runs are old."""
+
+import asyncio
+import itertools
+
+import pytest
+
+from backends import open_world
+from backends.local import checking, disk, folder, index
+from harness import Runtime, workflow
+from tests.backends.test_local import counted
+from world import NewMessage, NewRun, RunQuery
+
+HOUR = 3_600_000
+DEFINITION = "workflow:job"
+BLOCKED = RunQuery([DEFINITION], ["blocked"])
+
+
+@workflow(name="job")
+async def job():
+    return "done"
+
+
+def local(directory):
+    return open_world("local", data_dir=directory, namespace="default")
+
+
+async def fill(directory, periods):
+    """Store 20 finished runs in each of many periods of 19 hours, and one run that is due."""
+    numbers = itertools.count()
+
+    def new_uid(_):
+        number = next(numbers)
+        return f"{number // 20:05x}{number:027x}"
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(folder.Folder, "new_uid", new_uid)
+        async with local(directory) as world:
+            news = [NewRun(str(number), DEFINITION, "completed") for number in range(periods * 20)]
+            await asyncio.gather(*map(world.runs.create, news))
+            await world.runs.create(
+                NewRun("due", "other", "new", message=NewMessage("k", "d", b""))
+            )
+
+
+@pytest.fixture(scope="module")
+def stores(tmp_path_factory):
+    small, large = (tmp_path_factory.mktemp("store") for _ in range(2))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(disk, "sync", lambda fds, metadata=False: None)
+        asyncio.run(fill(small, 2))
+        asyncio.run(fill(large, 30))
+    return small, large
+
+
+OPERATIONS = {
+    "open": lambda world: asyncio.sleep(0),
+    "first claim": lambda world: world.queue.claim([DEFINITION], 10, HOUR),
+    "blocked runs": lambda world: world.runs.list(BLOCKED),
+    "newest page": lambda world: world.runs.list(RunQuery(newest_first=True, limit=10)),
+    "page by status": lambda world: world.runs.list(
+        RunQuery(statuses=["completed"], newest_first=True, limit=10)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+async def test_an_operation_of_a_new_process_is_flat(stores, name):
+    costs = []
+    for directory in stores:
+        with counted() as counts:
+            async with local(directory) as world:
+                await OPERATIONS[name](world)
+        costs.append(counts)
+    small, large = costs
+    # A page lists one name for each period, and no other operation does.
+    names = large.pop("listdir size", 0) - small.pop("listdir size", 0)
+    assert names == (28 if "page" in name else 0)
+    del small["pread size"], large["pread size"]
+    assert small == large
+
+
+async def test_a_worker_starts_without_opening_an_old_run(stores, monkeypatch):
+    monkeypatch.setattr(checking, "PAUSE_SECONDS", 3600)
+    opened, real = set(), disk.open_file
+    monkeypatch.setattr(disk, "open_file", lambda *given: opened.add(given[0]) or real(*given))
+    async with Runtime(job, world=local(stores[1])) as runtime:
+        handle = await runtime.start(job)
+        assert await handle.result(30) == "done"
+        await runtime.drain()
+        run = await runtime.world.runs.get(handle.id)
+        assert {path.parent.name for path in opened if path.name == "log"} == {run.uid}
+        await runtime.world.runs.delete(run.uid)
+
+
+async def test_a_listing_stays_flat_while_other_runs_change(stores, monkeypatch):
+    matching, others = index.Index.matching, itertools.count()
+
+    def while_changing(self, *arguments):
+        self.stamp(f"{next(others):032x}")
+        return matching(self, *arguments)
+
+    monkeypatch.setattr(index.Index, "matching", while_changing)
+    async with local(stores[1]) as world:
+        with counted() as counts:
+            assert (await world.runs.list(BLOCKED)).runs == []
+    assert next(others) == 2
+    assert counts["listdir size"] == 0
