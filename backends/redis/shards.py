@@ -270,9 +270,11 @@ class Shards:
         """Raise unless the node keeps its writes and grants the rights. It must pass only once."""
         if node.check is None:
             node.check = asyncio.create_task(self._failure_of_check(node, key))
-        failure = await asyncio.shield(node.check)
+        check = node.check
+        failure = await asyncio.shield(check)
         if failure is not None:
-            node.check = None
+            if node.check is check:
+                node.check = None
             raise failure
 
     async def _failure_of_check(self, node: Node, key: bytes) -> WorldError | None:
