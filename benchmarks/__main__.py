@@ -9,11 +9,11 @@ from pathlib import Path
 
 from benchmarks import (
     chart,
-    claiming,
     codemode,
     growth,
     imports,
     latency,
+    old_data,
     profile,
     replay,
     savers,
@@ -109,22 +109,27 @@ class Bench:
             rows,
         )
 
-    def claiming(self) -> None:
-        count = self._scaled(100_000)
-        head = [
-            "",
-            "Claim, none",
-            f"Claim, {count:,}",
-            "Ratio",
-            "Worker, none",
-            f"Worker, {count:,}",
-            "Start-up",
-        ]
+    def old_data(self) -> None:
         rows = []
         for backend in self._backends:
+            most = 1_000_000
+            if backend == "local":
+                # A million runs would take 12 GB and ten million inodes.
+                most = 100_000
+            sizes = [self._scaled(10_000), self._scaled(most)]
             with storage(backend) as url:
-                rows += asyncio.run(claiming.measure(backend, (url(), url()), self._rounds, count))
+                rows += asyncio.run(old_data.measure(backend, url(), self._rounds, sizes))
+        head = ["", "Runs", *old_data.OPERATIONS, "Worker's start", "Worker's peak"]
         table("Parked and finished runs", head, rows)
+
+    def churn(self) -> None:
+        count, kept = self._scaled(500_000), self._scaled(10_000)
+        with storage("postgres") as url:
+            table(
+                f"Churn on Postgres, keeping {kept:,} runs",
+                ["Runs so far", "After", *old_data.OPERATIONS, "Indexes of runs"],
+                asyncio.run(old_data.churn(url(), count, kept)),
+            )
 
     def latency(self) -> None:
         with storage("postgres") as url:

@@ -39,4 +39,4 @@ async def measure(url: str, rounds: int) -> list[str]:
                 # Each message finds the session at rest.
                 while (await client.world.runs.get(session.id)).held:
                     await asyncio.sleep(0.001)
-    return [ms(median(commits)), ms(median(tokens)), at_most(median(tokens) / median(commits), 15)]
+    return [ms(median(commits)), ms(median(tokens)), at_most(median(tokens) / median(commits), 5)]

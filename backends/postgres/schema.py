@@ -1,14 +1,19 @@
 """Creating, migrating and dropping the Postgres schema that holds a namespace.
 
 To change a table or a function, raise `FORMAT` and add sql/format_N.sql. Every migration replaces
-all the functions.
+all the functions. Older releases refuse a newer format, so an index, which they do not mind, is
+added without raising it.
 """
 
 import hashlib
+import logging
 from importlib.resources import files
 
 from backends import refusals
 from backends.postgres.database import Database
+from world import WorldError
+
+logger = logging.getLogger("durable_world")
 
 FORMAT = 1
 
@@ -41,6 +46,7 @@ BEGIN
     SELECT coalesce(max(version), 0) INTO _found FROM @schema@.format;
     IF _found < {format} THEN
         {steps}
+        {payload_key}
         {functions}
     END IF;
 END $migrate$
@@ -69,12 +75,48 @@ async def migrate(database: Database, schema: str) -> None:
         )
         functions = "".join(map(_read, _FUNCTIONS)).replace("@planning@", _PLANNING)
         script = _MIGRATE.format(
-            has_format=_HAS_FORMAT, format=FORMAT, steps=steps, functions=functions
+            has_format=_HAS_FORMAT,
+            format=FORMAT,
+            steps=steps,
+            payload_key=_read("payload_key"),
+            functions=functions,
         )
         await _run_locked(database, schema, script)
         found = await _stored_format(database, schema)
     if found > FORMAT:
         raise refusals.newer_format(f"{database.location}, schema {schema},", found, FORMAT)
+
+
+async def add_listing_index(database: Database, schema: str) -> bool:
+    """Give a schema from 0.1.0 the index for listing, and return whether the schema has it.
+
+    Listings are only slower without it, so a failure is logged, and the next opening tries again.
+    """
+    if await _has_listing_index(database, schema):
+        return True
+    reason = "The table is too large to lock, or an unfinished index has the name."
+    try:
+        await _run_locked(database, schema, _read("listing_index"))
+    except WorldError as error:
+        reason = str(error)
+    if await _has_listing_index(database, schema):
+        return True
+    logger.warning(
+        "Listing runs by status or name is slow, as %s.runs lacks the index runs_by_status. %s "
+        "See 'Upgrading from 0.1.0' on the manual's page on Postgres.",
+        schema,
+        reason,
+    )
+    return False
+
+
+async def _has_listing_index(database: Database, schema: str) -> bool:
+    [(exists,)] = await database.fetch(
+        "SELECT EXISTS (SELECT FROM pg_catalog.pg_index "
+        "WHERE indexrelid = pg_catalog.to_regclass($1) AND indisvalid)",
+        f"{schema}.runs_by_status",
+    )
+    return bool(exists)
 
 
 async def destroy(database: Database, schema: str) -> None:

@@ -8,9 +8,10 @@ import orjson
 
 from backends import paging, refusals
 from backends.durability import require_durable
-from backends.postgres import groups, schema, wire
+from backends.postgres import groups, listing, schema, wire
 from backends.postgres.database import Database, Options
 from backends.postgres.listener import PostgresListener
+from backends.postgres.notifier import Notifier
 from backends.postgres.transactions import PostgresTransactions
 from backends.postgres.wire import as_array, as_json, number_of, packed, run_from
 from backends.store import (
@@ -18,6 +19,7 @@ from backends.store import (
     StreamWrite,
     append_topics,
     change_topics,
+    create_topics,
     release_topics,
     send_topics,
 )
@@ -55,6 +57,7 @@ class PostgresStore(Store):
 
     Each write, and each group of writes, is one call of a stored function, and so one transaction.
     A function returns a refusal as a word, and `again` if a race means that it must be repeated.
+    The functions can send a hint, which only shared transactions and 0.1.0 make use of.
     """
 
     transactions: PostgresTransactions
@@ -68,7 +71,8 @@ class PostgresStore(Store):
         self._schema = schema.schema_name(namespace)
         self._database = Database(self._options)
         self._listener = PostgresListener(self._options, self._schema, hints)
-        self._hint = self._listener.notification
+        notifier = Notifier(self._database, self._schema, self._listener)
+        self._notify = notifier.notify
         self._append_plain = {
             count: f"SELECT {self._schema}.append_plain($1, $2, $3, $4, {payloads})"
             for count, payloads in enumerate(("$5", "$5, $6", "$5, $6, $7", "$5, $6, $7, $8"), 1)
@@ -76,10 +80,12 @@ class PostgresStore(Store):
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._database.close)
             stack.push_async_callback(self._listener.close)
+            stack.push_async_callback(notifier.close)
             await self._database.open()
             risks = await self.warnings()
             require_durable(risks, self.location, allow_data_loss=self._options.allow_data_loss)
             await schema.migrate(self._database, self._schema)
+            self._has_index = await schema.add_listing_index(self._database, self._schema)
             await self._listener.open(self._database)
             await self.transactions.open(self._database, self._schema, self._listener)
             stack.callback(self.transactions.close)
@@ -99,7 +105,11 @@ class PostgresStore(Store):
         return [f"Postgres has {name} off, so {_RISKS[name]}; set {name} = on." for (name,) in rows]
 
     async def create(self, group: Sequence[NewRun]) -> Sequence[Created | WorldError]:
-        return await groups.create(self._call, self._hint, group)
+        outcomes = await groups.create(self._call, _no_hint, group)
+        for new, outcome in zip(group, outcomes, strict=True):
+            if isinstance(outcome, Created) and outcome.new:
+                self._notify(create_topics(new))
+        return outcomes
 
     async def get(self, id: str) -> Run | None:
         return await self._get("get($1)", id)
@@ -114,15 +124,17 @@ class PostgresStore(Store):
         return run_from(description)
 
     async def list_runs(self, query: RunQuery) -> RunPage:
-        sql, arguments = wire.list_query(self._schema, query)
+        sql, arguments = listing.page_query(self._schema, query, self._has_index)
         rows = await self._database.fetch(sql, *arguments, mode="replanned")
         return paging.page(query, [(number, run_from(run)) for number, run in rows])
 
     async def delete(self, uid: str) -> None:
-        await self._call("delete_run($1, $2)", uid, self._hint(change_topics(uid)))
+        await self._call("delete_run($1, NULL)", uid)
+        self._notify(change_topics(uid))
 
     async def append(self, group: Sequence[Batch]) -> Sequence[WorldError | None]:
         batch = group[0]
+        outcomes: Sequence[WorldError | None] = ()
         # A lone batch of a few events has a cheaper function, which does not say why it refuses.
         sql = self._append_plain.get(len(batch.payloads))
         if sql is not None and len(group) == 1 and _is_plain(batch):
@@ -131,8 +143,13 @@ class PostgresStore(Store):
                 sql, number_of(uid), uid, token, batch.after, *batch.payloads
             )
             if stored:
-                return [None]
-        return await self._append_group(group)
+                outcomes = [None]
+        if not outcomes:
+            outcomes = await self._append_group(group)
+        for batch, refusal in zip(group, outcomes, strict=True):
+            if refusal is None and (batch.hint or batch.release):
+                self._notify(append_topics(batch))
+        return outcomes
 
     async def _append_group(self, group: Sequence[Batch]) -> Sequence[WorldError | None]:
         # Runs are locked in the order of their numbers, so that two groups cannot deadlock.
@@ -147,7 +164,7 @@ class PostgresStore(Store):
             heads.append((batch.lease.token, batch.after, batch.acknowledge or 0, first, count))
             payloads += batch.payloads
             if not _is_plain(batch):
-                changes.append(wire.change_fields(member, batch, self._hint(append_topics(batch))))
+                changes.append(wire.change_fields(member, batch))
         changes_json = None
         if changes:
             changes_json = as_json(changes)
@@ -175,7 +192,7 @@ class PostgresStore(Store):
             return refusals.wrong_seq(batch.lease.uid, batch.after)
         if refusal == "past_inbox":
             return refusals.past_inbox(batch.lease.uid)
-        [outcome] = await self.append([batch])
+        [outcome] = await self._append_group([batch])
         return outcome
 
     async def read_events(self, uid: str, after: int, limit: int) -> Sequence[Event]:
@@ -184,7 +201,11 @@ class PostgresStore(Store):
         return [Event(*row) for row in rows[1:]]
 
     async def write(self, group: Sequence[StreamWrite]) -> Sequence[WorldError | None]:
-        return await groups.write(self._call, self._hint, group)
+        outcomes = await groups.write(self._call, _no_hint, group)
+        for write, refusal in zip(group, outcomes, strict=True):
+            if refusal is None:
+                self._notify(change_topics(write.lease.uid))
+        return outcomes
 
     async def read_stream(self, uid: str, name: str, after: int, limit: int) -> ChunkPage:
         rows = await self._call_on_run("read_stream($1, $2, $3, $4)", uid, name, after, limit)
@@ -195,24 +216,23 @@ class PostgresStore(Store):
         return ChunkPage(chunks, state == "ended")
 
     async def close_stream(self, lease: Lease, name: str) -> None:
-        await self._end_stream("close_stream($1, $2, $3, $4)", lease, name)
+        await self._end_stream("close_stream($1, $2, $3, NULL)", lease, name)
 
     async def drop_stream(self, lease: Lease, name: str) -> None:
-        await self._end_stream("drop_stream($1, $2, $3, $4)", lease, name)
+        await self._end_stream("drop_stream($1, $2, $3, NULL)", lease, name)
 
     async def _end_stream(self, call: str, lease: Lease, name: str) -> None:
-        [(refusal,)] = await self._call(
-            call, lease.uid, lease.token, name, self._hint(change_topics(lease.uid))
-        )
+        [(refusal,)] = await self._call(call, lease.uid, lease.token, name)
         error = groups.stream_refusal(refusal, lease, name)
         if error is not None:
             raise error
+        self._notify(change_topics(lease.uid))
 
     async def send(self, uid: str, message: NewMessage) -> Receipt:
-        hint = self._hint(send_topics(uid))
         [receipt] = await self._call_on_run(
-            "send($1, $2, $3, $4, $5)", uid, message.key, message.digest, message.payload, hint
+            "send($1, $2, $3, $4, NULL)", uid, message.key, message.digest, message.payload
         )
+        self._notify(send_topics(uid))
         return Receipt(*receipt)
 
     async def read_inbox(self, uid: str, after: int, limit: int) -> Sequence[Message]:
@@ -243,17 +263,12 @@ class PostgresStore(Store):
         return [lengths.get(key) for key in keys]
 
     async def release(self, lease: Lease, release: Release) -> None:
-        hint = self._hint(release_topics(release))
         [(released,)] = await self._call(
-            "release($1, $2, $3, $4, $5)",
-            lease.uid,
-            lease.token,
-            release.seen,
-            release.delay_ms,
-            hint,
+            "release($1, $2, $3, $4, NULL)", lease.uid, lease.token, release.seen, release.delay_ms
         )
         if not released:
             raise refusals.lease_lost(lease)
+        self._notify(release_topics(release))
 
     def _call(self, call: str, *arguments: object) -> Awaitable[Sequence[asyncpg.Record]]:
         return self._database.fetch(f"SELECT * FROM {self._schema}.{call}", *arguments)
@@ -269,10 +284,14 @@ class PostgresStore(Store):
 
 
 def _is_plain(batch: Batch) -> bool:
-    """Return whether the batch only adds events, and gives no hint."""
+    """Return whether the batch only adds events."""
     return batch.labels is None and not (
-        batch.hint or batch.acknowledge or batch.status or batch.definition or batch.release
+        batch.acknowledge or batch.status or batch.definition or batch.release
     )
+
+
+def _no_hint(topics: Sequence[str]) -> None:
+    """Leave the hint out of a write, as the notifier sends it afterwards."""
 
 
 def _claim(description: str) -> Claim:

@@ -1,4 +1,4 @@
-"""The arguments that the SQL functions take, the results that they give, and the listing query.
+"""The arguments that the SQL functions take, and the results that they give.
 
 Only text, text[], integers, booleans and bytea cross the wire. An application's pool may have its
 own codecs for json and uuid. For other arrays, asyncpg first queries the catalog and sets `jit` in
@@ -11,8 +11,7 @@ from itertools import accumulate
 
 import orjson
 
-from backends import paging
-from world import Batch, Created, Lease, NewRun, Parent, Run, RunQuery
+from world import Batch, Created, Lease, NewRun, Parent, Run
 
 _BRACES = bytes.maketrans(b"[]", b"{}")
 
@@ -59,50 +58,18 @@ def new_run_fields(new: NewRun, payloads: bytearray) -> dict[str, object]:
     return fields
 
 
-def change_fields(member: int, batch: Batch, hint: str | None) -> dict[str, object]:
+def change_fields(member: int, batch: Batch) -> dict[str, object]:
     """Return what a batch changes besides its events, as the function `append` takes it."""
     fields: dict[str, object] = {
         "member": member,
         "status": batch.status,
         "definition": batch.definition,
-        "hint": hint,
     }
     if batch.labels is not None:
         fields["labels"] = dict(batch.labels)
     if batch.release is not None:
         fields.update(seen=batch.release.seen, delay_ms=batch.release.delay_ms)
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def list_query(schema: str, query: RunQuery) -> tuple[str, list[object]]:
-    """Return the SQL and the arguments for a page of runs.
-
-    The SQL holds only the filters in use, so that the planner can pick an index for them.
-    """
-    order, past_cursor = "number", "number > $"
-    if query.newest_first:
-        order, past_cursor = "number DESC", "number < $"
-    filters: dict[str, object] = {
-        past_cursor: paging.cursor_ordinal(query),
-        "parent_uid = $": query.parent_uid,
-        "created_at < $": query.created_before,
-        "updated_at < $": query.updated_before,
-    }
-    if query.definitions is not None:
-        filters["definition = ANY ($::text[])"] = list(query.definitions)
-    if query.statuses is not None:
-        filters["status = ANY ($::text[])"] = list(query.statuses)
-    if query.labels:
-        filters["labels <> '{}' AND labels @> $::text::jsonb"] = as_json(dict(query.labels))
-    conditions = ["NOT deleted"]
-    arguments: list[object] = [query.limit + 1]
-    for condition, argument in filters.items():
-        if argument is not None:
-            arguments.append(argument)
-            conditions.append(condition.replace("$", f"${len(arguments)}"))
-    where = " AND ".join(conditions)
-    page = f"SELECT number, r FROM {schema}.runs r WHERE {where} ORDER BY {order} LIMIT $1"
-    return f"SELECT number, {schema}.describe(r) FROM ({page}) page ORDER BY {order}", arguments
 
 
 def run_from(description: str) -> Run:

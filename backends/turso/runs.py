@@ -9,6 +9,9 @@ from backends.turso.schema import IS_LIVE, IS_RUN, RUN, RUN_COLUMNS, SALT_BYTES,
 from backends.turso.transport import Statement, Value
 from world import Created, Lease, NewRun, Run, RunPage, RunQuery, WorldError
 
+_MAX_WALKS = 16
+"""The most statuses or definitions for which a listing walks an index each."""
+
 _HAS_ID = "@runs.id = given.id AND @runs.deleted = 0"
 _IS_NEW = f"{_HAS_ID} AND @runs.salt = given.salt"
 _IS_PARENT = "p.number = given.parent AND p.salt = given.parent_salt AND p.deleted = 0"
@@ -125,17 +128,34 @@ async def get_by_uid(database: Database, uid: str) -> Run | None:
 
 
 async def list_runs(database: Database, query: RunQuery) -> RunPage:
-    statement = _listing(query)
+    walks = [[_listing(query, lead)] for lead in _leads(query)]
     if any(names is not None and not names for names in (query.definitions, query.statuses)):
         return RunPage([], None)
-    [rows] = await database.read([statement])
-    return paging.page(query, [(row[0], run_from(row)) for row in rows])
+    rows = [row for found in await database.read(*walks) for row in found]
+    rows.sort(key=lambda row: row[0], reverse=query.newest_first)
+    return paging.page(query, [(row[0], run_from(row)) for row in rows[: query.limit + 1]])
 
 
-def _listing(query: RunQuery) -> Statement:
+def _leads(query: RunQuery) -> Sequence[tuple[str, str] | None]:
+    """Return the column and the value of each index walk that the page is to be merged from.
+
+    The filter that names fewer values is taken to be the narrower. None is a walk by neither.
+    """
+    named = {"status": query.statuses, "definition": query.definitions}
+    choices = [
+        [(column, name) for name in dict.fromkeys(names)]
+        for column, names in named.items()
+        if names and len(names) <= _MAX_WALKS
+    ]
+    if query.labels or query.parent_uid is not None or not choices:
+        return [None]
+    return min(choices, key=len)
+
+
+def _listing(query: RunQuery, lead: tuple[str, str] | None) -> Statement:
     """Return a query that walks one index in order of creation.
 
-    That is the index of the first label if the query has one, else the parent's, else the runs.
+    That is the index of `lead`, or else of the first label, of the parent, or of the runs.
     """
     tables, order = "@runs", "@runs.number"
     filters: list[tuple[str, Sequence[Value]]] = [("deleted = 0", ())]
@@ -153,8 +173,11 @@ def _listing(query: RunQuery) -> Statement:
             ("parent IS NOT NULL AND parent = ? AND parent_salt = ?", split_uid(query.parent_uid))
         )
     for column, names in (("definition", query.definitions), ("status", query.statuses)):
-        if names is not None:
-            filters.append((f"{column} IN ({placeholders(len(names))})", names))
+        if lead is not None and lead[0] == column:
+            filters.append((f"{column} = ?", [lead[1]]))
+        elif names is not None:
+            # The concatenation keeps the column's index out of the plan.
+            filters.append((f"{column} || '' IN ({placeholders(len(names))})", names))
     past, direction = ">", "ASC"
     if query.newest_first:
         past, direction = "<", "DESC"

@@ -62,9 +62,15 @@ payload BLOB,
 _MIGRATIONS = (_FORMAT_1,)
 FORMAT = len(_MIGRATIONS)
 
+# Older releases refuse a newer format but do not mind an index, so these come without raising it.
+_LISTING_INDEXES = (
+    "CREATE INDEX IF NOT EXISTS @bystatus ON @runs (status)",
+    "CREATE INDEX IF NOT EXISTS @bydefinition ON @runs (definition)",
+)
+
 _TABLES = ("format", "runs", "labels", "events", "messages", "streams", "dropped", "chunks")
 
-_HAS_TABLE = Query("SELECT 1 FROM sqlite_master WHERE type = 'table' AND name = :name", (int,))
+_EXISTS = Query("SELECT 1 FROM sqlite_master WHERE name = :name", (int,))
 _VERSIONS = Query("SELECT version FROM @format", (int,))
 _CREATE_FORMAT = Query("CREATE TABLE IF NOT EXISTS @format (version INTEGER PRIMARY KEY)")
 _RECORD = Query("INSERT INTO @format (version) VALUES (:version)")
@@ -90,6 +96,9 @@ async def migrate(database: Database) -> None:
         raise refusals.newer_format(
             f"{database.errors.location}, tables {database.prefix}*,", found, FORMAT
         )
+    [is_indexed] = await database.read(_EXISTS(name=f"{database.prefix}bydefinition"))
+    if not is_indexed:
+        await database.write([*map(Statement, _LISTING_INDEXES)])
 
 
 async def destroy(database: Database) -> None:
@@ -97,7 +106,7 @@ async def destroy(database: Database) -> None:
 
 
 async def _stored_format(database: Database) -> int:
-    [exists] = await database.read(_HAS_TABLE(name=f"{database.prefix}format"))
+    [exists] = await database.read(_EXISTS(name=f"{database.prefix}format"))
     if not exists:
         return 0
     [versions] = await database.read(_VERSIONS())

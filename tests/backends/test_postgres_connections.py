@@ -187,22 +187,33 @@ async def test_a_serializable_default_changes_nothing(postgres_url, bouncer_url,
     assert sorted(receipt.position for receipt in receipts) == list(range(1, 41))
 
 
-async def test_only_the_topics_of_stored_writes_are_notified(postgres_url):
+async def test_only_writes_that_others_wait_for_are_notified(postgres_url):
     heard = []
+    async with admin(postgres_url) as sql:
+        async with postgres(postgres_url) as world:
+            await sql.add_listener(schema(world), lambda *args: heard.extend(args[-1].split()[1:]))
+            lease = await leased(world)
+            await world.events.append(Batch(lease, 0, [b"event"], hint=False))
+            await world.events.append(Batch(lease, 1, [b"event"], status="waiting", hint=False))
+            await world.queue.renew([lease], 1000)
+            await world.queue.send(lease.uid, message())
+            await world.events.append(Batch(lease, 2, [b"event"]))
+            await world.events.append(Batch(lease, 2, [b"event"]))
+            await world.queue.release(lease, Release(1, 1000))
+            await until(lambda: run_topic(lease.uid) in heard)
+            # The World closes at once after this write, and its hint must still leave.
+            await world.runs.create(NewRun("last", "flow", "pending", message=message()))
+        await until(lambda: heard.count(DUE) == 2)
+    assert heard == [DUE, inbox_topic(lease.uid), run_topic(lease.uid), DUE]
+
+
+async def test_more_hints_than_fit_one_notification_all_arrive(postgres_url):
+    heard = set()
     async with postgres(postgres_url) as world, admin(postgres_url) as sql:
-        await sql.add_listener(schema(world), lambda *args: heard.append(args[-1].split()[1:]))
-        lease = await leased(world)
-        await world.events.append(Batch(lease, 0, [b"event"], hint=False))
-        await world.events.append(Batch(lease, 1, [b"event"], status="waiting", hint=False))
-        await world.queue.renew([lease], 1000)
-        await world.queue.send(lease.uid, message())
-        await world.queue.send(lease.uid, message())
-        await world.events.append(Batch(lease, 2, [b"event"]))
-        await world.events.append(Batch(lease, 2, [b"event"]))
-        await world.queue.release(lease, Release(1, 1000))
-        await world.runs.create(NewRun("last", "flow", "pending", message=message()))
-        await until(lambda: [DUE] in heard)
-    assert heard == [[DUE, inbox_topic(lease.uid)], [run_topic(lease.uid)], [DUE]]
+        await sql.add_listener(schema(world), lambda *args: heard.update(args[-1].split()[1:]))
+        leases = await asyncio.gather(*(leased(world, str(n)) for n in range(500)))
+        await asyncio.gather(*(world.events.append(Batch(each, 0, [b"e"])) for each in leases))
+        await until(lambda: heard == {run_topic(lease.uid) for lease in leases})
 
 
 async def test_a_world_hears_its_own_hint_once(postgres_url):

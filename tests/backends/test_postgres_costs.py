@@ -2,10 +2,13 @@
 
 import asyncio
 import json
+import uuid
+from contextlib import AsyncExitStack
 
 import asyncpg
 import pytest
 
+from backends.postgres.notifier import Notifier
 from conformance.servers import Postgres, running
 from tests.backends.postgres_support import (
     Link,
@@ -17,10 +20,12 @@ from tests.backends.postgres_support import (
     schema,
     until,
 )
-from world import Batch, NewRun, Parent
+from world import Batch, NewRun, Parent, RunQuery
 
 
-async def test_a_group_takes_one_round_trip(postgres_url):
+async def test_a_group_takes_one_round_trip(postgres_url, monkeypatch):
+    # Hints follow in a request of their own, for which nobody waits.
+    monkeypatch.setattr(Notifier, "notify", lambda *_: None)
     async with Link(postgres_url) as link, postgres(link.url, listen_url=postgres_url) as world:
 
         async def round_trips(*operations):
@@ -66,6 +71,11 @@ async def statistic(pool, world, expression, view="pg_stat_user_tables"):
     )
 
 
+async def rows_read(pool, world):
+    scanned = await statistic(pool, world, "sum(seq_tup_read)")
+    return scanned + await statistic(pool, world, "sum(idx_tup_read)", "pg_stat_user_indexes")
+
+
 async def test_plain_appends_update_no_index_of_runs(pool):
     async with postgres(pool=pool) as world:
         leases = await asyncio.gather(*(leased(world, str(n)) for n in range(3)))
@@ -90,10 +100,6 @@ async def test_plans_made_on_empty_tables_read_few_rows_of_full_ones(pool, analy
         await world.queue.claim(["flow"], 2, 60_000)
         fork = await world.runs.create(NewRun(id, "flow", "idle", parent=Parent(busy.uid, 0)))
         await world.runs.delete(fork.run.uid)
-
-    async def rows_read():
-        scanned = await statistic(pool, world, "sum(seq_tup_read)")
-        return scanned + await statistic(pool, world, "sum(idx_tup_read)", "pg_stat_user_indexes")
 
     async with postgres(pool=pool) as world:
         tables = [
@@ -129,9 +135,91 @@ async def test_plans_made_on_empty_tables_read_few_rows_of_full_ones(pool, analy
         # The first pass steps over the dead index entries of those sends, once.
         await work(world, "second")
 
-        before = await rows_read()
+        before = await rows_read(pool, world)
         await work(world, "third")
-        assert await rows_read() - before < 400
+        assert await rows_read(pool, world) - before < 400
+
+
+@pytest.mark.parametrize("analyzed", [False, True])
+async def test_a_listing_reads_few_rows_among_many_finished_runs(pool, analyzed):
+    every_status = ["completed", "blocked", "waiting", "pending"]
+    expected = [
+        (RunQuery(["flow", "other"], ["blocked"]), ["blocked"]),
+        (RunQuery(statuses=["blocked", "waiting"], newest_first=True), ["waiting", "blocked"]),
+        (RunQuery(["rare"], every_status), ["waiting"]),
+        (RunQuery(["rare"], newest_first=True), ["waiting"]),
+        (RunQuery(statuses=every_status, newest_first=True, limit=2), ["waiting", "blocked"]),
+    ]
+    async with postgres(pool=pool) as world:
+        await asyncio.gather(
+            *(world.runs.create(NewRun(str(n), "flow", "completed")) for n in range(5000))
+        )
+        if analyzed:
+            # The statistics then say that every run is alike.
+            await pool.execute(f"ANALYZE {schema(world)}.runs")
+        await world.runs.create(NewRun("blocked", "flow", "blocked"))
+        await world.runs.create(NewRun("waiting", "rare", "waiting"))
+        for query, ids in expected:
+            before = await rows_read(pool, world)
+            assert [run.id for run in (await world.runs.list(query)).runs] == ids
+            assert await rows_read(pool, world) - before < 50
+
+
+async def test_runs_that_start_together_write_to_different_pages_of_the_index(pool):
+    async with postgres(pool=pool) as world:
+        for _ in range(2):
+            leases = await asyncio.gather(*(leased(world, uuid.uuid4().hex) for _ in range(64)))
+            batches = [Batch(lease, 0, [b"old"] * 400) for lease in leases]
+            await asyncio.gather(*map(world.events.append, batches))
+        index = f"{schema(world)}.events_pkey"
+        await pool.execute("CREATE EXTENSION IF NOT EXISTS pageinspect")
+        changes = (
+            "SELECT page, (page_header(get_raw_page($1::text, page))).lsn::text "
+            "FROM generate_series(1, pg_relation_size($1::text::regclass) / 8192 - 1) page"
+        )
+        before = set(map(tuple, await pool.fetch(changes, index)))
+        leases = await asyncio.gather(*(leased(world, f"new {n}") for n in range(32)))
+        await asyncio.gather(*(world.events.append(Batch(each, 0, [b"new"])) for each in leases))
+        assert len(set(map(tuple, await pool.fetch(changes, index))) - before) >= 32
+
+
+async def test_the_commits_of_different_workers_do_not_wait_for_each_other():
+    """A commit that waits for a standby which never comes stands for one that waits for the disk.
+
+    If it held the server's lock for notifications, no other would get as far as that wait.
+    """
+    with running(Postgres()) as server:
+        async with admin(server.url) as sql, AsyncExitStack() as stack:
+            worlds = [postgres(server.url, namespace="shared") for _ in range(4)]
+            for world in worlds:
+                await stack.enter_async_context(world)
+            leases = [await leased(world, str(n)) for n, world in enumerate(worlds)]
+
+            async def require_standby(names):
+                await sql.execute(f"ALTER SYSTEM SET synchronous_standby_names = '{names}'")
+                await sql.execute("SELECT pg_reload_conf()")
+
+            async def waiting_commits():
+                return await sql.fetchval(
+                    "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+                )
+
+            async def keep_sending(world, lease):
+                while True:
+                    await world.queue.send(lease.uid, message(uuid.uuid4().hex))
+
+            async def all_wait_at_once():
+                return await waiting_commits() == len(worlds)
+
+            await require_standby("absent")
+            senders = list(map(asyncio.create_task, map(keep_sending, worlds, leases)))
+            try:
+                await until(all_wait_at_once)
+            finally:
+                await require_standby("")
+                for sender in senders:
+                    sender.cancel()
+                await asyncio.wait(senders)
 
 
 async def test_autovacuum_clears_the_way_for_claims_however_many_runs_rest():

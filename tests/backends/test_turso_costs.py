@@ -86,6 +86,24 @@ async def test_a_claim_costs_the_same_however_many_runs_wait(world, meter):
     assert all(now < then + 50 for now, then in zip(await cost(), few, strict=True))
 
 
+async def test_a_listing_costs_the_same_however_many_runs_it_leaves_out(world, meter):
+    queries = [
+        RunQuery(["job", "other"], ["blocked"]),
+        RunQuery(statuses=["blocked", "waiting"], newest_first=True),
+        RunQuery(["rare"], ["completed", "blocked", "waiting"]),
+        RunQuery(statuses=["completed", "blocked"], newest_first=True, limit=5),
+    ]
+
+    async def costs(more):
+        await asyncio.gather(*(world.runs.create(new_run(status="completed")) for _ in range(more)))
+        return [await meter.steps_of(world.runs.list(query)) for query in queries]
+
+    await world.runs.create(new_run(status="blocked"))
+    await costs(0)
+    few = await costs(10)
+    assert all(now < then + 50 for now, then in zip(await costs(1000), few, strict=True))
+
+
 async def test_a_claim_does_not_read_the_whole_backlog(world, meter):
     async def cost(more):
         news = [new_run(definition=name, message=message("first")) for name in "ab" * more]
@@ -196,5 +214,7 @@ async def use_everything(world):
     await world.runs.get_by_uid(first.uid)
     await world.runs.list(RunQuery(labels={"a": "b", "c": "d"}))
     await world.runs.list(RunQuery(parent_uid=first.uid))
+    await world.runs.list(RunQuery(["job", "other"], ["blocked"]))
+    await world.runs.list(RunQuery(["job"], newest_first=True))
     for lease in (first, fork):
         await world.runs.delete(lease.uid)

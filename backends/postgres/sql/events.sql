@@ -23,7 +23,7 @@ BEGIN
         RETURNING width_bucket(number, _numbers) AS member
     ), inserted AS (
         INSERT INTO @schema@.events (run, seq, token, payload)
-        SELECT _numbers[member], _heads[member][2] + p - _heads[member][4] + 1, _heads[member][1],
+        SELECT @schema@.key_of(_numbers[member]), _heads[member][2] + p - _heads[member][4] + 1, _heads[member][1],
             substr(_payloads, _bounds[p] + 1, _bounds[p + 1] - _bounds[p])
         FROM (
             SELECT member, generate_series(_heads[member][4], _heads[member][4] + _heads[member][5] - 1) AS p
@@ -38,7 +38,7 @@ BEGIN
         CONTINUE WHEN _member <> ALL (_stored);
         IF _heads[_member][3] > 0 THEN
             UPDATE @schema@.messages SET payload = NULL
-            WHERE run = _numbers[_member] AND position <= _heads[_member][3]
+            WHERE run = @schema@.key_of(_numbers[_member]) AND position <= _heads[_member][3]
                 AND position > (SELECT acknowledged FROM @schema@.runs WHERE number = _numbers[_member]);
         END IF;
         IF _heads[_member][3] > 0 OR _change ?| '{status,labels,definition,seen}' THEN
@@ -93,7 +93,7 @@ BEGIN
     END IF;
     FOR _index IN 1 .. cardinality(_payloads) LOOP
         INSERT INTO @schema@.events (run, seq, token, payload)
-        VALUES (_number, _after + _index, _token, _payloads[_index]);
+        VALUES (@schema@.key_of(_number), _after + _index, _token, _payloads[_index]);
     END LOOP;
     RETURN true;
 END $$;
@@ -107,6 +107,6 @@ BEGIN
     IF EXISTS (SELECT FROM @schema@.runs WHERE number = _number AND uid = _uid) THEN
         RETURN NEXT;
         RETURN QUERY SELECT seq, token, payload FROM @schema@.events
-        WHERE run = _number AND seq > _after AND seq <= _after + _limit ORDER BY seq;
+        WHERE run = @schema@.key_of(_number) AND seq > _after AND seq <= _after + _limit ORDER BY seq;
     END IF;
 END $$;

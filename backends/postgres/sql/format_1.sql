@@ -32,7 +32,11 @@ CREATE TABLE @schema@.runs (
 CREATE UNIQUE INDEX runs_by_id ON @schema@.runs (id) WHERE NOT deleted;
 CREATE INDEX runs_due ON @schema@.runs (definition, due_at, number) WHERE due_at IS NOT NULL;
 CREATE INDEX runs_by_parent ON @schema@.runs (parent_uid, number) WHERE parent_uid IS NOT NULL;
-CREATE INDEX runs_by_label ON @schema@.runs USING gin (labels jsonb_path_ops) WHERE labels <> '{}';
+-- The condition is always true. Only listings state it, which keeps the index out of other plans.
+CREATE INDEX runs_by_status ON @schema@.runs (status, definition, number) WHERE status <> '';
+-- With fastupdate, all writers would append to one pending list, and every search would read it.
+CREATE INDEX runs_by_label ON @schema@.runs USING gin (labels jsonb_path_ops) WITH (fastupdate = off)
+WHERE labels <> '{}';
 
 CREATE TABLE @schema@.events (
     run bigint,

@@ -11,7 +11,7 @@ BEGIN
         RETURN;
     END IF;
     SELECT position, digest INTO _position, _digest FROM @schema@.messages
-    WHERE run::text || ' ' || key = _number::text || ' ' || _key;
+    WHERE run::text || ' ' || key = @schema@.key_of(_number)::text || ' ' || _key;
     IF NOT FOUND THEN
         _now := @schema@.now_ms();
         _digest := _new_digest;
@@ -21,7 +21,7 @@ BEGIN
             due_at = CASE WHEN held THEN due_at ELSE least(due_at, _now) END
         WHERE number = _number RETURNING inbox_length INTO _position;
         INSERT INTO @schema@.messages (run, position, key, digest, payload)
-        VALUES (_number, _position, _key, _digest, _payload);
+        VALUES (@schema@.key_of(_number), _position, _key, _digest, _payload);
         PERFORM @schema@.hint(_hint);
     END IF;
     RETURN NEXT;
@@ -36,7 +36,7 @@ BEGIN
     IF (SELECT NOT deleted FROM @schema@.runs WHERE number = _number AND uid = _uid) THEN
         RETURN NEXT;
         RETURN QUERY SELECT position, key, digest, payload FROM @schema@.messages
-        WHERE run = _number AND position > _after AND position <= _after + _limit ORDER BY position;
+        WHERE run = @schema@.key_of(_number) AND position > _after AND position <= _after + _limit ORDER BY position;
     END IF;
 END $$;
 

@@ -54,7 +54,7 @@ BEGIN
             SELECT * FROM asked JOIN made USING (number)
         ), first_messages AS (
             INSERT INTO @schema@.messages (run, position, key, digest, payload)
-            SELECT number, 1, key, digest, substr(_payloads, start + 1, size) FROM stored WHERE key IS NOT NULL
+            SELECT @schema@.key_of(number), 1, key, digest, substr(_payloads, start + 1, size) FROM stored WHERE key IS NOT NULL
         )
         SELECT member, uid FROM stored
     LOOP
@@ -106,11 +106,11 @@ BEGIN
         RETURN;
     END IF;
     UPDATE @schema@.runs SET deleted = true, held = false, due_at = NULL WHERE number = _number RETURNING * INTO _run;
-    DELETE FROM @schema@.messages WHERE run = _number;
+    DELETE FROM @schema@.messages WHERE run = @schema@.key_of(_number);
 
     WHILE _run.deleted AND _run.forks = 0 LOOP
-        DELETE FROM @schema@.events WHERE run = _run.number;
-        DELETE FROM @schema@.chunks WHERE run = _run.number;
+        DELETE FROM @schema@.events WHERE run = @schema@.key_of(_run.number);
+        DELETE FROM @schema@.chunks WHERE run = @schema@.key_of(_run.number);
         DELETE FROM @schema@.streams WHERE run = _run.number;
         DELETE FROM @schema@.dropped_streams WHERE run = _run.number;
         DELETE FROM @schema@.runs WHERE number = _run.number;

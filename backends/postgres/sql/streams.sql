@@ -33,7 +33,7 @@ BEGIN
             INSERT INTO @schema@.streams (run, name, length, closed) VALUES (_number, w.name, w.after + w.count, false)
             ON CONFLICT (run, name) DO UPDATE SET length = excluded.length;
             INSERT INTO @schema@.chunks (run, name, position, token, payload)
-            SELECT _number, w.name, w.after + p - w.first + 1, w.token,
+            SELECT @schema@.key_of(_number), w.name, w.after + p - w.first + 1, w.token,
                 substr(_payloads, _bounds[p] + 1, _bounds[p + 1] - _bounds[p])
             FROM generate_series(w.first, w.first + w.count - 1) p;
             PERFORM @schema@.hint(w.hint);
@@ -59,7 +59,7 @@ BEGIN
         END;
         RETURN NEXT;
         RETURN QUERY SELECT position, token, payload, NULL FROM @schema@.chunks
-        WHERE run = _number AND name = _name AND position > _after AND position <= _after + _limit ORDER BY position;
+        WHERE run = @schema@.key_of(_number) AND name = _name AND position > _after AND position <= _after + _limit ORDER BY position;
     END IF;
 END $$;
 
@@ -90,7 +90,7 @@ BEGIN
     END IF;
     INSERT INTO @schema@.dropped_streams (run, name) VALUES (_number, _name) ON CONFLICT DO NOTHING;
     DELETE FROM @schema@.streams WHERE run = _number AND name = _name;
-    DELETE FROM @schema@.chunks WHERE run = _number AND name = _name;
+    DELETE FROM @schema@.chunks WHERE run = @schema@.key_of(_number) AND name = _name;
     PERFORM @schema@.hint(_hint);
     RETURN NULL;
 END $$;
