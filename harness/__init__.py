@@ -14,6 +14,7 @@ from harness.agents.replies import Reply
 from harness.agents.tools import Tool
 from harness.agents.turn_views import CallView, ResponseView, TurnView
 from harness.children import Child, spawn
+from harness.client.damage import DamageReport
 from harness.client.entity import EntityHandle
 from harness.client.erasing import Erased
 from harness.client.inspection import CallOutput, Inspection, TreeNode
@@ -85,6 +86,7 @@ __all__ = [
     "Chunk",
     "CommandFailed",
     "CurrentCall",
+    "DamageReport",
     "Entity",
     "EntityEvent",
     "EntityHandle",

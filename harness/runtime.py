@@ -26,7 +26,8 @@ from harness.agents.fold import SESSION, SessionFold
 from harness.agents.model_loop import ModelLoop
 from harness.agents.resources import AgentResources
 from harness.client.client import Client
-from harness.durations import Duration, instant, positive_seconds
+from harness.client.retention import prune_oldest
+from harness.durations import Duration, instant, optional_seconds, positive_seconds
 from harness.engine.cache import RunCache
 from harness.engine.driver import Definition, optional_count
 from harness.engine.folding import Folded
@@ -45,7 +46,7 @@ from harness.runs.views import RunInfo
 from harness.schedules import Schedule, ScheduleDriver
 from harness.worker.execution import DriverFactory, why_it_would_block
 from harness.worker.signals import on_stop_signals, plain_signals_in_children
-from harness.worker.worker import HAND_BACK_SECONDS, ExecutionTask, Served, Worker
+from harness.worker.worker import HAND_BACK_SECONDS, ExecutionTask, Retention, Served, Worker
 from harness.workflows.definition import Workflow
 from harness.workflows.driver import WorkflowDriver, workflow_cache
 from harness.workflows.reach import steps_named_by
@@ -53,6 +54,8 @@ from world import Created, Invalid, NotFound, RunQuery, WakeUp, World
 from world.limits import check_number
 
 Deps: TypeAlias = AbstractAsyncContextManager[Any] | Callable[[], AbstractAsyncContextManager[Any]]
+
+_LONGEST_PRUNING_INTERVAL = 3600.0
 
 
 @dataclass(slots=True)
@@ -84,6 +87,8 @@ class Runtime(Client):
         poll: The longest that anything goes unnoticed when a hint is lost.
         grace: How long calls in flight get to end when the runtime stops.
         cached_workflows: How many parked workflows it keeps in memory, to spare them a replay.
+        retention: How long the worker keeps a finished run or an idle session of its definitions,
+            after its last event or message. The default is to keep them for good.
         deps: An async context manager, or a function that makes one, for `current_call().deps`.
         carry: Context variables whose values are stored with each start and message, and are set in
             the steps and tools that follow from it. Give clients and workers the same.
@@ -105,6 +110,7 @@ class Runtime(Client):
         poll: Duration = 0.5,
         grace: Duration = 25.0,
         cached_workflows: int = 1000,
+        retention: Duration | None = None,
         deps: Deps | None = None,
         carry: Iterable[ContextVar[Any]] = (),
         encryption_keys: str | None = None,
@@ -137,6 +143,9 @@ class Runtime(Client):
         if grace != 0:
             self._grace = positive_seconds("grace=", grace)
         self._cached_workflows = cached_workflows
+        self._retention = optional_seconds("retention=", retention)
+        if retention is not None and not worker:
+            raise Invalid("retention= needs a worker. In a client, call prune() instead.")
         self._keys = encryption_keys
         self._telemetry = telemetry
         self._crash_point = crash_point
@@ -324,8 +333,13 @@ class Runtime(Client):
             observer=self._telemetry or _global_telemetry(),
             crash_point=self._crash_point,
         )
+        retention = None
+        if self._retention is not None:
+            age_ms = round(self._retention * 1000)
+            prune = partial(prune_oldest, storage.for_worker, list(served), age_ms)
+            retention = Retention(prune, min(self._retention / 10, _LONGEST_PRUNING_INTERVAL))
         self._make_worker = partial(
-            Worker, storage, settings, served, self._concurrency, self._threads, slots
+            Worker, storage, settings, served, self._concurrency, self._threads, slots, retention
         )
         self._worker = self._make_worker()
         stack.push_async_callback(self._stop_worker)

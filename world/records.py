@@ -1,7 +1,7 @@
 """What a World returns. Times are milliseconds since the epoch on the storage server's clock."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +99,8 @@ class RunPage:
     """The runs, in the order of the query. Only the last page can be short or empty."""
     cursor: str | None
     """The value for `RunQuery.cursor` that gives the next page, or None on the last page."""
+    unreadable: Mapping[str, str] = field(default_factory=dict)
+    """What is wrong with each run that was passed over because its record is damaged, by uid."""
 
 
 @dataclass(frozen=True, slots=True)

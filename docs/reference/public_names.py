@@ -31,6 +31,7 @@ MEMBERS = {
             "run_id attempt idempotency_key deps context message_context labels approved_by "
             "connection"
         ),
+        "DamageReport": "checked damaged is_complete",
         "Entity": "__init__ execute state",
         "EntityEvent": "seq name event at",
         "EntityHandle": "id info execute state seq events follow fork ancestry delete",
@@ -65,7 +66,7 @@ MEMBERS = {
         "Runtime": (
             "__init__ session start run get entity list approvals prune rebuild serve drain "
             "inspect delete erase usage queues notes check as_client is_worker is_entered "
-            "is_working limits deliver_webhook"
+            "is_working limits deliver_webhook find_damage"
         ),
         "Schedule": "__init__",
         "Session": (

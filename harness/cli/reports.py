@@ -10,7 +10,7 @@ from typing import Annotated
 import orjson
 from typer import Argument, Option
 
-from harness import ApprovalRequest, RunInfo, Status, TreeNode, Wait
+from harness import ApprovalRequest, DamageReport, RunInfo, Status, TreeNode, Wait
 from harness.cli.options import (
     App,
     AppOption,
@@ -26,8 +26,10 @@ from harness.cli.options import (
 from harness.cli.terminal import command_line, counted, one_line, print_json, say, say_aside, table
 from harness.cli.timeline import print_timeline
 from harness.transfer import place
-from world import Invalid, RunQuery
+from world import Corrupt, Invalid, RunQuery, World
 
+_DOCTOR_SECONDS = 5.0
+"""How long `doctor` looks for damage unless it is asked to read everything."""
 _STYLES = {Status.BLOCKED: "bold red", Status.FAILED: "red", Status.RUNNING: "cyan"}
 # The lines of a tree, by whether a branch is the last of its level.
 _BRANCH = {True: "└─ ", False: "├─ "}
@@ -210,20 +212,48 @@ async def check(app: App) -> None:
     say(f"Checked {checked}: none would block.", "green")
 
 
-async def doctor(app: AppOption = None) -> None:
-    """Say which World is selected, whether it answers, and what weakens its durability."""
-    world = client(app).world
+async def doctor(
+    every_run: Annotated[
+        bool, Option("--all", help="Look for damage in every run, however long that takes.")
+    ] = False,
+    app: AppOption = None,
+) -> None:
+    """Say which World is selected, what weakens its durability, and which runs are damaged."""
+    runtime = client(app)
+    world = runtime.world
     say(f"World:      {world.location}")
     say(f"Namespace:  {world.namespace}")
-    async with world:
+    async with runtime:
         began = time.perf_counter()
         await world.runs.list(RunQuery(limit=1))
         say(f"Answers:    yes, in {(time.perf_counter() - began) * 1000:.1f} ms")
-        warnings = list(await world.warnings())
+        is_durable = await _report_durability(world)
+        timeout: float | None = _DOCTOR_SECONDS
+        if every_run:
+            timeout = None
+        _report_damage(await runtime.find_damage(timeout=timeout))
+    if not is_durable:
+        sys.exit(3)
+
+
+async def _report_durability(world: World) -> bool:
+    """Print what can lose acknowledged writes, and return whether there is no such thing."""
+    warnings = list(await world.warnings())
     if not world.persistent:
         warnings.append("This World keeps nothing once its process ends; use it for tests only.")
     for warning in warnings:
         say(f"Durability: {warning}", "yellow")
-    if warnings:
-        sys.exit(3)
-    say("Durability: no setting found that weakens it", "green")
+    if not warnings:
+        say("Durability: no setting found that weakens it", "green")
+    return not warnings
+
+
+def _report_damage(report: DamageReport) -> None:
+    for id, reason in report.damaged.items():
+        say(one_line(f"Damaged:    {id}: {reason}"), "red")
+    checked = counted(report.checked, "run")
+    if not report.is_complete:
+        checked = f"the newest {checked}. Give --all to check the older ones too"
+    if report.damaged:
+        raise Corrupt(f"Found damage in {len(report.damaged)} of {checked}.")
+    say(f"Damage:     none in {checked}", "green")

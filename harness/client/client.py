@@ -11,6 +11,7 @@ from harness.agents.approvals import ApprovalRequest
 from harness.agents.fold import SESSION
 from harness.agents.replies import ReplyT
 from harness.client import approvals, erasing, retention
+from harness.client.damage import DamageReport, find_damage
 from harness.client.entity import EntityHandle
 from harness.client.erasing import Erased
 from harness.client.inspection import Inspection
@@ -19,7 +20,7 @@ from harness.client.rebuilding import rebuild
 from harness.client.session import Session
 from harness.client.webhooks import deliver_webhook
 from harness.client.workflow_run import WorkflowRun
-from harness.durations import Duration, instant, seconds
+from harness.durations import Duration, instant, optional_seconds, seconds
 from harness.engine.calls import calling_run
 from harness.engine.driver import Definition
 from harness.engine.folding import Fold
@@ -453,6 +454,16 @@ class Client:
         if not checked_labels(labels):
             raise Invalid('erase() needs at least one label, as in labels={"tenant": "acme"}.')
         return await erasing.erase(self._storage, labels, dry_run=dry_run)
+
+    async def find_damage(self, *, timeout: Duration | None = None) -> DamageReport:
+        """Read back every stored event, message and chunk, and report the runs that are damaged.
+
+        This takes no lease, writes nothing and runs none of your code.
+
+        Args:
+            timeout: How long to go on starting to read further runs. The newest come first.
+        """
+        return await find_damage(self._storage, optional_seconds("timeout=", timeout))
 
     async def usage(
         self,

@@ -8,6 +8,7 @@ from dataclasses import replace
 from harness.agents.fold import SESSION
 from harness.agents.subtasks import TASK
 from harness.client.branching import branches_of
+from harness.errors import logger
 from harness.flow.store import note_deleted
 from harness.log.encoding import decode, encode
 from harness.log.envelope import WrongKey
@@ -31,7 +32,11 @@ from world import (
     Release,
     Run,
     RunQuery,
+    WorldError,
 )
+
+_NEVER_PRUNED = ("entity:", f"{DATA}:", COPYING)
+_PRUNED_AT_ONCE = 8
 
 
 async def delete(storage: Storage, run: Run, *, force: bool) -> None:
@@ -110,14 +115,49 @@ async def prune(
                 yield each
 
 
+async def prune_oldest(storage: Storage, definitions: Iterable[str], age_ms: int) -> None:
+    """Prune these definitions' runs as `prune` does, but read none that is younger than the age."""
+    await erasure.finish_erasures(storage)
+    before = storage.now() - age_ms
+    for name in definitions:
+        if name.startswith(_NEVER_PRUNED):
+            continue
+        expired = []
+        async for run in storage.all_runs(RunQuery([name, DELETING + name])):
+            # Runs are listed in the order of their creation, so all the rest are younger.
+            if run.created_at >= before:
+                break
+            if _has_expired(run, before) and (not is_open(run) or run.definition != name):
+                expired.append(run)
+            if len(expired) == _PRUNED_AT_ONCE:
+                await _prune_together(storage, expired, before)
+                expired = []
+        await _prune_together(storage, expired, before)
+
+
+async def _prune_together(storage: Storage, runs: list[Run], before: int) -> None:
+    async def prune_one(run: Run) -> None:
+        try:
+            subtasks = await erasure.subtasks_of(storage, run)
+            if not _goes_on_in_a_branch(run, subtasks, before):
+                await _delete_if_closed(storage, run, subtasks, outwait=False)
+        except NotFound:
+            return
+        except WorldError as error:
+            logger.warning("The run %r is past its retention, but is kept. %s", run.id, error)
+
+    async with asyncio.TaskGroup() as group:
+        for run in runs:
+            group.create_task(prune_one(run))
+
+
 def _has_expired(run: Run, before: int) -> bool:
     if run.definition.startswith(DELETING):
         return run.definition != erasure.ERASURE_RECORD
     if BRANCH_OF in run.labels:
         # It goes with the session that owns it, as later branches can be forked from it.
         return False
-    is_kept = run.definition.startswith(("entity:", f"{DATA}:", COPYING))
-    return run.updated_at < before and not is_kept
+    return run.updated_at < before and not run.definition.startswith(_NEVER_PRUNED)
 
 
 def _goes_on_in_a_branch(run: Run, subtasks: list[Run], before: int) -> bool:

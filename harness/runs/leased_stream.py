@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from harness.log.encoding import encode
-from harness.log.envelope import ENCRYPTED, key_name, lacks_key
+from harness.log.envelope import seal_bytes, unseal_bytes
 from harness.log.events import Note
 from harness.runs.encryption import with_keys
 from harness.runs.lifecycle import KINDS, Status
@@ -47,17 +47,20 @@ class LeasedStream:
             if not page.chunks:
                 return
             for chunk in page.chunks:
-                if chunk.payload.startswith(ENCRYPTED):
-                    raise lacks_key(key_name(chunk.payload))
+                payload = chunk.payload
+                # Release 0.1.0 stored the commits of Pi Durable as bare JSON objects.
+                if not payload.startswith(b'{"'):
+                    payload = unseal_bytes(payload)
                 self._length += 1
-                yield chunk.payload
+                yield payload
 
     async def append(self, payload: bytes) -> None:
         """Store the payload before returning. Raises `LeaseLost` if another has the run."""
         if time.monotonic() - self._noted_at >= _ACTIVITY_SECONDS:
             await self._note_activity()
             self._noted_at = time.monotonic()
-        await self._storage.streams.append(self._lease, self._name, self._length, [payload])
+        sealed = seal_bytes(payload)
+        await self._storage.streams.append(self._lease, self._name, self._length, [sealed])
         self._length += 1
 
     async def _note_activity(self) -> None:

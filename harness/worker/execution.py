@@ -83,6 +83,11 @@ class Execution:
         self.held.wake_up.notify()
 
     @property
+    def is_blocked(self) -> bool:
+        """Whether the run's stored status says so."""
+        return self._log.status == Status.BLOCKED
+
+    @property
     def is_suspect(self) -> bool:
         """Whether it is in quarantine, and has yet to be cleared."""
         return self._on_cleared is not None

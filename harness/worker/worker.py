@@ -19,16 +19,15 @@ from harness.errors import logger, summarise
 from harness.flow.tickets import Ticket
 from harness.log.events import Finished, Record, Started
 from harness.runs.labels import CULPRIT
-from harness.runs.leasing import wake
-from harness.runs.lifecycle import Status
 from harness.runs.storage import Storage
 from harness.worker.admission import Admission
 from harness.worker.crashes import CONVICTED, TRIED_APART, Suspicion
 from harness.worker.execution import DriverFactory, Execution
 from harness.worker.quarantine import Quarantine
 from harness.worker.slots import Slots
+from harness.worker.unblocking import Unblocker
 from harness.worker.watchdog import Watchdog
-from world import DUE, Claim, Created, NotFound, Release, RunQuery, Unavailable, WakeUp, WorldError
+from world import DUE, Claim, Created, Release, Unavailable, WakeUp, WorldError
 
 T = TypeVar("T")
 ExecutionTask: TypeAlias = asyncio.Task[Finished | None]
@@ -39,6 +38,9 @@ MAX_ALARMS = 1000
 """How many wake-ups of its parked runs a worker keeps, to be on time. Polling finds the rest."""
 HAND_BACK_SECONDS = 2.0
 _REMEMBERED_RUNS = 10_000
+_REST_FACTOR = 20
+"""A repeated duty rests for this many times as long as it took, up to `_MAX_REST` seconds."""
+_MAX_REST = 300.0
 
 
 class Served(NamedTuple):
@@ -46,6 +48,13 @@ class Served(NamedTuple):
 
     definition: Definition
     make_driver: DriverFactory
+
+
+class Retention(NamedTuple):
+    """How a worker deletes the runs that have grown too old, and every how many seconds."""
+
+    prune: Callable[[], Awaitable[None]]
+    interval: float
 
 
 class Worker:
@@ -59,6 +68,7 @@ class Worker:
         concurrency: int,
         threads: int,
         projection_slots: ProjectionSlots,
+        retention: Retention | None = None,
     ) -> None:
         self._storage = storage.for_worker
         self._queue = storage.world.queue
@@ -95,13 +105,22 @@ class Worker:
             storage, settings, definitions, self._slots, self._start, self._wake_up.notify
         )
         self._quarantine = Quarantine(self._slots, settings.lease, self._sharing, self._look)
+        self._unblocker = Unblocker(
+            self._storage, served, lambda definition: self._slots.room_for(definition) > 0
+        )
         self.watchdog = Watchdog(settings.lease)
         world = storage.world
         logger.info("The worker uses %s (namespace %s).", world.location, world.namespace)
         self._claimer = self._spawn(self._keep_claiming())
-        self._renewer = self._spawn(self._keep_renewing())
-        self._unblocker = self._spawn(self._wake_blocked())
-        self._trials = self._spawn(self._quarantine.keep_trying())
+        self._duties = [
+            self._spawn(self._keep_renewing()),
+            self._spawn(self._quarantine.keep_trying()),
+        ]
+        self._first_times: list[asyncio.Event] = []
+        """Each is set once a repeated duty has been done for the first time."""
+        self._repeat(self._unblocker.wake_untried, max(settings.lease, storage.poll))
+        if retention is not None:
+            self._repeat(retention.prune, retention.interval)
 
     def can_take(self, definition: str) -> bool:
         """Return whether a new run of this definition could be executed here at once."""
@@ -147,7 +166,8 @@ class Worker:
 
     async def until_idle(self) -> None:
         """Return once nothing is being executed and a claim has found nothing due."""
-        await asyncio.wait([self._unblocker])
+        for first_time in self._first_times:
+            await first_time.wait()
         waiter = asyncio.get_running_loop().create_future()
         self._idle_waiters.append(waiter)
         self._look()
@@ -178,8 +198,8 @@ class Worker:
 
     async def _abort(self) -> None:
         leases = [execution.held.lease for execution in self._executions]
-        tasks: list[asyncio.Task[Any]] = [self._claimer, self._renewer, self._unblocker]
-        tasks += [self._trials, *self._creations, *self._executions.values()]
+        tasks: list[asyncio.Task[Any]] = [self._claimer, *self._duties]
+        tasks += [*self._creations, *self._executions.values()]
         for task in tasks:
             task.cancel()
         with suppress(TimeoutError):
@@ -249,6 +269,7 @@ class Worker:
 
     def _remember(self, execution: Execution) -> None:
         held = execution.held
+        self._unblocker.note(held.run.uid, execution.is_blocked)
         if held.stuck is not None and held.is_lost:
             self._stuck[held.run.uid] = held.stuck
         if execution.has_loaded:
@@ -371,14 +392,21 @@ class Worker:
         for held, length in zip(runs, lengths, strict=True):
             held.renewed(length, asked_at)
 
-    async def _wake_blocked(self) -> None:
-        """Make the blocked runs due. A worker that starts may bring the code that they need."""
-        with self._surviving_errors():
-            async for run in self._storage.all_runs(RunQuery(list(self._served), [Status.BLOCKED])):
-                if CULPRIT in run.labels:
-                    continue
-                with self._surviving_errors(), suppress(NotFound):
-                    await wake(self._storage, run.id)
+    def _repeat(self, duty: Callable[[], Awaitable[None]], seconds: float) -> None:
+        """Do something now, and then at this interval, or less often if it takes long."""
+        first_time = asyncio.Event()
+
+        async def keep_doing() -> None:
+            clock = asyncio.get_running_loop().time
+            while True:
+                began = clock()
+                with self._surviving_errors():
+                    await duty()
+                first_time.set()
+                await asyncio.sleep(max(seconds, min((clock() - began) * _REST_FACTOR, _MAX_REST)))
+
+        self._first_times.append(first_time)
+        self._duties.append(self._spawn(keep_doing()))
 
     @contextmanager
     def _surviving_errors(self) -> Iterator[None]:

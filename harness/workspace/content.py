@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.engine.held_run import HeldRun
-from harness.log.envelope import ENCRYPTED, WrongKey, key_name, seal_bytes, unseal_bytes
+from harness.log.envelope import ENCRYPTED, WrongKey, key_name, seal_content, unseal_content
 from harness.runs.encryption import lock_outside, unlock_outside
 from harness.runs.reading import ancestors
 from harness.runs.storage import Storage
@@ -89,7 +89,7 @@ class ContentReader:
             uid = await self._uid_of(generation)
             page = await self._storage.streams.read(uid, STREAM, position - 1, count)
             for chunk in page.chunks:
-                found[in_streams[generation, chunk.position]] = unseal_bytes(chunk.payload)
+                found[in_streams[generation, chunk.position]] = unseal_content(chunk.payload)
         for sha in shas:
             if sha not in found or hashlib.sha256(found[sha]).hexdigest() != sha:
                 raise Corrupt(
@@ -156,7 +156,7 @@ class ContentWriter:
                 await asyncio.to_thread(_write_to_drive, world, self._drive, entry.sha, file.data)
                 places[entry.sha] = str(self._drive)
                 continue
-            batch.append(seal_bytes(file.data))
+            batch.append(seal_content(file.data))
             places[entry.sha] = [manifest.generation, self._length + len(batch)]
             size += entry.size
             if size > _BATCH_BYTES or len(batch) == _BATCH:
@@ -192,7 +192,7 @@ def _read_from_drive(world: World, drive: str, sha: str) -> bytes:
         if not plain.exists():
             for locked in plain.parent.glob(f"{sha}.*"):
                 try:
-                    return unseal_bytes(unlock_outside(world, locked.read_bytes()))
+                    return unseal_content(unlock_outside(world, locked.read_bytes()))
                 except WrongKey as error:
                     wrong_key = error
         if wrong_key is not None:
@@ -206,7 +206,7 @@ def _read_from_drive(world: World, drive: str, sha: str) -> bytes:
 
 def _write_to_drive(world: World, drive: Path, sha: str, data: bytes) -> None:
     name = sha
-    payload = lock_outside(world, seal_bytes(data))
+    payload = lock_outside(world, seal_content(data))
     if payload.startswith(ENCRYPTED):
         name = f"{sha}.{key_name(payload)}"
         data = payload

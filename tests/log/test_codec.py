@@ -243,10 +243,12 @@ def test_digests_ignore_order_and_nothing_else():
 
 def test_the_stored_form_is_fixed():
     record = events.Result("c", pack({"at": (1, b"x")}), at=5)
-    assert (
-        encoding.encode(record)
-        == b'\1\0["result",{"at":5,"call":"c","value":{"at":["$tuple",1,["$bytes","eA=="]]}}]'
-    )
+    text = b'["result",{"at":5,"call":"c","value":{"at":["$tuple",1,["$bytes","eA=="]]}}]'
+    # This spells 0xa938cd73, the CRC-32 of the text.
+    checksum = b"\n\n\n\t \r\n \r \r\t\t\r \r"
+    assert encoding.encode(record) == b"\1\0" + checksum + text
+    # Release 0.1.0 wrote no checksum.
+    assert encoding.decode(b"\1\0" + text) == record
 
 
 @pytest.mark.parametrize(

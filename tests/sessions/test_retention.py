@@ -163,3 +163,55 @@ async def test_a_session_from_before_encryption_refuses_a_wrong_key_too(runtime)
     async with runtime(encryption_keys=new_key("wrong")) as client:
         with pytest.raises(Corrupt, match="'right'"):
             await client.session("talker", id="s")
+
+
+async def ids_of(running):
+    return {run.id for run in await running.list(limit=None)}
+
+
+async def test_a_worker_deletes_what_is_past_its_retention_and_nothing_else(runtime, clock):
+    @workflow
+    async def foreign():
+        return 1
+
+    async with runtime(talker, done, owner, foreign) as running:
+        for number in range(20):
+            await (await running.start(done, id=f"old {number}")).result(30)
+        await (await running.start(foreign, id="of another app")).result(30)
+        await logged(waiting := await running.start(owner, id="waiting"), "replied")
+        await reaches(waiting, "waiting")
+        for id in ("quiet", "in use"):
+            await said(await running.session(talker, id=id), "hello")
+        clock.skip(2 * DAY)
+        await said(await running.get("in use"), "still here")
+        await (await running.start(done, id="young")).result(30)
+    async with runtime(talker, done, owner, retention=DAY) as running:
+        assert await running.drain(deadline=30)
+        assert await ids_of(running) == {"of another app", "waiting", "owned", "in use", "young"}
+
+
+async def test_a_running_worker_deletes_runs_as_they_come_of_age(runtime):
+    async with runtime(done, retention=0.2) as running, runtime(done, retention=0.2):
+        for _ in range(2):
+            await running.start(done)
+
+            async def is_empty():
+                return not await ids_of(running)
+
+            await until(is_empty)
+
+
+async def test_retention_reads_one_page_however_many_runs_are_young(runtime, world):
+    async with runtime(done) as running:
+        for _ in range(350):
+            await (await running.start(done)).result(30)
+    listings = record_calls(world.runs, "list")
+    async with runtime(done, retention=DAY) as running:
+        assert await running.drain(deadline=30)
+    assert sum(len(page.runs) for _, page in listings) == 100
+
+
+@pytest.mark.parametrize("options", [{"retention": 0}, {"retention": DAY, "worker": False}])
+def test_a_retention_that_cannot_be_meant_is_refused(runtime, options):
+    with pytest.raises(Invalid, match="retention="):
+        runtime(done, **options)

@@ -12,8 +12,8 @@ from tests.simulation.storage import POLL
 from tests.simulation.trace import Promise
 from world import DUE, run_topic
 
-IDLE_TASKS = 4
-"""A worker's main task, its claimer, its renewer and its quarantine."""
+IDLE_TASKS = 5
+"""A worker's main task, its claimer, its renewer, its quarantine and its search for blocked runs."""
 
 
 def is_vigil(run):

@@ -1,0 +1,140 @@
+"""A payload that changes in storage is `Corrupt` for its run alone, and `doctor` finds it."""
+
+import asyncio
+from functools import partial
+
+import pytest
+
+from harness import Agent, Runtime, step, virtual, wait_for_signal, workflow
+from harness.drivers import SharedLogs
+from harness.log import envelope
+from harness.log.encoding import decode, encode
+from harness.log.events import Result
+from harness.testing import ScriptedModel, call
+from tests.properties.tampering import replace_stored
+from tests.support.agents import echo, said
+from tests.support.waiting import reaches
+from tests.support.worlds import DURABLE, variables_for
+from world import Corrupt
+
+paid = []
+
+
+@step
+async def quote(prefix: str) -> str:
+    return f"{prefix}-100"
+
+
+@step
+async def pay(amount: str) -> None:
+    paid.append(amount)
+
+
+@workflow
+async def order(prefix: str) -> None:
+    amount = await quote(prefix)
+    await pay(amount + await wait_for_signal("go"))
+
+
+def write_a_file(request):
+    if request.messages[-1].text == "write":
+        return call("bash", command="echo file-$((99 + 1)) > note")
+    return echo(request)
+
+
+writer = Agent("writer", model=ScriptedModel(then=write_a_file), workspace=virtual())
+
+
+@pytest.fixture(params=DURABLE)
+def variables(request, monkeypatch, tmp_path):
+    variables = variables_for(request.param, request)
+    if request.param == "turso":
+        variables["WORKFLOW_TURSO_DATABASE_URL"] = f"file:{tmp_path}/world.db"
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    return variables
+
+
+def test_no_change_of_one_byte_and_no_cut_goes_unnoticed():
+    sealed = [
+        (encode(Result("call", {"amount": 100})), decode),
+        (envelope.seal(12345), envelope.unseal),
+        (envelope.seal_bytes(b"12345"), envelope.unseal_bytes),
+    ]
+    for payload, read in sealed:
+        read(payload)
+        for index, original in enumerate(payload):
+            changes = [
+                payload[:index] + bytes([byte]) + payload[index + 1 :]
+                for byte in range(256)
+                if byte != original
+            ]
+            for changed in (*changes, payload[:index]):
+                for reader in (read, envelope.check):
+                    with pytest.raises(Corrupt):
+                        reader(changed)
+
+
+async def test_a_changed_result_or_signal_is_never_acted_on(variables, cli):
+    paid.clear()
+    async with Runtime(order, poll=0.02) as runtime:
+        for id in ("result", "signal", "well"):
+            await reaches(await runtime.start(order, id, id=id), "waiting")
+    async with Runtime(worker=False) as client:
+        for id in ("result", "signal", "well"):
+            await (await client.run(id)).signal("go", f" plus {id}-5")
+    doctor = partial(asyncio.to_thread, cli, "doctor", **variables)
+    assert "none in 3 runs" in (await doctor())[0]
+
+    assert await replace_stored(variables, b"result-100", b"result-900")
+    assert await replace_stored(variables, b"signal-5", b"signal-9")
+
+    out, err = await doctor(status=1)
+    found = [line.split()[1] for line in out.splitlines() if line.startswith("Damaged:")]
+    assert (sorted(found), "2 of 3 runs" in err) == (["result:", "signal:"], True)
+    async with Runtime(order, poll=0.02) as runtime:
+        await (await runtime.run("well")).result(30)
+        assert await runtime.drain(deadline=30)
+        with pytest.raises(Corrupt):
+            await (await runtime.run("result")).events()
+    assert paid == ["well-100 plus well-5"]
+
+
+@pytest.mark.parametrize("text", [b"file-100", b"re: chunk-100"])
+async def test_changed_content_of_a_session_is_found_in_a_deleted_ancestor_too(variables, text):
+    async with Runtime(writer, poll=0.02) as runtime:
+        session = await runtime.session(writer, id="hurt")
+        await said(session, "write")
+        await said(session, "chunk-100")
+        await said(await runtime.session(writer, id="well"), "hello")
+        await reaches(session, "idle")
+        await session.fork(id="fork")
+        await session.delete()
+        assert (await runtime.find_damage()).damaged == {}
+    assert await replace_stored(variables, text, text.replace(b"100", b"900"))
+    async with Runtime(worker=False) as client:
+        report = await client.find_damage()
+        assert ("fork" in report.damaged, "well" in report.damaged) == (True, False)
+        assert report.is_complete
+        with pytest.raises(Corrupt):
+            await (await (await client.get("fork")).files()).read("note")
+
+
+async def test_a_changed_entry_of_a_shared_log_is_found(variables):
+    async with Runtime(worker=False) as client:
+        log = await SharedLogs(client.world, "notes").create("notes", {}, {})
+        assert await log.append(1, b"entry-100")
+    assert await replace_stored(variables, b"entry-100", b"entry-900")
+    async with Runtime(worker=False) as client:
+        assert list((await client.find_damage()).damaged) == ["notes"]
+        with pytest.raises(Corrupt):
+            await (await SharedLogs(client.world, "notes").find("notes")).read(0, 1)
+
+
+async def test_a_search_that_runs_out_of_time_says_so(runtime):
+    async with runtime(worker=False) as client:
+        for number in range(200):
+            await client.start("order", "x", id=str(number))
+        report = await client.find_damage(timeout=1e-4)
+        assert (report.is_complete, report.checked < 200) == (False, True)
+        assert (await client.find_damage()).checked == 200
