@@ -123,7 +123,7 @@ class Bench:
         table("Parked and finished runs", head, rows)
 
     def churn(self) -> None:
-        count, kept = self._scaled(500_000), self._scaled(10_000)
+        count, kept = self._scaled(300_000), self._scaled(10_000)
         with storage("postgres") as url:
             table(
                 f"Churn on Postgres, keeping {kept:,} runs",
