@@ -9,7 +9,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 from world import Unavailable, WorldError
@@ -26,6 +26,7 @@ open_file = system.open_file
 read_at = system.read_at
 rename = system.rename
 settled = system.settled
+start_sync = system.start_sync
 sync = system.sync
 write_at = system.write_at
 
@@ -92,12 +93,11 @@ def make_below(base: Path, relative: str, make: Callable[[Path], None]) -> list[
     Return the directories to sync. That is all of them, because whoever made one may have died
     before syncing it.
     """
-    directories = [base]
-    for part in relative.split("/")[:-1]:
-        directories.append(directories[-1] / part)
+    parents, _, name = relative.rpartition("/")
+    directories = _directories(base, parents)
     while True:
         try:
-            make(base / relative)
+            make(directories[-1] / name)
         except FileNotFoundError:
             base.stat()
             # Another process may prune an empty directory again at any moment.
@@ -105,7 +105,16 @@ def make_below(base: Path, relative: str, make: Callable[[Path], None]) -> list[
                 for directory in directories[1:]:
                     make_directory(directory)
         else:
-            return directories
+            return list(directories)
+
+
+@lru_cache(256)
+def _directories(base: Path, relative: str) -> tuple[Path, ...]:
+    """Return `base` and each directory on the way down. Building them costs more than a link."""
+    directories = [base]
+    for part in filter(None, relative.split("/")):
+        directories.append(directories[-1] / part)
+    return tuple(directories)
 
 
 def prune(directory: Path, base: Path) -> None:

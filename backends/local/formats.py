@@ -84,6 +84,8 @@ def finish_upgrade(root: Path) -> None:
         if not (root / new).exists():
             with suppress(FileNotFoundError):
                 disk.rename(root / old, root / new)
+            # A second upgrade, running at the same time, may have taken it for a leftover.
+            disk.make_directory(root / new)
 
 
 def _draft(root: Path) -> Path:

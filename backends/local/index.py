@@ -50,8 +50,9 @@ _FEW = 16
 def entries(run: Run, terms: Mapping[str, int]) -> list[str]:
     """Return the path within the index of the run's entry for each term and token."""
     found = []
+    place = "/".join([*(run.uid[:length] for length in LEVELS), run.uid])
     for term, token in terms.items():
-        name = "/".join([*(run.uid[:length] for length in LEVELS), f"{run.uid}-{token}"])
+        name = f"{place}-{token}"
         if term != ID_TERM:
             found.append(f"{disk.hashed(term)}/{name}")
         elif len(run.id.encode()) > _LONGEST_ID:
@@ -82,6 +83,7 @@ class Index:
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
+        self._namespace = directory.parent
         self._durable: dict[str, str] = {}
         """For some directories, an entry whose whole path this process has synced."""
 
@@ -99,15 +101,12 @@ class Index:
     def add(self, home: Path, new: Iterable[str]) -> list[Path]:
         """Make the entries that are not there yet, and return the directories to sync."""
         unsynced = []
+        note = None
         for entry in new:
-            note = _note(home, entry)
-            with suppress(FileNotFoundError):  # The run was purged, and needs no entry.
-                disk.touch(note)
+            note = _make_note(home, entry, note)
             relative = f"{self.directory.name}/{entry}"
             # The first is the namespace. If a power cut takes the whole index, it is only rebuilt.
-            _, *above, directory = disk.make_below(
-                self.directory.parent, relative, partial(_link, note)
-            )
+            _, *above, directory = disk.make_below(self._namespace, relative, partial(_link, note))
             unsynced.append(directory)
             # A directory that still has a durable entry has not been pruned and made anew.
             earlier = self._durable.get(entry.rpartition("/")[0])
@@ -210,6 +209,18 @@ def _choices(query: RunQuery) -> list[list[str]]:
 
 def _note(home: Path, entry: str) -> Path:
     return home / (_NOTE + entry.replace("/", "."))
+
+
+def _make_note(home: Path, entry: str, other: Path | None) -> Path:
+    """Make the entry's note, as a second name of another if possible, which saves an inode."""
+    note = _note(home, entry)
+    if other is not None:
+        with suppress(OSError):
+            disk.link(other, note)
+            return note
+    with suppress(FileNotFoundError):  # The run was purged, and needs no entry.
+        disk.touch(note)
+    return note
 
 
 def _noted(home: Path) -> list[str]:

@@ -16,7 +16,7 @@ from backends.local import disk, frames, packing
 from backends.local.frames import Damage, Reader
 from backends.local.packing import Body
 from backends.local.state import INBOX, MARK_SPAN, Commit, Mark, State
-from world import Corrupt
+from world import Corrupt, Run
 
 _CHECKPOINT_SPAN = 2**15
 _CHECKPOINT_LAYOUT = 2
@@ -68,15 +68,15 @@ class Log:
         with disk.opened(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND) as fd:
             appended = self.append(fd, commit, body)
             assert appended
-        self._apply(*appended)
+        # The fold takes the record in the form in which JSON gives it back.
+        self._apply(orjson.loads(orjson.dumps(commit)), appended.start, appended.end)
         self._size = appended.end
 
     def refresh(self, fd: int) -> State:
         """Fold in the commits that were added since the last call. Raises `Corrupt`."""
-        stat = os.fstat(fd)
-        if self._state is not None and stat.st_size == self._size:
+        if self._state is not None and os.lseek(fd, 0, os.SEEK_END) == self._size:
             return self._state
-        stat = disk.settled(fd, stat)
+        stat = disk.settled(fd)
         if stat.st_size < self._size:
             self._forget()
         # The last writer may not have synced yet, or ever. Nobody may act on a commit that a power
@@ -114,12 +114,15 @@ class Log:
             or disk.append(fd, pieces, self._size) != self._size
         ):
             return None
-        return Appended(orjson.loads(plain), self._size, self._size + sum(map(len, pieces)))
+        return Appended(commit, self._size, self._size + sum(map(len, pieces)))
 
-    def synced(self, fd: int, appended: Appended) -> None:
-        """Fold in a frame that is now durable, and save a checkpoint if one is due."""
+    def synced(self, fd: int, appended: Appended, run: Run) -> None:
+        """Fold in a frame that is now durable, and save a checkpoint if one is due.
+
+        `run` is the record that the frame's commit leads to.
+        """
         if self._state is not None and self._size == appended.start:
-            self._apply(*appended)
+            self._state.advance(*appended, run)
             self._size = appended.end
         self.checkpoint_if_due(fd)
 

@@ -7,6 +7,7 @@ import resource
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -48,9 +49,9 @@ def write_at(fd: int, data: bytes, offset: int) -> None:
     os.pwrite(fd, data, offset)
 
 
-def settled(fd: int, status: os.stat_result) -> os.stat_result:
+def settled(fd: int) -> os.stat_result:
     """Return a status whose size covers only written bytes, which here every status does."""
-    return status
+    return os.fstat(fd)
 
 
 def append(fd: int, pieces: Sequence[bytes], size: int) -> int:
@@ -81,6 +82,13 @@ def _has_room(fd: int, length: int) -> bool:
     return length <= space.f_frsize * free_blocks
 
 
+def start_sync(fd: int, size: int) -> None:
+    """Start to write out the end of a file, so that the syncs of a group share the wait."""
+    if sys.platform != "darwin":
+        with suppress(OSError):  # The sync reports what matters.
+            os.posix_fadvise(fd, size - 1, 0, os.POSIX_FADV_DONTNEED)
+
+
 def sync(fds: Sequence[int], *, metadata: bool = False) -> None:
     """Make the files' contents durable, and with `metadata` their attributes too."""
     if sys.platform == "darwin":
@@ -92,12 +100,6 @@ def sync(fds: Sequence[int], *, metadata: bool = False) -> None:
     elif metadata:
         _sync_in_parallel(os.fsync, fds)
     else:
-        if len(fds) > 1:
-            # This starts to write each file out, so that they share one commit of the file system's
-            # journal.
-            for fd in fds:
-                last_byte = max(os.lseek(fd, 0, os.SEEK_CUR) - 1, 0)
-                os.posix_fadvise(fd, last_byte, 0, os.POSIX_FADV_DONTNEED)
         _sync_in_parallel(os.fdatasync, fds)
 
 

@@ -29,9 +29,12 @@ def undeleted(folder: Folder, uid: str, *, keep: bool = True) -> Run | None:
 def is_gone(folder: Folder, uid: str) -> bool:
     """Return whether the run is deleted, or was never created and will not be."""
     try:
-        return not (folder.creating / uid).exists() and undeleted(folder, uid, keep=False) is None
+        if (folder.creating / uid).exists() or undeleted(folder, uid, keep=False) is not None:
+            return False
     except Corrupt:
         return False
+    # A process that an upgrade has shut out no longer sees the creations in progress.
+    return folder.creating.exists()
 
 
 def forks(folder: Folder, uid: str) -> list[str]:

@@ -37,6 +37,8 @@ def scrub(folder: Folder, abandoned: threading.Event) -> None:
     # This comes last, because other processes may have moved runs there meanwhile.
     _empty_trash(folder)
     disk.sync_paths([folder.runs, folder.trash])
+    if folder.root.exists() and not folder.creating.exists():
+        raise Unavailable(f"{folder.root} was upgraded. Restart this process, then scrub again.")
 
 
 def _end_creations(folder: Folder) -> None:

@@ -56,6 +56,13 @@ class Marks:
     def append(self, mark: Mark) -> None:
         self.data += _MARK.pack(*mark)
 
+    def is_due(self, offset: int) -> bool:
+        """Return whether a commit of the series that starts at this offset needs a mark."""
+        if not self.data:
+            return True
+        last: int = _MARK.unpack_from(self.data, -_MARK.size)[1]
+        return offset >= last + MARK_SPAN
+
 
 class Hashes:
     """A list of hashes of one length, packed into bytes."""
@@ -83,15 +90,20 @@ def stream_series(name: str) -> str:
 
 
 def status_term(status: str) -> str:
-    return f"status\n{status}"
+    return _term("status", status)
 
 
 def definition_term(definition: str) -> str:
-    return f"definition\n{definition}"
+    return _term("definition", definition)
 
 
 def label_term(name: str, value: str) -> str:
-    return f"label\n{name}\n{value}"
+    return _term("label", name, value)
+
+
+def _term(*parts: str) -> str:
+    # An f-string would give the name of an enum's member, whereas the log stores its value.
+    return "\n".join(parts)
 
 
 def terms_after(terms: dict[str, int], run: Run) -> dict[str, int]:
@@ -192,37 +204,45 @@ class State:
         changes: dict[str, Any] = {}
         if self.commits:  # `before` has taken the record from the first commit.
             changes.update(commit.get("run", ()))
+        streams = self.run.streams
+        if "chunks" in commit:
+            length = commit["after"] + len(commit["sizes"])
+            changes["streams"] = {**streams, commit["series"][1:]: length}
+        if "close" in commit:
+            changes["streams"] = {commit["close"]: 0, **streams}
+        if "drop" in commit:
+            changes["streams"] = {
+                name: length for name, length in streams.items() if name != commit["drop"]
+            }
+        run = self.run
+        if changes:
+            run = replace(run, **changes)
+        self.advance(commit, start, end, run)
+
+    def advance(self, commit: Commit, start: int, end: int, run: Run) -> None:
+        """Fold in a commit, given the record that it leads to. Its writer has that already."""
         self.commits += 1
         self.end = end
         self.wake = commit.get("wake", self.wake)
         self.generation = commit.get("generation", self.generation)
         if "series" in commit:
-            marks = self.marks.setdefault(commit["series"], Marks())
-            if not marks or start >= marks[-1].offset + MARK_SPAN:
+            marks = self.marks.get(commit["series"])
+            if marks is None:
+                marks = self.marks[commit["series"]] = Marks()
+            if marks.is_due(start):
                 marks.append(Mark(commit["after"], start, self.commits))
         if "message" in commit:
             self.keys.append(_key_hash(commit["message"][0]))
-        if "chunks" in commit:
-            changes["streams"] = {
-                **self.run.streams,
-                commit["series"][1:]: commit["after"] + len(commit["sizes"]),
-            }
         if "close" in commit:
-            name = commit["close"]
-            self.closed.add(name)
-            changes["streams"] = {name: 0, **self.run.streams}
+            self.closed.add(commit["close"])
         if "drop" in commit:
             name = commit["drop"]
             self.dropped.append(_stream_hash(name))
             self.closed.discard(name)
             self.marks.pop(stream_series(name), None)
-            changes["streams"] = {
-                other: length for other, length in self.run.streams.items() if other != name
-            }
-        if changes:
-            self.run = replace(self.run, **changes)
-        if self.commits == 1 or "held" in changes:
-            self.terms = terms_after(self.terms, self.run)
+        if self.commits == 1 or run.held != self.run.held:
+            self.terms = terms_after(self.terms, run)
+        self.run = run
 
     def candidates(self, key: str) -> Iterator[int]:
         """Yield the inbox positions whose message may have this key."""

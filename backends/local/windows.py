@@ -90,7 +90,7 @@ def write_at(fd: int, data: bytes, offset: int) -> None:
     os.write(fd, data)
 
 
-def settled(fd: int, status: os.stat_result) -> os.stat_result:
+def settled(fd: int) -> os.stat_result:
     """Return a status whose size covers only written bytes.
 
     A file grows before an append fills it, and a frame that is still blank would pass for torn.
@@ -111,6 +111,10 @@ def append(fd: int, pieces: Sequence[bytes], size: int) -> int:
         if os.write(fd, data) != len(data):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     return offset
+
+
+def start_sync(fd: int, size: int) -> None:
+    """Do nothing, because Windows cannot start to write a file out without waiting for it."""
 
 
 def sync(fds: Sequence[int], *, metadata: bool = False) -> None:

@@ -111,6 +111,10 @@ def _drive(attempts: list["_Attempt"]) -> None:
             except (OSError, WorldError) as error:
                 attempt.fail(error)
         appended = [attempt for attempt in attempts if attempt.appended]
+        if len(appended) > 1:
+            for attempt in appended:
+                assert attempt.appended
+                disk.start_sync(attempt.fd, attempt.appended.end)
         if appended:
             _sync(appended, partial(disk.sync, [attempt.fd for attempt in appended]))
         staged = [attempt for attempt in attempts if attempt.unsynced and not attempt.done]
@@ -242,14 +246,15 @@ class _Attempt:
     def synced(self) -> None:
         self.unsynced = []
         if self.appended:
+            assert isinstance(self.outcome, Run)
             with self._log.lock:
-                self._log.synced(self.fd, self.appended)
-            self._remove_replaced()
+                self._log.synced(self.fd, self.appended, self.outcome)
+            if "wake" in self.appended.commit:
+                self._remove_replaced(self.outcome)
             self.done = True
 
-    def _remove_replaced(self) -> None:
-        folder, run = self._folder, self.outcome
-        assert isinstance(run, Run)
+    def _remove_replaced(self, run: Run) -> None:
+        folder = self._folder
         if run.held:
             folder.remove_wake(self.uid, self._replaced_wake)
             return
@@ -272,15 +277,19 @@ class _Attempt:
             self._folder.forget(self.uid)
             return
         try:
-            with suppress(OSError, WorldError):
-                if self._entries and not self.appended and reading.is_gone(self._folder, self.uid):
-                    self._folder.index.remove(self._log.directory, self._entries)
-                if self._chunks is not None:
-                    with self._log.lock:
-                        if self._log.refresh(self.fd).is_dropped(self._chunks[0]):
-                            self._log.stream_path(self._chunks[0]).unlink()
+            if self._chunks is not None or (self._entries and not self.appended):
+                with suppress(OSError, WorldError):
+                    self._remove_staged()
         finally:
             os.close(self.fd)
+
+    def _remove_staged(self) -> None:
+        if self._entries and reading.is_gone(self._folder, self.uid):
+            self._folder.index.remove(self._log.directory, self._entries)
+        if self._chunks is not None:
+            with self._log.lock:
+                if self._log.refresh(self.fd).is_dropped(self._chunks[0]):
+                    self._log.stream_path(self._chunks[0]).unlink()
 
 
 def append(folder: Folder, group: Sequence[Batch]) -> list[WorldError | None]:

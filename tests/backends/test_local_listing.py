@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import enum
 import errno
 import os
 import random
@@ -101,6 +102,14 @@ async def test_a_search_by_part_of_an_id_reads_what_it_finds(local, reads):
         assert len(reads) == 2
         for nowhere in ("X", "\ud800", "\0", "y" * 500):
             assert await client.list(id_contains=nowhere) == []
+
+
+async def test_a_status_or_label_that_is_an_enum_is_listed_under_its_value(local):
+    word = enum.Enum("Word", {"FAILED": "failed"}, type=str).FAILED
+    async with local() as world, local() as other:
+        await add(world, "run", word, labels={"outcome": word})
+        assert await ids(other, FAILED) == ["run"]
+        assert await ids(other, RunQuery(labels={"outcome": "failed"})) == ["run"]
 
 
 async def test_a_commit_that_keeps_the_lease_leaves_the_index_alone(local, monkeypatch):

@@ -153,6 +153,21 @@ async def test_an_upgrade_indexes_every_run_and_shuts_running_processes_out(tmp_
         assert old("read", "due") == "JSONDecodeError"
 
 
+async def test_a_scrub_that_an_upgrade_shut_out_spares_a_creation_in_progress(tmp_path):
+    with old_process(tmp_path) as old:
+        assert old("start") is None
+    async with local(tmp_path) as stale:
+        assert upgrade(tmp_path / "default").returncode == 0
+        async with local(tmp_path) as world:
+            uid = (await world.runs.create(NewRun("run", "job", "new"))).run.uid
+            named = world.store._folder.id_directory("run")
+            staged = named.rename(world.store._folder.creating / uid)
+            with pytest.raises(Unavailable, match="Restart"):
+                await stale.scrub()
+            staged.rename(named)
+            assert await ids(world, RunQuery(["job"])) == ["run"]
+
+
 def test_the_upgrade_refuses_what_is_no_namespace_or_is_newer(tmp_path):
     assert "is not a namespace" in upgrade(tmp_path).stderr
     (tmp_path / "format").write_text("3\n")
