@@ -22,7 +22,7 @@ from pymongo.read_concern import ReadConcern
 
 from backends.listener import cancel_and_wait
 from backends.mongodb import activity
-from backends.mongodb.errors import DUPLICATE_KEY, translate, why_unreachable
+from backends.mongodb.errors import DUPLICATE_KEY, damaged, translate, why_unreachable
 from backends.settings import redact
 from backends.stalls import Stalls
 from world import Invalid, Unavailable
@@ -130,6 +130,7 @@ class Collection:
 
     def __init__(self, driver: Any, requests: Requests) -> None:
         self.driver = driver
+        self._location = requests.location
         self._send = requests.send
         self._read = requests.read
 
@@ -228,10 +229,14 @@ class Collection:
 
     async def write(self, operations: Sequence[object]) -> None:
         """Apply upserts and deletions in any order."""
-        while operations:
-            # Of two upserts that make one document at once, the server may refuse the second.
-            _, refused = await self.write_unique(operations)
-            operations = [operations[position] for position in refused]
+        # Of two upserts that make one document at once, the server may refuse the second. It then
+        # finds the document when it is sent again.
+        for _attempt in range(2):
+            if operations:
+                _, refused = await self.write_unique(operations)
+                operations = [operations[position] for position in refused]
+        if operations:
+            raise damaged(self._location, "a piece has the wrong shard key")
 
     async def write_unique(self, operations: Sequence[object]) -> tuple[int, set[int]]:
         """Apply the driver's operations in any order, going on past duplicate keys.

@@ -5,6 +5,7 @@ that no spill has happened since before that look. A guess stands in for the rea
 how far the run had spilled. The update checks it, so a stale guess costs a round trip and no more.
 """
 
+from collections import OrderedDict
 from typing import NamedTuple
 
 from backends.mongodb.client import Document
@@ -23,7 +24,7 @@ class Guesses:
     """The guesses for the runs that this process used last."""
 
     def __init__(self) -> None:
-        self._by_key: dict[str, Guess] = {}
+        self._by_key: OrderedDict[str, Guess] = OrderedDict()
 
     def get(self, key: str) -> Guess | None:
         return self._by_key.get(key)
@@ -31,7 +32,7 @@ class Guesses:
     def note(self, document: Document) -> None:
         """Remember a run's document, which was read with both fields of `Guess`."""
         key = document["_id"]
-        self._by_key.pop(key, None)
         self._by_key[key] = Guess(int(document["spilled"]), document.get("shelf_mark"))
+        self._by_key.move_to_end(key)
         if len(self._by_key) > RUNS_KEPT:
-            del self._by_key[next(iter(self._by_key))]
+            self._by_key.popitem(last=False)

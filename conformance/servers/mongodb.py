@@ -69,10 +69,10 @@ class MongoDB(Server):
             local += ["--tlsMode=requireTLS", f"--tlsCertificateKeyFile={files.server}"]
             local += [f"--tlsCAFile={files.authority}", "--tlsAllowConnectionsWithoutCertificates"]
         # The data is thrown away, and an orderly stop of a replica set takes 15 seconds.
-        command = [*self.program(), *local, *self._options]
+        command = [*self._program(), *local, *self._options]
         return Process(command, self.directory, stop_signal=signal.SIGKILL)
 
-    def program(self) -> list[str | Path]:
+    def _program(self) -> list[str | Path]:
         """Return the start of the command that runs a local server."""
         return [conda.install("mongodb", VERSION) / "mongod"]
 

@@ -42,7 +42,8 @@ ACROSS_SHARDS = [
 IN_CI = [
     name
     for name in CHECKS
-    if name.startswith(("claims.", "deletion.", "forks.", "listing.", "runs.", "scrubbing."))
+    if name.startswith(("claims.", "deletion.", "listing.", "runs.", "scrubbing."))
+    or (name.startswith("forks.") and "purge" not in name)
     or name in ("races.one_create_wins", "races.fork_or_delete", "races.one_claim_wins")
 ]
 """The checks that the layout of a cluster bears on most. The others are marked `repeated`."""
@@ -167,6 +168,13 @@ async def test_a_step_is_one_update_on_one_shard_and_a_claim_asks_each_shard_onc
         assert len(await world.queue.claim(["flow"], 10, 60_000)) == 1
     commands = [[next(iter(each["command"])).lower() for each in shard] for shard in seen]
     assert sorted(commands) == [["find"], ["find", "findandmodify"]]
+
+
+async def test_many_writers_spill_one_run_at_once(world):
+    uid = (await leased(world)).uid
+    keys = [str(n) for n in range(60)]
+    await asyncio.gather(*(world.queue.send(uid, message(key, SMALL)) for key in keys))
+    assert Counter(entry.key for entry in await world.queue.inbox(uid)) == Counter(keys)
 
 
 async def test_old_runs_cost_no_shard_anything(cluster):

@@ -24,7 +24,7 @@ class OnASmallDisk(MongoDB):
         journal = "--wiredTigerEngineConfigString=log=(file_max=2MB,prealloc=false)"
         super().__init__(options=[journal], docker=False)
 
-    def program(self):
+    def _program(self):
         self._disk = self.directory / "disk"
         hold = "mkdir disk && mount -t tmpfs -o size=64m tmpfs disk && echo mounted && exec cat"
         self._holder = subprocess.Popen(
@@ -41,7 +41,7 @@ class OnASmallDisk(MongoDB):
         self._ballast = Path(disk, "ballast")
         enter = ["nsenter", f"--target={self._holder.pid}", "--user", "--mount"]
         inside = ["env", f"--chdir={self._disk}"]
-        return [*enter, "--preserve-credentials", *inside, *super().program()]
+        return [*enter, "--preserve-credentials", *inside, *super()._program()]
 
     def _inside(self, *command):
         return subprocess.run(command, capture_output=True, text=True, **user_arguments())
