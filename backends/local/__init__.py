@@ -16,6 +16,7 @@ Each module builds on those before it:
 """
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from backends.settings import setting
@@ -48,4 +49,7 @@ def data_directory(chosen: str | os.PathLike[str] | None) -> Path:
 
 def holds_runs(namespace_directory: Path) -> bool:
     """Return whether a namespace has an undeleted run, without opening or creating anything."""
-    return any(namespace_directory.glob("ids/*/*"))
+    # A glob would read every id before it gave the first.
+    with suppress(OSError), os.scandir(namespace_directory / "ids") as ids:
+        return any(any(Path(each).glob("*")) for each in ids)
+    return False

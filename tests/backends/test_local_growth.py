@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import os
+from contextlib import contextmanager
 
 import pytest
 
@@ -78,6 +80,19 @@ async def test_an_operation_of_a_new_process_is_flat(stores, name):
     assert names == (28 if "page" in name else 0)
     del small["pread size"], large["pread size"]
     assert small == large
+
+
+def test_choosing_the_backend_reads_one_id(stores, monkeypatch):
+    seen, scandir = [], os.scandir
+
+    @contextmanager
+    def counting(path):
+        with scandir(path) as entries:
+            yield (seen.append(entry) or entry for entry in entries)
+
+    monkeypatch.setattr(os, "scandir", counting)
+    local(stores[1])
+    assert 0 < len(seen) <= 4
 
 
 async def test_a_worker_starts_without_opening_an_old_run(stores, monkeypatch):
