@@ -1,6 +1,6 @@
 """Finding the requests that wait for a person, and answering them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from harness.agents.approvals import ApprovalRequest, answer_digest, has_expired, send_answer
@@ -14,6 +14,14 @@ from harness.runs.lifecycle import check_live
 from harness.runs.reading import last_entry, last_of, read_current
 from harness.runs.storage import Storage
 from world import Conflict, Corrupt, Invalid, NotFound, Run, RunQuery, check_name
+
+
+def asking_with(labels: Mapping[str, str]) -> dict[str, str]:
+    """Return the labels of the sessions that have these, and wait for a person.
+
+    Some backends look up only the first label, and few sessions wait, so that one comes first.
+    """
+    return {ASKING: "yes", **labels}
 
 
 async def waiting(storage: Storage, sessions: Iterable[Run]) -> list[ApprovalRequest]:
@@ -37,9 +45,8 @@ async def waiting(storage: Storage, sessions: Iterable[Run]) -> list[ApprovalReq
 
 async def waiting_under(storage: Storage, run: Run) -> list[ApprovalRequest]:
     """Return the requests that wait in this run and in all the runs that it owns."""
-    asking = [
-        each async for each in storage.all_runs(RunQuery(labels={**under(run), ASKING: "yes"}))
-    ]
+    query = RunQuery(labels={**under(run), ASKING: "yes"})
+    asking = [each async for each in storage.all_runs(query)]
     return await _waiting_in(storage, run) + await waiting(storage, asking)
 
 

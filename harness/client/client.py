@@ -38,7 +38,7 @@ from harness.models import Usage
 from harness.runs.delivery import check_same, create_run, first_digest, pack_input, undo_if_orphaned
 from harness.runs.erasure import finish_erasures
 from harness.runs.keys import StartOptions, start_keyed
-from harness.runs.labels import ASKING, checked_labels, user_labels
+from harness.runs.labels import checked_labels, user_labels
 from harness.runs.ledger_run import LEDGER_ID
 from harness.runs.lifecycle import check_live, stored_name
 from harness.runs.reading import started_of
@@ -387,7 +387,7 @@ class Client:
         """
         labels = dict(labels or {})
         if asking:
-            labels[ASKING] = "yes"
+            labels = approvals.asking_with(labels)
         query = RunQuery(definitions_named(name), labels=labels, newest_first=True, cursor=cursor)
         page = await page_of_runs(self._storage, query, status, subtasks, limit, id_contains, scan)
         return Page(map(RunInfo.of, page), page.cursor, page.scanned)
@@ -410,7 +410,7 @@ class Client:
             limit: How many sessions a page covers at most. Each has all its requests on one page.
             cursor: The `cursor` of the page before.
         """
-        query = RunQuery(labels={**checked_labels(labels), ASKING: "yes"}, cursor=cursor)
+        query = RunQuery(labels=approvals.asking_with(checked_labels(labels)), cursor=cursor)
         page = await page_of_runs(self._storage, query, status, subtasks, limit)
         return Page(await approvals.waiting(self._storage, page), page.cursor, page.scanned)
 

@@ -338,16 +338,23 @@ class Worker:
         is_idle = not (self._executions or self._creations or has_deferred_work)
         waiters = list(self._idle_waiters)
         self._wants_slot = has_more = False
+        outage = None
         for group in list(self._groups):
             starts = self._starts
             if group is None:
                 has_more |= await self._admit(has_turn=True)
             else:
-                has_more |= await self._claim_from(group)
+                try:
+                    has_more |= await self._claim_from(group)
+                except Unavailable as error:
+                    # If only one shard is down, the next group may have runs on the others.
+                    outage = error
             if self._starts > starts:
                 is_idle = False
                 self._groups.remove(group)
                 self._groups.append(group)
+        if outage is not None:
+            raise outage
         is_idle = is_idle and not (has_more or (waiters and self.admission.is_busy))
         if is_idle and not (self._executions or self._creations):
             for waiter in waiters:

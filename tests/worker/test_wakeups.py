@@ -7,11 +7,13 @@ import pytest
 from backends import open_world
 from harness import Agent, Runtime, step, wait_for_signal, workflow
 from harness.engine.driver import Driver
+from harness.log.encoding import encode
+from harness.log.events import Blocked
 from harness.testing import ScriptedModel
 from harness.workflows.code import WorkflowCode
 from tests.support.spies import drop_hints, intercept, record_calls
 from tests.support.waiting import forever, logged, reaches, until
-from world import Unavailable
+from world import Batch, Release, Unavailable
 
 
 @workflow
@@ -194,3 +196,61 @@ async def test_after_an_outage_longer_than_the_lease_a_worker_keeps_its_own_call
         down = False
         assert await run.result(30) == "paid"
     assert refused
+
+
+async def test_a_claim_that_fails_for_one_definition_does_not_hold_up_another(runtime, world):
+    @workflow(concurrency=1)
+    async def unlucky():
+        return None
+
+    async def around(claim, definitions, *args):
+        if definitions == ["workflow:unlucky"]:
+            raise Unavailable("Its shard is down.")
+        return await claim(definitions, *args)
+
+    intercept(world.queue, "claim", around)
+    async with runtime(unlucky, waits) as running:
+        run = await running.start(waits)
+        await reaches(run, "waiting")
+        await run.signal("go", 1)
+        assert await run.result(30) == 1
+
+
+async def test_a_worker_takes_a_run_that_another_blocks_later_and_tries_a_hopeless_one_once(
+    runtime, world
+):
+    def flow(name, first_step):
+        async def main():
+            await step(name=first_step)(asyncio.sleep)(0)
+            return await wait_for_signal("go")
+
+        return workflow(name=name)(main)
+
+    async def parked(name, first_step):
+        async with runtime(flow(name, first_step)) as running:
+            await reaches(await running.start(name, id=name), "waiting")
+
+    async def block(id):
+        """Leave the run as an old worker does, which keeps every later try for itself."""
+        claim = await until(lambda: world.queue.claim_run(id, 10_000))
+        blocked = [encode(Blocked("An old worker cannot read it."))]
+        release = Release(claim.run.inbox_length)
+        await world.events.append(
+            Batch(claim.lease, claim.run.last_seq, blocked, status="blocked", release=release)
+        )
+
+    await parked("fits", "new")
+    await parked("hopeless", "old")
+    listings = record_calls(world.runs, "list")
+    wakes = record_calls(world.queue, "claim_run")
+    async with runtime(flow("fits", "new"), flow("hopeless", "new"), lease=0.2) as running:
+        await until(lambda: listings)
+        for id in ("hopeless", "fits"):
+            await block(id)
+        await reaches(await running.run("fits"), "waiting")
+        await logged(await running.run("hopeless"), "blocked", 2)
+        looks = len(listings)
+        await until(lambda: len(listings) > looks + 1)
+        wakes.clear()
+        await until(lambda: len(listings) > looks + 3)
+        assert wakes == []
