@@ -39,7 +39,9 @@ def list_runs(
     has_index = wants_index and folder.format.has_index and folder.index.is_complete()
     if has_index:
         uids = _Search(folder, query).uids()
-    runs = list(itertools.islice(_matches(folder, uids, query, abandoned), query.limit + 1))
+    unreadable: dict[str, str] = {}
+    matches = _matches(folder, uids, query, abandoned, unreadable)
+    runs = list(itertools.islice(matches, query.limit + 1))
     if wants_index and not has_index:
         seconds = time.monotonic() - began
         if folder.format.has_index:
@@ -47,9 +49,9 @@ def list_runs(
         elif seconds >= SLOW_SECONDS:
             _advise_upgrade(folder.root)
     if len(runs) <= query.limit:
-        return RunPage(runs, None)
+        return RunPage(runs, None, unreadable)
     runs.pop()  # The extra run only shows that another page follows.
-    return RunPage(runs, runs[-1].uid)
+    return RunPage(runs, runs[-1].uid, unreadable)
 
 
 @cache
@@ -64,8 +66,13 @@ def _advise_upgrade(root: Path) -> None:
 
 
 def _matches(
-    folder: Folder, uids: Iterator[str], query: RunQuery, abandoned: threading.Event
+    folder: Folder,
+    uids: Iterator[str],
+    query: RunQuery,
+    abandoned: threading.Event,
+    unreadable: dict[str, str],
 ) -> Iterator[Run]:
+    """Yield the runs that pass the query, and note in `unreadable` those that are damaged."""
     for uid in uids:
         if abandoned.is_set():
             return
@@ -74,6 +81,7 @@ def _matches(
             run = reading.undeleted(folder, uid, keep=False)
         except Corrupt as error:
             logger.warning("Not listed: %s", error)
+            unreadable[uid] = str(error)
             continue
         if run and transitions.matches(run, query) and query.id_hint in run.id:
             yield run

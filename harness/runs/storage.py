@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar, cast
 
 from harness.durations import Duration, positive_seconds
@@ -40,6 +40,7 @@ CLIENT_OUTAGE_SECONDS = 20.0
 QUIET_POLLS = 10
 """How many of the readers of quiet streams poll in one poll interval, however many there are."""
 
+_LONGEST_PAUSE = 1.0
 _OUTAGE_LIMIT: ContextVar[float] = ContextVar("durable_world.outage_limit", default=math.inf)
 
 
@@ -97,8 +98,16 @@ async def retry(
                 deadline = now + limit
             if now >= deadline:
                 raise
+            if pause == _LONGEST_PAUSE and limit == math.inf:
+                _warn_of_outage(str(error), int(now // 60))
         await asyncio.sleep(pause)
-        pause = min(pause * 2, 1.0)
+        pause = min(pause * 2, _LONGEST_PAUSE)
+
+
+@lru_cache(16)
+def _warn_of_outage(reason: str, minute: int) -> None:
+    """Warn once a minute, however many runs wait. A full disk would otherwise be a silent stall."""
+    logger.warning("The worker waits for its storage. %s", reason)
 
 
 def transactions_of(world: World, what: str) -> Transactions:

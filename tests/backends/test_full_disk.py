@@ -81,7 +81,6 @@ def place(request, tmp_path):
 async def test_a_worker_goes_on_when_there_is_room_again(place, caplog):
     backend, url, disk, restart_if_stopped = place
     effects.clear()
-    caplog.set_level("INFO", "durable_world")
     async with Runtime(job, world=open_world(backend, url=url), poll=0.05, lease=60) as runtime:
         runs = [await runtime.start(job, str(number)) for number in range(RUNS)]
         for run in runs:
@@ -92,7 +91,7 @@ async def test_a_worker_goes_on_when_there_is_room_again(place, caplog):
             for run in runs:
                 await run.signal("go", key="go")
                 acknowledged.append(run)
-        await until(lambda: "Storage is unavailable" in caplog.text)
+        await until(lambda: "The worker waits for its storage" in caplog.text)
         assert acknowledged
         assert 0 < effects.total() < RUNS * STEPS
 

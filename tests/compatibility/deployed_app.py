@@ -137,7 +137,26 @@ async def classy() -> str:
     return (await charge(f"classy {type(receipt).__name__}"))[0]
 
 
-DEFINITIONS = (order, shipment, cut_off, support, counter, endless, classy)
+def advise(request):
+    note("advice")
+    return "Refund it."
+
+
+adviser_model = ScriptedModel(then=advise)
+pricing = {}
+if IS_NEW:
+    pricing = {"prices": {adviser_model.name: harness.Price(input=3, output=15)}}
+adviser = Agent("adviser", model=adviser_model, **pricing)
+
+
+@workflow
+async def consultation() -> str:
+    """The new code stores the cost of a model call, in a reply that 0.1.0 cannot take in."""
+    reply = await (await spawn(adviser, "What now?")).result()
+    return (await charge(reply.text))[0]
+
+
+DEFINITIONS = (order, shipment, cut_off, support, counter, endless, classy, adviser, consultation)
 
 
 async def work_on(runtime, number, stage):
@@ -167,13 +186,15 @@ async def outcome_of(runtime, number):
     }
 
 
-async def main(command, stage="0"):
+async def main(command, argument=None):
     if command == "serve":
-        await Runtime(*DEFINITIONS, lease=2, poll=0.05).serve()
+        served = [each for each in DEFINITIONS if argument in (None, each.name)]
+        await Runtime(*served, lease=2, poll=0.05).serve()
         return
     async with Runtime(*DEFINITIONS, worker=False, poll=0.05) as runtime:
         if command == "stage":
-            await asyncio.gather(*(work_on(runtime, number, int(stage)) for number in range(RUNS)))
+            stage = int(argument)
+            await asyncio.gather(*(work_on(runtime, number, stage) for number in range(RUNS)))
         elif command == "outcomes":
             print(json.dumps([await outcome_of(runtime, number) for number in range(RUNS)]))
 

@@ -146,3 +146,16 @@ async def test_an_old_worker_runs_nothing_of_a_run_that_it_cannot_read(deploymen
     deployment.start("new", "serve")
     assert [await run.result(90) for run in runs] == [1, "classy Receipt"]
     assert deployment.counts() == before + Counter(["endless ended", "classy Receipt"])
+
+
+async def test_a_reply_that_an_old_worker_cannot_take_in_is_not_lost(deployment, operator):
+    deployment.start("old", "serve", "consultation")
+    deployment.start("new", "serve", "adviser")
+    run = await operator.start(app.consultation)
+    await reaches(run, "blocked")
+    assert deployment.counts() == {"advice": 1}
+
+    deployment.start("new", "serve")
+    assert await run.result(90) == "Refund it."
+    assert deployment.counts() == {"advice": 1, "Refund it.": 1}
+    assert (await run.usage()).usd > 0

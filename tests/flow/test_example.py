@@ -12,6 +12,7 @@ import uvicorn
 
 from harness import Runtime
 from tests.support.processes import ROOT
+from tests.support.stored import bytes_under
 from tests.support.waiting import until
 
 # A scripted call uses a token for each message that it is sent, and one for its reply.
@@ -294,7 +295,7 @@ async def test_lists_come_in_pages_without_subtasks(helpdesk, office):
 
 async def test_erasing_a_tenant_leaves_nothing_of_it_and_all_of_the_others(helpdesk, tmp_path):
     def stored():
-        return b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+        return bytes_under(tmp_path)
 
     acme, globex, operator = await helpdesk()
     await acme.ask("each note ada Likes marzipan")

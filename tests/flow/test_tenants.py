@@ -25,6 +25,7 @@ from harness.testing import ScriptedModel, call
 from tests.flow.support import ACME, GLOBEX, queued
 from tests.support.agents import pending, said
 from tests.support.spies import intercept
+from tests.support.stored import bytes_under
 from tests.support.waiting import forever, reaches, until
 from world import Invalid, NotFound, RunQuery
 
@@ -119,7 +120,7 @@ async def test_erasing_a_tenant_removes_all_that_is_its_own_and_nothing_else(fle
         erased = await running.erase(labels=labels)
 
         assert (erased.runs, erased.kept_for_forks) == (expected, [])
-        files = b"".join(each.read_bytes() for each in tmp_path.rglob("*") if each.is_file())
+        files = bytes_under(tmp_path)
         assert b"zebrafish" not in await stored_bytes(running.world) + files
         assert len(await running.list(limit=None)) == 10
         assert [queue.labels for queue in await running.queues()] == [{"tenant": "quokka"}]

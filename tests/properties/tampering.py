@@ -75,12 +75,8 @@ def _replaced(value, old, new):
 async def _in_mongodb(variables, old, new):
     count = 0
     with pymongo.MongoClient(variables["WORKFLOW_MONGODB_URI"]) as client:
-        collections = [
-            client[database][name]
-            for database in client.list_database_names()
-            for name in client[database].list_collection_names()
-            if variables["WORKFLOW_NAMESPACE"] in database + name and "hints" not in name
-        ]
+        database = client[variables["WORKFLOW_MONGODB_DATABASE_NAME"]]
+        collections = [database[name] for name in database.list_collection_names()]
         for collection in collections:
             for document in list(collection.find()):
                 changed = _replaced(document, old, new)

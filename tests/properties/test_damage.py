@@ -1,6 +1,7 @@
 """A payload that changes in storage is `Corrupt` for its run alone, and `doctor` finds it."""
 
 import asyncio
+import os
 from functools import partial
 
 import pytest
@@ -48,11 +49,19 @@ writer = Agent("writer", model=ScriptedModel(then=write_a_file), workspace=virtu
 @pytest.fixture(params=DURABLE)
 def variables(request, monkeypatch, tmp_path):
     variables = variables_for(request.param, request)
+    variables["WORKFLOW_MONGODB_DATABASE_NAME"] = variables["WORKFLOW_NAMESPACE"]
     if request.param == "turso":
         variables["WORKFLOW_TURSO_DATABASE_URL"] = f"file:{tmp_path}/world.db"
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     return variables
+
+
+async def name_of(client, id):
+    """Return what a report will call the run. A local log holds the id too, so that is lost."""
+    if os.environ["WORKFLOW_TARGET_WORLD"] == "local":
+        return (await client.world.runs.get(id)).uid
+    return id
 
 
 def test_no_change_of_one_byte_and_no_cut_goes_unnoticed():
@@ -83,6 +92,7 @@ async def test_a_changed_result_or_signal_is_never_acted_on(variables, cli):
     async with Runtime(worker=False) as client:
         for id in ("result", "signal", "well"):
             await (await client.run(id)).signal("go", f" plus {id}-5")
+        names = {await name_of(client, id) for id in ("result", "signal")}
     doctor = partial(asyncio.to_thread, cli, "doctor", **variables)
     assert "none in 3 runs" in (await doctor())[0]
 
@@ -90,8 +100,8 @@ async def test_a_changed_result_or_signal_is_never_acted_on(variables, cli):
     assert await replace_stored(variables, b"signal-5", b"signal-9")
 
     out, err = await doctor(status=1)
-    found = [line.split()[1] for line in out.splitlines() if line.startswith("Damaged:")]
-    assert (sorted(found), "2 of 3 runs" in err) == (["result:", "signal:"], True)
+    found = {line.split(": ")[1].strip() for line in out.splitlines() if line.startswith("Damaged")}
+    assert (found, "2 of 3 runs" in err) == (names, True)
     async with Runtime(order, poll=0.02) as runtime:
         await (await runtime.run("well")).result(30)
         assert await runtime.drain(deadline=30)
@@ -124,9 +134,10 @@ async def test_a_changed_entry_of_a_shared_log_is_found(variables):
     async with Runtime(worker=False) as client:
         log = await SharedLogs(client.world, "notes").create("notes", {}, {})
         assert await log.append(1, b"entry-100")
+        name = await name_of(client, "notes")
     assert await replace_stored(variables, b"entry-100", b"entry-900")
     async with Runtime(worker=False) as client:
-        assert list((await client.find_damage()).damaged) == ["notes"]
+        assert list((await client.find_damage()).damaged) == [name]
         with pytest.raises(Corrupt):
             await (await SharedLogs(client.world, "notes").find("notes")).read(0, 1)
 

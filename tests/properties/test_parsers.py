@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import random
 from contextlib import suppress
 
 import orjson
@@ -25,7 +26,7 @@ async def fill(world, id, parent=None, size=20):
     lease = (await world.runs.create(new)).lease
     await world.streams.append(lease, "out", 0, [b"\0chunk", b""])
     for after in range(3):
-        await world.events.append(Batch(lease, after, [bytes([after]) * size]))
+        await world.events.append(Batch(lease, after, [random.Random(after).randbytes(size)]))
     await world.events.append(Batch(lease, 3, [id.encode()], 1, release=Release(1, 0)))
     await world.queue.send(lease.uid, NewMessage("last", "d2", b"unread"))
     return lease.uid

@@ -15,6 +15,7 @@ from harness.testing import ScriptedModel, call
 from harness.transfer import IntoWorld, Report, move_runs
 from tests.support.agents import said, texts
 from tests.support.spies import intercept
+from tests.support.stored import bytes_under
 from tests.support.waiting import forever, until
 from world import Conflict, NotFound
 
@@ -54,7 +55,7 @@ def store(request, tmp_path):
     """Return a World, and a function that gives all the bytes of its files."""
 
     def stored_bytes():
-        return b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+        return bytes_under(tmp_path)
 
     if request.param == "local":
         return open_world("local", data_dir=tmp_path / "data"), stored_bytes
