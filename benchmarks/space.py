@@ -39,7 +39,7 @@ async def measure(backend: str, url: str, turns: int) -> list[str]:
         ]
     events = sum(len(event.payload) for page in pages for event in page)
     stored, text = await SIZES[backend](url) - empty, turns * 2 * chat.TEXT_BYTES
-    return [f"{text:,}", f"{events:,}", f"{stored:,}", at_most(stored / text, 2)]
+    return [f"{text:,}", f"{events:,}", f"{stored:,}", at_most(stored / text, 1.5)]
 
 
 async def _postgres(url: str) -> int:

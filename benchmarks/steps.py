@@ -52,7 +52,7 @@ CONTESTS = {
             Entrant("Absurd", "with_absurd", "postgres", 8),
             Entrant("Bare INSERT", "bare", "postgres"),
         ],
-        {"chain": 2, "fleet": 10},
+        {"chain": 3, "fleet": 12},
     ),
     "local": Contest(
         "Files, with the peers on SQLite",

@@ -13,7 +13,7 @@ from pathlib import Path
 from backends import open_world
 from conformance.servers import MongoDB, Postgres, Redis
 from harness.transfer import Report, move_runs, writing
-from tests.compatibility import app, dumps, scenario, surface
+from tests.compatibility import app, dumps, scenario, since_0_2, surface
 
 SERVERS = {"postgres": Postgres, "mongodb": MongoDB, "redis": Redis}
 
@@ -21,6 +21,7 @@ SERVERS = {"postgres": Postgres, "mongodb": MongoDB, "redis": Redis}
 async def fill(backend, folder, url):
     app.effects.clear()
     async with open_world(backend, **dumps.variables(backend, folder, url)) as world:
+        await since_0_2.leave_open(world)
         await scenario.leave_open(world)
         if backend == "memory":
             async with writing(folder / "runs.jsonl", resume=False) as archive:

@@ -64,4 +64,5 @@ async def finish(world):
         assert (await (await runtime.entity(app.counter, "counter")).execute(1, key="3")).seq <= 120
         assert await runtime.drain(deadline=60)
         assert await runtime.list(status="blocked") == []
+        assert (await runtime.find_damage()).damaged == {}
     assert sorted(set(app.effects) - {"scheduled"}) == ["counter-fork 121", "pay"]

@@ -7,7 +7,7 @@ import pytest
 
 from backends import open_world
 from harness.transfer import IntoWorld, Report, import_runs
-from tests.compatibility import dumps, scenario, surface
+from tests.compatibility import dumps, scenario, since_0_2, surface
 
 FIXTURES = sorted(Path(__file__).parent.glob("data/*/*.tar.xz"))
 
@@ -34,6 +34,8 @@ async def test_stored_runs_open_and_finish(fixture, tmp_path, request):
         if backend == "memory":
             await import_runs(tmp_path / "runs.jsonl", IntoWorld(world), Report())
         try:
+            if fixture.parent.name != "0.1.0":
+                await since_0_2.finish(world, has_ledger=backend != "memory")
             await scenario.finish(world)
         finally:
             await world.destroy()
