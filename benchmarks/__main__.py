@@ -63,6 +63,9 @@ class Bench:
                 )
             )
             table(f"Profile of the {shape}", head, rows)
+        with storage("postgres") as url:
+            counts = asyncio.run(profile.calls(url()))
+        table("Python calls for a step of the fleet, on Postgres", ["Package", "Calls"], counts)
 
     def replay(self) -> None:
         count = self._scaled(10_000)

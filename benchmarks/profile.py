@@ -4,8 +4,11 @@ A write in flight and the event loop's work overlap, so the parts need not add u
 """
 
 import asyncio
+import cProfile
 import time
+from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -14,6 +17,8 @@ from benchmarks.steps import SHAPES
 from benchmarks.storage import world_at
 from harness import Runtime
 from world import Batch
+
+_LAYERS = ("asyncio", "asyncpg", "backends", "engine", "log", "worker", "workflows", "world")
 
 
 class _TimedAppends:
@@ -66,3 +71,30 @@ async def measure(backend: str, url: str, shape: str, rounds: int) -> list[str]:
             )
     *seconds, writes = map(median, zip(*samples[1:], strict=True))
     return [*(f"{max(each, 0) * 1e6:,.0f}" for each in seconds), f"{1 / writes:.0f}"]
+
+
+async def calls(url: str) -> list[list[str]]:
+    """Count the Python functions that a step of the fleet calls on Postgres, by their package.
+
+    Unlike a time, the count is the same on any machine.
+    """
+    runs, count = SHAPES["fleet"]
+    # The profiler slows the runs down, and they must not poll more for that.
+    async with Runtime(steps, world=world_at("postgres", url), poll=60, lease=600) as runtime:
+
+        async def run() -> None:
+            await (await runtime.start(steps, count)).result()
+
+        await run()
+        with cProfile.Profile() as profiler:
+            await asyncio.gather(*(run() for _ in range(runs)))
+    by_layer: Counter[str] = Counter()
+    entries = profiler.getstats()
+    for entry in entries:
+        if not isinstance(entry.code, str):
+            folders = Path(entry.code.co_filename).parts[-3:-1]
+            layer = next((name for name in reversed(folders) if name in _LAYERS), "other")
+            by_layer[layer] += entry.callcount
+    rows = [[layer, f"{total / (runs * count):.0f}"] for layer, total in by_layer.most_common()]
+    times = [entry.inlinetime for entry in entries if "epoll" not in str(entry.code)]
+    return [*rows, ["The dearest function's share of the time", f"{max(times) / sum(times):.0%}"]]
