@@ -11,7 +11,7 @@ from harness.runs.labels import CULPRIT
 from harness.runs.leasing import wake
 from harness.runs.lifecycle import Status
 from harness.runs.storage import Storage
-from world import MAX_BATCH, Corrupt, NotFound, RunQuery
+from world import DUE, MAX_BATCH, Corrupt, NotFound, RunQuery
 
 
 class Unblocker:
@@ -44,5 +44,7 @@ class Unblocker:
             if self._is_first or self._has_room(run.definition):
                 with suppress(NotFound, Corrupt):
                     await wake(self._storage, run.id)
+                    # The World may lose its own hint, and the same worker can win every poll.
+                    self._storage.world.hints.publish(DUE)
         self._tried -= no_longer_blocked
         self._is_first = False

@@ -4,7 +4,7 @@ import asyncio
 
 from backends import open_world
 from examples.ledger import Deposit, account
-from harness import Agent, Runtime, projection, tool
+from harness import Agent, Runtime, projection, step, tool, wait_for_signal, workflow
 from harness.engine.writer import LogWriter
 from harness.testing import ScriptedModel, call
 from tests.support.spies import intercept
@@ -69,3 +69,43 @@ async def test_a_run_that_loses_the_last_place_for_projections_during_a_commit_i
         await until(statuses, 10)
         world.events.__dict__.pop("append")
         gate.set()
+
+
+async def test_a_worker_takes_the_blocked_run_that_it_woke_though_the_world_gives_no_hint():
+    """If it waited for its next poll, a worker with the wrong code could win every time."""
+
+    @step
+    async def process(version: str) -> None:
+        pass
+
+    def order_in(version):
+        @workflow(name="order")
+        async def order() -> None:
+            await process(version)
+            await wait_for_signal("go")
+
+        return order
+
+    old, new, world = order_in("old"), order_in("new"), open_world("memory")
+    world.publish = lambda topics: None
+    async with world, Runtime(new, world=world, worker=False, poll=0.02) as client:
+        run = await client.start(new)
+        await Runtime(new, world=world).drain()
+        await run.signal("go")
+        await Runtime(old, world=world).drain()
+        assert await run.status() == "blocked"
+        has_polled = asyncio.Event()
+
+        async def noted(claim, *args):
+            claims = await claim(*args)
+            has_polled.set()
+            return claims
+
+        async def after_the_poll(claim_run, *args):
+            await has_polled.wait()
+            return await claim_run(*args)
+
+        intercept(world.queue, "claim", noted)
+        intercept(world.queue, "claim_run", after_the_poll)
+        async with Runtime(new, world=world, poll=600):
+            await run.result(5)
