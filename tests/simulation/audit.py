@@ -16,10 +16,10 @@ from tests.simulation.trace import Promise
 
 async def audit(clients, outside):
     storage = outside.storage
-    _check_inputs(clients.acknowledged, outside)
+    check_inputs(clients.acknowledged, outside)
     for run in storage.runs():
         if run.id != POISON:
-            _check_calls(run.id, outside)
+            check_calls(run.id, outside)
         _check_fork(run.id, outside)
         if run.definition == "workflow:flow":
             _check_views(run.id, outside)
@@ -32,7 +32,7 @@ async def audit(clients, outside):
             )
 
 
-def _check_inputs(acknowledged, outside):
+def check_inputs(acknowledged, outside):
     for id, kind, text in acknowledged:
         count = sum(
             isinstance(record, kind) and text in repr(record) for record in outside.storage.logs[id]
@@ -42,11 +42,14 @@ def _check_inputs(acknowledged, outside):
         )
 
 
-def _check_calls(id, outside):
+def check_calls(id, outside, unwatched=()):
+    """`unwatched` names the calls whose bodies do not report to the outside."""
     require, log = outside.trace.require, outside.storage.logs[id]
     intents = {record.call: record for record in log if isinstance(record, events.Intent)}
     done = {effects.call: effects for effects in outside.calls.values() if effects.run == id}
     for call, intent in intents.items():
+        if intent.name in unwatched:
+            continue
         what, values = f"{call} of {id}", done[call].values if call in done else []
         outcomes = [record for record in log if is_final(record) and record.call == call]
         require(len(outcomes) < 2, Promise.ONCE, f"{what} has {len(outcomes)} outcomes")

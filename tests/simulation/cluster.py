@@ -21,11 +21,12 @@ class WorkerProcess(Process):
 
 
 class Cluster:
-    def __init__(self, network, outside):
+    def __init__(self, network, outside, story=None):
         self.workers = []
         self.app = app.build(outside.has_limits)
         self.tenant_app = tenant_app.build(outside, outside.has_limits)
         self.count = network.count
+        self._story = story
         self._spare = None
         self._network = network
         self._outside = outside
@@ -43,6 +44,11 @@ class Cluster:
         outside.storage.is_spare_closed = self._is_spare_closed
 
     def runtime(self, process, definitions=None, **options):
+        if self._story is not None:
+            definitions = definitions or self._story.definitions(self._rng)
+            options["carry"] = self._story.carried
+            if options.get("worker", True):
+                options["retention"] = self._story.retention
         return Runtime(
             *(definitions or self.app.served + self.tenant_app.served),
             world=self._network.connect(process),

@@ -28,8 +28,8 @@ class Effects:
 
 
 class Outside:
-    def __init__(self, loop, trace, storage, rng):
-        self.has_limits = storage.has_limits = rng.random() < 0.65
+    def __init__(self, loop, trace, storage, rng, may_have_limits):
+        self.has_limits = storage.has_limits = may_have_limits and rng.random() < 0.65
         self.meters = Meters(loop, trace, storage, self.has_limits)
         self.began = {}
         """When each run's first body started."""
@@ -54,6 +54,8 @@ class Outside:
         self.on_effect = lambda process: None
         self.on_approval = lambda request: None
         self.on_poison = lambda: None
+        self.story = None
+        """The story that is played, with the part of the record that only it keeps."""
         self._loop = loop
         self._keys = {}
         self._barred = Counter()

@@ -42,7 +42,7 @@ BUGS = {}
 """By name: the promise, and a function that gives the patch."""
 
 
-def bug(promise, owner, attribute):
+def bug(promise, owner, attribute, into=BUGS):
     """The function replaces the attribute, and is given the real one first."""
 
     def register(function):
@@ -56,7 +56,7 @@ def bug(promise, owner, attribute):
                 owner, attribute, property(planted) if isinstance(real, property) else planted
             )
 
-        BUGS[function.__name__] = promise, plant
+        into[function.__name__] = promise, plant
 
     return register
 

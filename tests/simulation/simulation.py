@@ -20,7 +20,8 @@ from harness.client import erasing
 from harness.engine import cache, folding, gate, writer
 from harness.errors import logger
 from harness.flow import store as ledger_store
-from harness.runs import keys
+from harness.runs import keys, leasing
+from harness.runs import storage as run_storage
 from harness.runs.lifecycle import FINISHED
 from harness.worker import intake
 from tests.simulation import app
@@ -32,12 +33,18 @@ from tests.simulation.network import Network
 from tests.simulation.outside import Outside
 from tests.simulation.scenes import Scenes
 from tests.simulation.storage import LEASE, POISON, Storage
+from tests.simulation.stories import STORIES
 from tests.simulation.tenants import Tenants
 from tests.simulation.trace import Promise, Trace
 from tests.simulation.vigil import Vigil, is_vigil
 
+CORE = "core"
+"""The story that is told here. The others, in `stories`, each have an application of their own."""
+
 PATIENCE = 60
 """Seconds of calm in which everything must end. The hourly recheck of limits comes too late."""
+
+RAISED_ON_PURPOSE = ("The %s %r raised in the run", "approval= of the tool %r raised")
 
 KNOBS = [
     (folding, "SNAPSHOT_EVERY", 4),
@@ -65,25 +72,30 @@ class Report:
         return self.trace.violation
 
 
-def simulate(seed):
-    return _Simulation(seed).run()
+def simulate(seed, story=CORE):
+    return _Simulation(seed, STORIES.get(story)).run()
 
 
 class _Simulation:
-    def __init__(self, seed):
+    def __init__(self, seed, story):
         self._rng = rng = random.Random(seed)
         self._loop = loop = VirtualLoop(self._on_error)
         self._trace = trace = Trace(loop)
         self._storage = Storage(loop, trace)
         self._network = Network(loop, trace, self._storage, rng)
-        self._outside = Outside(loop, trace, self._storage, rng)
-        self._cluster = Cluster(self._network, self._outside)
+        self._outside = Outside(loop, trace, self._storage, rng, story is None)
+        self._cluster = Cluster(self._network, self._outside, story)
         self._clients = Clients(loop, self._cluster, self._outside)
+        self._play = self._core_story
+        if story is not None:
+            parts = loop, self._cluster, self._clients, self._outside, self._until_no
+            self._outside.story = story(*parts)
+            self._play = self._outside.story.play
 
     def run(self):
         with self._isolated():
             try:
-                self._loop.run(self._story(), lambda: self._trace.is_closed)
+                self._loop.run(self._play(), lambda: self._trace.is_closed)
             except Spinning as error:
                 self._trace.fail(Promise.FREE_WAITING, f"{error} is in a busy loop")
             finally:
@@ -94,7 +106,7 @@ class _Simulation:
         stored["seed with limits" if self._outside.has_limits else "seed without limits"] = 1
         return Report(self._trace, self._network.faults + stored + self._outside.meters.counts)
 
-    async def _story(self):
+    async def _core_story(self):
         clients, cluster = self._clients, self._cluster
         vigil = Vigil(clients, cluster, self._outside)
         async with clients.runtime:
@@ -168,8 +180,8 @@ class _Simulation:
     def _on_log(self, record):
         """A filter that lets nothing through to the real handlers."""
         self._trace.note("logs", message := record.getMessage())
-        # The application's own tools raise on purpose, and that is logged with its traceback.
-        is_unexpected = record.exc_info and not record.msg.startswith("The %s %r raised in the run")
+        # The application's own functions raise on purpose, and that is logged with its traceback.
+        is_unexpected = record.exc_info and not record.msg.startswith(RAISED_ON_PURPOSE)
         self._trace.require(
             record.levelno < logging.ERROR and not is_unexpected, Promise.NO_ERRORS, message
         )
@@ -177,15 +189,17 @@ class _Simulation:
 
     @contextmanager
     def _isolated(self):
-        """Take away what differs between processes: uids, the logging level, and when the collector
-        runs.
+        """Take away what differs between processes: uids, the logging level, the warnings that were
+        given already, and when the collector runs.
         """
+        run_storage._warn_of_outage.cache_clear()
         uids = SimpleNamespace(uuid4=lambda: uuid.UUID(int=self._rng.getrandbits(128)))
         with ExitStack() as stack:
             stack.enter_context(patch.object(memory, "uuid", uids))
             # A client's leases and its lock are as short as a worker's, so the same waits apply.
             stack.enter_context(patch.object(keys, "LEASE_MS", int(LEASE * 1000)))
             stack.enter_context(patch.object(erasing, "LEASE_MS", int(LEASE * 500)))
+            stack.enter_context(patch.object(leasing, "LEASE_MS", int(LEASE * 1000)))
             for module, name, value in KNOBS:
                 if self._rng.random() < 0.3:
                     self._trace.note(name, "=", value)

@@ -14,6 +14,7 @@ from harness.log.envelope import unseal
 from harness.log.events import Blocked, Claimed, Debounced, Failure, Outcome
 from harness.runs.labels import CULPRIT
 from harness.runs.ledger_run import LEDGER_ID
+from harness.runs.lifecycle import DATA
 from tests.simulation.loop import EPOCH
 from tests.simulation.trace import Promise
 from world import WorldError
@@ -60,6 +61,10 @@ class Storage:
         """The process that got each lease, by run and token."""
         self.deleted = []
         self.on_create = lambda run: None
+        self.on_request = lambda operation, args: None
+        """Called just before a request is carried out."""
+        self.blockable = set()
+        """The runs that have a reason to be blocked."""
         self._ids = {}
         self._unlogged = defaultdict(dict)
         """Each run's messages by position, until they are acknowledged."""
@@ -72,6 +77,13 @@ class Storage:
 
     def runs(self):
         return [stored.run for id, stored in self._store._by_id.items() if id != LEDGER_ID]
+
+    def stored(self, id):
+        """The store's own events and inbox of a run, for a story to damage."""
+        return self._store._by_id[id]
+
+    def id_of(self, uid):
+        return self._ids[uid]
 
     def uids_of(self, id):
         return [uid for uid, each in self._ids.items() if each == id]
@@ -116,6 +128,7 @@ class Storage:
         """Carry out one request at once, and return its reply or its refusal."""
         if self.spare_since < self._loop.now and self.is_spare_closed():
             self.spare_since = self._loop.now
+        self.on_request(operation, args)
         due = {run.id: run.due_at for run in self.runs()} if operation == "claim" else None
         try:
             getattr(self._store, operation)(*args).send(None)
@@ -162,19 +175,20 @@ class Storage:
             case "release":
                 self._released(process, self._accepted(process, args[0], "release"))
             case "delete":
-                self.deleted.append(self._id(args[0]))
-                self._trace.note("deletes", self._id(args[0]), who=process)
-            case "send" if self._id(args[0]) != LEDGER_ID:
+                self.deleted.append(self.id_of(args[0]))
+                self._trace.note("deletes", self.id_of(args[0]), who=process)
+            case "send" if self.id_of(args[0]) != LEDGER_ID:
                 self._received(process, args[0], reply.position)
         return reply
 
-    def _id(self, uid):
-        return self._ids[uid]
-
     def _received(self, process, uid, position):
-        if (payload := self._store._by_uid[uid].inbox[position - 1].payload) is not None:
-            self._unlogged[self._id(uid)][position] = record = decode(payload)
-            self._trace.note("sends", self._id(uid), position, record, who=process)
+        stored = self._store._by_uid[uid]
+        payload = stored.inbox[position - 1].payload
+        if stored.run.definition.startswith(f"{DATA}:"):
+            self._trace.note("adds entry", position, "to", stored.run.id, who=process)
+        elif payload is not None and position not in self._unlogged[stored.run.id]:
+            self._unlogged[self.id_of(uid)][position] = record = decode(payload)
+            self._trace.note("sends", self.id_of(uid), position, record, who=process)
 
     def _leased(self, process, run):
         self.holders[run.id] = process, run.token
@@ -190,7 +204,7 @@ class Storage:
         )
 
     def _accepted(self, process, lease, what):
-        id = self._id(lease.uid)
+        id = self.id_of(lease.uid)
         if self.holders.get(id) != (process, lease.token):
             self._trace.fail(
                 Promise.ONE_WRITER, f"{id} took a {what} of {process.name}, whose lease had ended"
@@ -209,7 +223,8 @@ class Storage:
             self._trace.note("appends", id, len(log), record, who=process)
             for mark in marks_in(payload.decode("latin-1")):
                 self.marks[id].setdefault(mark, len(log))
-            if isinstance(record, Blocked) and not self.may_block and id != POISON:
+            is_excused = self.may_block or id == POISON or id in self.blockable
+            if isinstance(record, Blocked) and not is_excused:
                 promise = Promise.POISON if CULPRIT in self.run(id).labels else Promise.REPLAY
                 self._trace.fail(
                     promise, f"{id} is blocked for no fault of its own. {record.reason}"

@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 from tests.simulation.planted import BUGS
-from tests.simulation.simulation import simulate
+from tests.simulation.simulation import CORE, simulate
+from tests.simulation.stories import STORIES
+from tests.simulation.stories.planted import STORY_BUGS
 from tests.simulation.trace import Promise
 
 FAULTS = {"crash", "pause", "restart", "outage", "long outage", "dropped hint"}
@@ -37,6 +39,18 @@ EVENTS |= {
 LIMITS = {"seed with limits", "seed without limits", "scene backlog", "scene dead hog"}
 LIMITS |= {"starts reached", "requests reached", "tokens reached", "budget reached"}
 LIMITS |= {"budget refusal", "ledger rewrite", "singleton start", "poisoning", "erasure"}
+REACHED = {
+    "composition": {"spawned", "handed_off", "edited", "fell_back", "edit", "note written"}
+    | {"result of errand", "result of helper", "possibly_ran"},
+    "webhooks": {"redelivery", "webhook refused"},
+    "values": {"value shown"},
+    "shared-logs": {"lost race", "writer killed"},
+    "damage": {"damaged event", "damaged message", "blocked"},
+    "retention": {"pruned", "message during a deletion", "message refused"},
+    "deploy": {"blocked"},
+}
+"""What the seeds of each story must come to, or its checks would have nothing to judge."""
+PLANTED = {CORE: BUGS, **STORY_BUGS}
 
 
 def command(*arguments, hash_seed="0"):
@@ -59,30 +73,54 @@ def test_the_quick_seeds_meet_every_fault_and_keep_every_promise():
     assert not (FAULTS | EVENTS | LIMITS) - set(counts)
 
 
+@pytest.mark.parametrize("story", STORIES)
+@pytest.mark.parametrize("seeds", [12, pytest.param(100, marks=pytest.mark.slow)])
+def test_a_story_reaches_its_features_and_keeps_every_promise(story, seeds):
+    counts = Counter()
+    for seed in range(seeds):
+        report = simulate(seed, story)
+        assert report.violation is None, (
+            f"See: python -m tests.simulation --story {story} --seed {seed}"
+        )
+        counts += report.counts
+    assert not (REACHED[story] | {"crash", "pause", "lost reply"}) - set(counts)
+
+
+def test_a_seed_of_any_story_gives_the_same_trace_in_another_process():
+    stories = [CORE, *STORIES]
+    here = [f"seed 1, digest {simulate(1, story).trace.digest()}" for story in stories]
+    there = command("--seeds", "1", "--from", "1", "--digests", hash_seed="1")
+    assert [line for line in there if "digest" in line] == here
+
+
 def test_a_seed_gives_the_same_trace_in_any_process_and_after_any_other():
     here = [f"seed {seed}, digest {simulate(seed).trace.digest()}" for seed in reversed(range(10))][
         ::-1
     ]
+    core = "--story", CORE, "--digests", "--seeds"
     assert len({line.split()[-1] for line in here}) == 10
-    assert command("--seeds", "10", "--digests", hash_seed="1")[:10] == here
-    assert command("--seeds", "5", "--from", "5", "--digests", hash_seed="2")[:5] == here[5:]
+    assert command(*core, "10", hash_seed="1")[:10] == here
+    assert command(*core, "5", "--from", "5", hash_seed="2")[:5] == here[5:]
     *trace, verdict = command("--seed", "3", hash_seed="3")
     assert verdict == f"{here[3]}: passed"
     assert any("The faults stop." in line for line in trace)
 
 
-@pytest.mark.parametrize("name", BUGS)
-def test_a_planted_bug_is_caught(name):
+@pytest.mark.parametrize(
+    ("story", "name"), [(story, name) for story, bugs in PLANTED.items() for name in bugs]
+)
+def test_a_planted_bug_is_caught(story, name):
     """Seeds are searched, since any change to the engine changes what each one does."""
-    promise, plant = BUGS[name]
+    promise, plant = PLANTED[story][name]
     with plant():
-        violations = ((seed, simulate(seed).violation) for seed in range(1000))
+        violations = ((seed, simulate(seed, story).violation) for seed in range(1000))
         seed = next(
             (seed for seed, found in violations if found and found.promise is promise), None
         )
     assert seed is not None, f"No seed broke {promise.value}."
-    assert simulate(seed).violation is None
+    assert simulate(seed, story).violation is None
 
 
 def test_each_promise_has_a_planted_bug():
-    assert {promise for promise, _ in BUGS.values()} == set(Promise)
+    assert {promise for bugs in PLANTED.values() for promise, _ in bugs.values()} == set(Promise)
+    assert set(STORY_BUGS) == set(STORIES)

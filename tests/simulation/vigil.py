@@ -13,7 +13,7 @@ from tests.simulation.trace import Promise
 from world import DUE, run_topic
 
 IDLE_TASKS = 5
-"""A worker's main task, its claimer, its renewer, its quarantine and its search for blocked runs."""
+"""A worker's main task, claimer, renewer, quarantine and search for blocked runs."""
 
 
 def is_vigil(run):
