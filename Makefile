@@ -12,7 +12,7 @@ AS_WINDOWS := --platform win32 --config-file= --cache-dir .mypy_cache/win32 --ch
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-repeated test-oldest test-all test-pythons lock lint docs bench console-libraries console-format
+.PHONY: demo test test-slow test-repeated test-oldest test-all test-pythons lock lint docs bench compare console-libraries console-format
 
 demo: .venv/.core
 	$(BIN)/durable-world demo
@@ -63,6 +63,9 @@ console-format:
 
 bench: .venv/bench/.installed
 	.venv/bench/bin/python -m benchmarks $(ARGS)
+
+compare: .venv/bench/.installed
+	.venv/bench/bin/python -m benchmarks.crashes $(ARGS)
 
 # The peers get an environment of their own, so that their pins never hold ours back.
 .venv/bench/.installed: .venv/.core benchmarks/requirements.txt
