@@ -10,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.torture.features.waves import torture_features
 from tests.torture.storage import BACKENDS, SERVERS
 from tests.torture.torture import torture
 
@@ -20,10 +21,18 @@ def main():
         "backend", choices=BACKENDS, help="turso is a tursodb server; sqlite is the same on a file"
     )
     parser.add_argument("--sessions", type=int, default=1000)
+    parser.add_argument(
+        "--features",
+        type=int,
+        metavar="WAVES",
+        help="in place of sessions, run this many waves of jobs that use the other features",
+    )
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     if options.sessions < 4:
         parser.error("--sessions must be 4 or more, one for each kind of fault")
+    if options.features is not None and options.features < 1:
+        parser.error("--features takes a number from 1 up")
     folder = Path(tempfile.mkdtemp(prefix="torture-"))
     print(
         f"{options.backend}, seed {options.seed}. A failure leaves effects and logs in {folder}.",
@@ -31,8 +40,11 @@ def main():
     )
     if options.backend not in SERVERS:
         print("It has no server, so there is no database to kill and no connection to cut.")
+    run, size = torture, options.sessions
+    if options.features is not None:
+        run, size = torture_features, options.features
     try:
-        report = asyncio.run(torture(options.backend, folder, options.sessions, options.seed))
+        report = asyncio.run(run(options.backend, folder, size, options.seed))
     except TimeoutError:
         sys.exit("FAILED: it did not end in time.")
     for heading, counts in (("Faults injected", report.faults), ("Work", report.figures)):

@@ -1,22 +1,16 @@
 """Sessions are sent in waves, and a fault strikes each wave while it is being worked on."""
 
 import asyncio
-import os
-import random
 import time
 from collections import Counter
-from contextlib import closing, suppress
-from dataclasses import dataclass, field
-from unittest.mock import patch
+from contextlib import suppress
 
-from harness import Runtime, TurnFailed
-from tests.support.processes import clean_environment
+from harness import TurnFailed
 from tests.support.waiting import until
 from tests.torture.app import LEASE, RATE, RUNNING
-from tests.torture.fleet import SIZE, Fleet
-from tests.torture.storage import storage_for
+from tests.torture.rig import insist, open_rig
 from tests.torture.verdict import judge, judge_limits
-from world import Conflict, NotFound, Unavailable
+from world import Conflict, NotFound
 
 WAVE = 25
 TURNS = 2
@@ -26,60 +20,32 @@ QUIET_SECONDS = 30
 """Work that shows no effect for this long, with the faults over, is stranded."""
 
 
-@dataclass
-class Report:
-    faults: Counter = field(default_factory=Counter)
-    figures: dict = field(default_factory=dict)
-    offenders: dict = field(default_factory=dict)
-
-    @property
-    def violations(self):
-        return {name: found for name, found in self.offenders.items() if found}
-
-
 async def torture(
     backend, folder, sessions, seed, *, enter_server=lambda server: server, app="tests.torture.app"
 ):
     """Raises `TimeoutError` past its bound of two minutes and half a second a session."""
     async with (
-        storage_for(backend, folder, enter_server) as storage,
         asyncio.timeout(120 + sessions / 2),
+        open_rig(backend, folder, seed, enter_server, app) as rig,
     ):
-        with (
-            patch.dict(os.environ, clean_environment(**storage.variables), clear=True),
-            closing(Fleet(folder, storage.variables, app)) as fleet,
-        ):
-            async with Runtime(worker=False) as client, asyncio.TaskGroup() as tasks:
-                supervisor = tasks.create_task(fleet.supervise())
-                report = await _Torture(storage, fleet, client, tasks, random.Random(seed)).run(
-                    sessions
-                )
-                supervisor.cancel()
-    return report
+        return await _Torture(rig).run(sessions)
 
 
 class _Torture:
-    def __init__(self, storage, fleet, client, tasks, chance):
-        self._storage, self._fleet, self._client, self._tasks, self._chance = (
-            storage,
-            fleet,
-            client,
-            tasks,
-            chance,
-        )
-        self._report = Report()
+    def __init__(self, rig):
+        self._rig = rig
+        self._fleet = rig.fleet
+        self._client = rig.client
+        self._tasks = rig.tasks
+        self._chance = rig.chance
+        self._report = rig.report
         self._turns = {}
         """By message, once it is acknowledged."""
         self._refused = []
 
     async def run(self, sessions):
-        await until(lambda: len(self._fleet.serving()) == SIZE)
         began, deck = time.monotonic(), []
-        kinds = [
-            self._kill,
-            self._pause,
-            *([self._restart, self._cut] if self._storage.server else []),
-        ]
+        kinds = self._rig.faults
         waves = min(sessions, max(4, sessions // WAVE))
         for wave in range(waves):
             deck = deck or self._chance.sample(kinds, len(kinds))
@@ -98,9 +64,9 @@ class _Torture:
         if tenant := TENANTS[int(id[1:]) % len(TENANTS)]:
             agent, options = "teller", {"labels": {"tenant": tenant}, "context": tenant}
         try:
-            session = await _insist(lambda: self._client.session(agent, id=id, **options))
+            session = await insist(lambda: self._client.session(agent, id=id, **options))
             for message in (f"{id}.{turn}" for turn in range(TURNS)):
-                self._turns[message] = await _insist(
+                self._turns[message] = await insist(
                     lambda text=message: session.send(text, key=text)
                 )
         except (NotFound, Conflict) as error:
@@ -126,25 +92,6 @@ class _Torture:
             return await until(busy, 5 * LEASE)
         return min(await until(self._fleet.serving))
 
-    async def _kill(self, pid):
-        self._fleet.kill(pid)
-        self._report.faults["SIGKILL"] += 1
-
-    async def _pause(self, pid):
-        self._tasks.create_task(self._fleet.pause(pid, LEASE * self._chance.uniform(1.2, 2)))
-        await until(lambda: pid in self._fleet.stopped)
-        self._report.faults["SIGSTOP past the lease"] += 1
-
-    async def _restart(self, pid):
-        await asyncio.to_thread(self._storage.server.kill)
-        await asyncio.sleep(self._chance.uniform(0, LEASE))
-        await asyncio.to_thread(self._storage.server.start)
-        self._report.faults["database killed"] += 1
-
-    async def _cut(self, pid):
-        self._report.faults["connections cut"] += await self._storage.proxy.cut()
-        self._report.faults["replies swallowed"] = self._storage.proxy.lost_replies
-
     async def _settle(self):
         """The ids of the sessions that are still open when all else has gone quiet."""
         count, since = 0, time.monotonic()
@@ -152,7 +99,7 @@ class _Torture:
             if count != (count := len(self._fleet.effects())):
                 since = time.monotonic()
             else:
-                runs = await _insist(lambda: self._client.list(limit=None))
+                runs = await insist(lambda: self._client.list(limit=None))
                 unfinished = {run.id for run in runs if run.status != "idle"}
                 if not unfinished or time.monotonic() > since + QUIET_SECONDS:
                     return unfinished
@@ -192,9 +139,3 @@ class _Torture:
             "workers that died unaided": self._fleet.deaths,
         }
         return report
-
-
-async def _insist(request):
-    while True:
-        with suppress(Unavailable):
-            return await request()

@@ -1,0 +1,83 @@
+"""A database, a fleet of workers and a client, with the faults that can be done to them."""
+
+import asyncio
+import os
+import random
+from collections import Counter
+from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import dataclass, field
+from unittest.mock import patch
+
+from harness import Runtime
+from tests.support.processes import clean_environment
+from tests.support.waiting import until
+from tests.torture.app import LEASE
+from tests.torture.fleet import SIZE, Fleet
+from tests.torture.storage import storage_for
+from world import Unavailable
+
+
+@dataclass
+class Report:
+    faults: Counter = field(default_factory=Counter)
+    figures: dict = field(default_factory=dict)
+    offenders: dict = field(default_factory=dict)
+
+    @property
+    def violations(self):
+        return {name: found for name, found in self.offenders.items() if found}
+
+
+@asynccontextmanager
+async def open_rig(backend, folder, seed, enter_server, app):
+    """Yield the rig once all its workers, which run the module `app`, are serving."""
+    async with storage_for(backend, folder, enter_server) as storage:
+        with (
+            patch.dict(os.environ, clean_environment(**storage.variables), clear=True),
+            closing(Fleet(folder, storage.variables, app)) as fleet,
+        ):
+            async with Runtime(worker=False) as client, asyncio.TaskGroup() as tasks:
+                supervisor = tasks.create_task(fleet.supervise())
+                await until(lambda: len(fleet.serving()) == SIZE)
+                yield Rig(storage, fleet, client, tasks, random.Random(seed))
+                supervisor.cancel()
+
+
+class Rig:
+    def __init__(self, storage, fleet, client, tasks, chance):
+        self.fleet = fleet
+        self.client = client
+        self.tasks = tasks
+        self.chance = chance
+        self.report = Report()
+        self.faults = [self.kill, self.pause]
+        """Each takes the id of a worker's process, which those that strike the database ignore."""
+        if storage.server:
+            self.faults += [self.restart, self.cut]
+        self._storage = storage
+
+    async def kill(self, pid):
+        self.fleet.kill(pid)
+        self.report.faults["SIGKILL"] += 1
+
+    async def pause(self, pid):
+        self.tasks.create_task(self.fleet.pause(pid, LEASE * self.chance.uniform(1.2, 2)))
+        await until(lambda: pid in self.fleet.stopped)
+        self.report.faults["SIGSTOP past the lease"] += 1
+
+    async def restart(self, pid):
+        await asyncio.to_thread(self._storage.server.kill)
+        await asyncio.sleep(self.chance.uniform(0, LEASE))
+        await asyncio.to_thread(self._storage.server.start)
+        self.report.faults["database killed"] += 1
+
+    async def cut(self, pid):
+        self.report.faults["connections cut"] += await self._storage.proxy.cut()
+        self.report.faults["replies swallowed"] = self._storage.proxy.lost_replies
+
+
+async def insist(request):
+    """Repeat a request that outlasted the client's patience."""
+    while True:
+        with suppress(Unavailable):
+            return await request()
