@@ -50,6 +50,6 @@ def data_directory(chosen: str | os.PathLike[str] | None) -> Path:
 def holds_runs(namespace_directory: Path) -> bool:
     """Return whether a namespace has an undeleted run, without opening or creating anything."""
     # A glob would read every id before it gave the first.
-    with suppress(OSError), os.scandir(namespace_directory / "ids") as ids:
+    with suppress(OSError, ValueError), os.scandir(namespace_directory / "ids") as ids:
         return any(any(Path(each).glob("*")) for each in ids)
     return False

@@ -79,6 +79,8 @@ def _matches(
         try:
             # A long listing must not push the runs that are being worked on out of the cache.
             run = reading.undeleted(folder, uid, keep=False)
+            if run is None:
+                reading.check_log_is_not_lost(folder, uid)
         except Corrupt as error:
             logger.warning("Not listed: %s", error)
             unreadable[uid] = str(error)

@@ -69,10 +69,20 @@ def named_run(folder: Folder, uid: str) -> Run | None:
 
     A run that has lost its log must not pass for deleted, so it raises `Corrupt`.
     """
-    run, log = undeleted(folder, uid), folder.log(uid, keep=False)
-    # A run gets its id after its log, and a purge renames the whole directory.
+    run = undeleted(folder, uid)
+    if run is None:
+        check_log_is_not_lost(folder, uid)
+    return run
+
+
+def check_log_is_not_lost(folder: Folder, uid: str) -> None:
+    """Raise `Corrupt` if the run has a directory and no log, and no creation explains that."""
+    log = folder.log(uid, keep=False)
+    # The order matters. A creation is noted before it makes the directory, and has written the log
+    # when its note goes. A purge renames the whole directory.
     if (
-        run is None
+        log.directory.exists()
+        and not (folder.creating / uid).exists()
         and not log.path.exists()
         and not folder.is_marked_deleted(uid)
         and log.directory.exists()
@@ -80,11 +90,12 @@ def named_run(folder: Folder, uid: str) -> Run | None:
         raise Corrupt(
             f"The run {uid} has lost its log. Restore {log.directory} from a backup, or remove it."
         )
-    return run
 
 
 def get_by_uid(folder: Folder, uid: str) -> Run | None:
-    with folder.reading(uid) as (_, _, state):
+    with folder.reading(uid) as (_, fd, state):
+        if fd < 0:
+            check_log_is_not_lost(folder, uid)
         if state is None or not _is_readable(folder, state.run):
             return None
         return folder.wakes.record(state)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from typing import Any, Literal
@@ -102,9 +103,22 @@ class RedisStore(Store):
         return run
 
     async def list_runs(self, query: RunQuery) -> RunPage:
-        matches = await self._layout.matches(query, paging.cursor_ordinal(query))
-        runs = [(number, scripts.run_from(fields)) for number, fields in matches]
-        return paging.page(query, runs)
+        runs: list[tuple[int, Run]] = []
+        unreadable: dict[str, str] = {}
+        last = paging.cursor_ordinal(query)
+        # A damaged run takes the place of a match, so one request may not fill the page.
+        while len(runs) <= query.limit:
+            matches = await self._layout.matches(query, last)
+            for number, found in matches:
+                last = number
+                if isinstance(found, dict):
+                    unreadable[found["uid"]] = str(scripts.refusal(found["refusal"], self.location))
+                    logger.warning("Not listed: %s", unreadable[found["uid"]])
+                else:
+                    runs.append((number, scripts.run_from(found)))
+            if len(matches) <= query.limit:
+                break
+        return replace(paging.page(query, runs), unreadable=unreadable)
 
     async def delete(self, uid: str) -> None:
         await self._layout.delete(uid)

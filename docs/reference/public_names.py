@@ -31,7 +31,7 @@ MEMBERS = {
             "run_id attempt idempotency_key deps context message_context labels approved_by "
             "connection"
         ),
-        "DamageReport": "checked damaged is_complete",
+        "DamageReport": "checked damaged locked is_complete",
         "Entity": "__init__ execute state",
         "EntityEvent": "seq name event at",
         "EntityHandle": "id info execute state seq events follow fork ancestry delete",

@@ -251,9 +251,15 @@ async def _report_durability(world: World) -> bool:
 def _report_damage(report: DamageReport) -> None:
     for id, reason in report.damaged.items():
         say(one_line(f"Damaged:    {id}: {reason}"), "red")
-    checked = counted(report.checked, "run")
+    if report.locked:
+        locked, reason = counted(len(report.locked), "run"), next(iter(report.locked.values()))
+        say(one_line(f"Unchecked:  {locked} that no key opens. For example: {reason}"), "yellow")
+    checked = counted(report.checked - len(report.locked), "run")
     if not report.is_complete:
         checked = f"the newest {checked}. Give --all to check the older ones too"
     if report.damaged:
-        raise Corrupt(f"Found damage in {len(report.damaged)} of {checked}.")
+        raise Corrupt(
+            f"Found damage in {len(report.damaged)} of {checked}. Restore each from a backup, or "
+            "give its name as above to `durable-world delete --force`."
+        )
     say(f"Damage:     none in {checked}", "green")

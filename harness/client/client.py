@@ -418,9 +418,12 @@ class Client:
         """Delete the run with this id as its handle would, whatever its kind or state.
 
         If a deletion of this id was cut off, this finishes it instead, and leaves alone any run
-        that has the id now. Raises `NotFound`.
+        that has the id now. With `force`, it also takes the uid of a run whose record is damaged,
+        as `find_damage` gives it. Raises `NotFound`.
         """
         storage = self._storage
+        if force and await retention.delete_unreadable(storage, id):
+            return
         if not await finish_erasures(storage, id):
             await retention.delete(storage, await storage.runs.get(id), force=force)
 

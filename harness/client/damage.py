@@ -30,6 +30,8 @@ class DamageReport:
 
     A run whose record is too damaged to give an id is under its uid.
     """
+    locked: dict[str, str] = field(default_factory=dict)
+    """Why each run could not be checked that this process's keys do not open, by the run's id."""
     is_complete: bool = False
     """Whether every run was read, or else the time ran out."""
 
@@ -52,14 +54,25 @@ async def find_damage(storage: Storage, seconds: float | None) -> DamageReport:
                 return report
             report.checked += 1
             try:
-                with suppress(NotFound):
-                    await _check_run(storage, run)
-                    await _check_deleted_ancestors(storage, run, deleted_ancestors)
+                await _check_with_ancestors(storage, run, deleted_ancestors)
+            except envelope.WrongKey as error:
+                report.locked[run.id] = str(error)
             except Corrupt as error:
                 report.damaged[run.id] = str(error)
         cursor = page.cursor
         report.is_complete = cursor is None
     return report
+
+
+async def _check_with_ancestors(storage: Storage, run: Run, checked: set[str]) -> None:
+    try:
+        await _check_run(storage, run)
+        await _check_deleted_ancestors(storage, run, checked)
+    except NotFound as error:
+        # That is no damage if the run was deleted while it was read.
+        with suppress(NotFound):
+            if not (await storage.runs.get_by_uid(run.uid)).deleted:
+                raise Corrupt(f"The run that it was forked from is missing. {error}") from None
 
 
 async def _check_deleted_ancestors(storage: Storage, run: Run, checked: set[str]) -> None:
@@ -94,7 +107,11 @@ async def _check_run(storage: Storage, run: Run) -> None:
 
 async def _check_inbox(storage: Storage, run: Run) -> None:
     for after in range(run.acknowledged, run.inbox_length, MAX_BATCH):
-        for message in await storage.queue.inbox(run.uid, after):
+        wanted = min(MAX_BATCH, run.inbox_length - after)
+        messages = await storage.queue.inbox(run.uid, after, wanted)
+        if len(messages) < wanted:
+            raise Corrupt(f"The inbox lacks some of its {run.inbox_length} messages.")
+        for message in messages:
             if message.payload is not None:
                 _check(message.payload, f"message {message.position}")
 
@@ -140,4 +157,4 @@ def _check(payload: bytes, what: str) -> None:
     try:
         envelope.check(payload)
     except Corrupt as error:
-        raise Corrupt(f"Cannot read {what}. {error}") from None
+        raise type(error)(f"Cannot read {what}. {error}") from None

@@ -68,7 +68,20 @@ async def erase(storage: Storage, labels: Mapping[str, str], *, dry_run: bool) -
     report.kept_for_forks = [erased[run.uid] for run in kept]
     await _drop_tickets(storage)
     await storage.scrub()
+    await _check_none_unreadable(storage, query)
     return report
+
+
+async def _check_none_unreadable(storage: Storage, query: RunQuery) -> None:
+    """Raise `Corrupt` if a run may have the labels, but is too damaged for anyone to tell."""
+    unreadable: dict[str, str] = {}
+    async for _ in storage.all_runs(query, unreadable):
+        pass
+    if unreadable:
+        raise Corrupt(
+            "The readable runs are erased, but these damaged ones may have the labels too: "
+            f"{', '.join(unreadable)}. Restore them or delete them with force, and erase again."
+        )
 
 
 async def _delete(storage: Storage, run: Run, labels: Mapping[str, str]) -> bool:

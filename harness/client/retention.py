@@ -19,7 +19,7 @@ from harness.runs.labels import BRANCH_OF, OWNER, is_under, owned_by, under
 from harness.runs.leasing import claim, holding, wake
 from harness.runs.ledger_run import LEDGER
 from harness.runs.lifecycle import COPYING, DATA, DELETING, MOVED, Status, is_open, is_session
-from harness.runs.reading import read_current, unread_payloads
+from harness.runs.reading import last_of, read_current, unread_payloads
 from harness.runs.storage import Storage
 from world import (
     MAX_BATCH,
@@ -37,6 +37,7 @@ from world import (
 
 _NEVER_PRUNED = ("entity:", f"{DATA}:", COPYING)
 _PRUNED_AT_ONCE = 8
+_DELETING_NOTE = "deleting"
 
 
 async def delete(storage: Storage, run: Run, *, force: bool) -> None:
@@ -63,6 +64,18 @@ async def delete(storage: Storage, run: Run, *, force: bool) -> None:
         raise Conflict(
             f"The run {run.id!r} was not deleted: {reason}. Cancel that first, or use force."
         )
+
+
+async def delete_unreadable(storage: Storage, uid: str) -> bool:
+    """Delete the run with this uid if its record is damaged, and return whether it was."""
+    try:
+        await storage.runs.get_by_uid(uid)
+    except Corrupt:
+        await storage.runs.delete(uid)
+        return True
+    except NotFound:
+        return False
+    return False
 
 
 async def _delete_ledger(storage: Storage, ledger: Run) -> None:
@@ -106,7 +119,7 @@ async def prune(
             if dry_run:
                 reason = await _why_kept(storage, run, subtasks)
             else:
-                reason = await _delete_if_closed(storage, run, subtasks, outwait=False)
+                reason = await _prune_if_closed(storage, run, subtasks, before)
         except NotFound:
             continue
         if reason is None:
@@ -140,7 +153,7 @@ async def _prune_together(storage: Storage, runs: list[Run], before: int) -> Non
         try:
             subtasks = await erasure.subtasks_of(storage, run)
             if not _goes_on_in_a_branch(run, subtasks, before):
-                await _delete_if_closed(storage, run, subtasks, outwait=False)
+                await _prune_if_closed(storage, run, subtasks, before)
         except NotFound:
             return
         except WorldError as error:
@@ -208,10 +221,28 @@ async def _has_open_turn(storage: Storage, session: Run, apart_from: str | None 
     return any(turn != apart_from for turn in turns)
 
 
-async def _delete_if_closed(
-    storage: Storage, before: Run, subtasks: list[Run], *, outwait: bool
+async def _prune_if_closed(
+    storage: Storage, run: Run, subtasks: list[Run], cutoff: int
 ) -> str | None:
-    """Delete the run, or return why not. `outwait` waits for the lease of a run with no work."""
+    """Delete the run for its age, or finish a deletion that was cut off, or return why not."""
+    if run.definition.startswith(DELETING):
+        mark = None
+        with suppress(Corrupt):
+            mark = await last_of(storage, run, Note)
+        if mark is not None and mark.text == _DELETING_NOTE:
+            # Somebody asked for this deletion, so it does not matter how old the run is.
+            return await _delete_if_closed(storage, run, subtasks, outwait=False)
+    return await _delete_if_closed(storage, run, subtasks, outwait=False, cutoff=cutoff)
+
+
+async def _delete_if_closed(
+    storage: Storage, before: Run, subtasks: list[Run], *, outwait: bool, cutoff: int | None = None
+) -> str | None:
+    """Delete the run, or return why not.
+
+    `outwait` waits for the lease of a run with no work. With a `cutoff`, a session is kept if one
+    of its branches has been used since that time.
+    """
     reason = await _why_kept(storage, before, subtasks)
     if reason is not None:
         return reason
@@ -229,13 +260,15 @@ async def _delete_if_closed(
         if run.last_seq != before.last_seq:
             # A turn may have ended since the sub-tasks were listed.
             subtasks = await erasure.subtasks_of(storage, run)
-        reason = await _why_kept(storage, run, subtasks) or await _fence_senders(storage, claimed)
+        reason = await _why_kept(storage, run, subtasks)
+        if reason is None:
+            reason = await _fence_senders(storage, claimed, cutoff)
         if reason is None:
             await erasure.erase(storage, run, subtasks)
         return reason
 
 
-async def _fence_senders(storage: Storage, claimed: Claim) -> str | None:
+async def _fence_senders(storage: Storage, claimed: Claim, cutoff: int | None) -> str | None:
     """Mark the run as being deleted, or return why it must stay.
 
     A lease does not stop senders. They see this mark after sending, and a message that came before
@@ -250,12 +283,16 @@ async def _fence_senders(storage: Storage, claimed: Claim) -> str | None:
         note = encode(Note(why, at=storage.now()))
         await storage.events.append(Batch(claimed.lease, after, [note], definition=name))
 
+    why = _DELETING_NOTE
+    if cutoff is not None:
+        why = "pruning"
     try:
-        await rename(run.last_seq, DELETING + definition, "deleting")
+        await rename(run.last_seq, DELETING + definition, why)
         is_in_use = is_open(await storage.runs.get_by_uid(run.uid))
         if is_session(run):
             for branch in await branches_of(storage, run):
-                is_in_use = is_in_use or await _has_work(storage, branch)
+                is_recent = cutoff is not None and branch.updated_at >= cutoff
+                is_in_use = is_in_use or is_recent or await _has_work(storage, branch)
         if is_in_use:
             await rename(run.last_seq + 1, definition, "kept, as a message came")
             return "it has just been sent a message"

@@ -172,10 +172,17 @@ class Storage:
     async def scrub(self) -> None:
         await retry(self.world.scrub, self._outage_seconds)
 
-    async def all_runs(self, query: RunQuery) -> AsyncIterator[Run]:
-        """Yield every run that matches, page after page."""
+    async def all_runs(
+        self, query: RunQuery, unreadable: dict[str, str] | None = None
+    ) -> AsyncIterator[Run]:
+        """Yield every run that matches, page after page.
+
+        `unreadable` is told what is wrong with each run that is too damaged to be listed, by uid.
+        """
         while True:
             page = await self.runs.list(query)
+            if unreadable is not None:
+                unreadable.update(page.unreadable)
             for run in page.runs:
                 yield run
             if page.cursor is None:

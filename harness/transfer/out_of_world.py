@@ -43,7 +43,7 @@ async def move_runs(
     storage = Storage(world)
     # What a user has deleted must not live on in the copy.
     await erasure.finish_erasures(storage)
-    chosen = await _choose(storage, ids)
+    chosen = await _choose(storage, ids, report)
     stager = _Stager(storage, destination, chosen, report, keep)
     stager.wakes_open_runs = await storage.find(LEDGER_ID) is not None
     for done, uid in enumerate(chosen, 1):
@@ -62,11 +62,11 @@ async def move_runs(
     await destination.finish()
 
 
-async def _choose(storage: Storage, ids: Sequence[str]) -> dict[str, str]:
+async def _choose(storage: Storage, ids: Sequence[str], report: Report) -> dict[str, str]:
     """Return the ids of the runs to move, by their uids."""
     if not ids:
         # The ledger of limits names runs by their uids, which a move changes.
-        runs = storage.all_runs(RunQuery())
+        runs = storage.all_runs(RunQuery(), unreadable=report.refused)
         return {run.uid: run.id async for run in runs if run.definition != LEDGER}
     chosen = {}
     for run in [await storage.runs.get(id) for id in ids]:

@@ -126,7 +126,6 @@ async def test_a_lost_key_is_an_error_and_is_not_written_over(redis_url, name, o
             operations += [
                 lambda: world.runs.get("run"),
                 lambda: world.runs.get_by_uid(lease.uid),
-                lambda: world.runs.list(RunQuery()),
                 lambda: world.runs.create(NewRun("run", "flow", "pending")),
             ]
         if not name.startswith(("chunks", "streams")):
@@ -143,6 +142,7 @@ async def test_a_lost_key_is_an_error_and_is_not_written_over(redis_url, name, o
             ]
         if ":" not in name:
             operations += [
+                lambda: world.runs.list(RunQuery()),
                 lambda: world.queue.claim(["flow"], 1, 1),
                 world_at(redis_url, namespace=world.namespace).open,
             ]
@@ -179,6 +179,11 @@ async def test_a_damaged_run_stops_no_other_and_can_be_deleted(redis_url, name, 
         claims = [await world.queue.claim(["flow"], 1, 60_000) for _ in range(2)]
         assert [[claim.run.id for claim in some] for some in claims] == [["sound"], []]
         assert [damaged.uid in line for line in caplog.messages] == [True]
+        page = await world.runs.list(RunQuery(limit=1))
+        assert ([run.id for run in page.runs], list(page.unreadable)) == (["sound"], [damaged.uid])
+        assert [run.id for run in (await world.runs.list(RunQuery(cursor=page.cursor))).runs] == [
+            "new"
+        ]
 
         await world.runs.delete(damaged.uid)
         with pytest.raises(NotFound):

@@ -2,16 +2,21 @@
 
 import asyncio
 import os
+import sqlite3
+from contextlib import closing
 from functools import partial
 
 import pytest
 
+from backends import open_world
 from harness import Agent, Runtime, step, virtual, wait_for_signal, workflow
 from harness.drivers import SharedLogs
 from harness.log import envelope
 from harness.log.encoding import decode, encode
 from harness.log.events import Result
+from harness.runs.encryption import new_key
 from harness.testing import ScriptedModel, call
+from harness.transfer import IntoWorld, Report, move_runs
 from tests.properties.tampering import replace_stored
 from tests.support.agents import echo, said
 from tests.support.waiting import reaches
@@ -149,3 +154,55 @@ async def test_a_search_that_runs_out_of_time_says_so(runtime):
         report = await client.find_damage(timeout=1e-4)
         assert (report.is_complete, report.checked < 200) == (False, True)
         assert (await client.find_damage()).checked == 200
+
+
+async def test_a_run_whose_key_is_missing_is_not_called_damaged(runtime):
+    async with runtime(worker=False, encryption_keys=new_key("right")) as client:
+        await client.start("order", "x", id="secret")
+    async with runtime(worker=False, encryption_keys="") as client:
+        report = await client.find_damage()
+    assert (report.damaged, list(report.locked)) == ({}, ["secret"])
+
+
+@pytest.mark.parametrize("harm", ["garbled", "missing"])
+async def test_a_run_with_no_readable_record_is_never_left_out_in_silence(tmp_path, world, harm):
+    labels = {"tenant": "acme"}
+    async with Runtime(world=open_world("local", data_dir=tmp_path), worker=False) as client:
+        for id in ("hurt", "well"):
+            await (await client.start("order", "x", id=id, labels=labels)).signal("go")
+        uid = (await client.world.runs.get("hurt")).uid
+    [log] = tmp_path.rglob(f"{uid}/log")
+    if harm == "missing":
+        log.unlink()
+    else:
+        log.write_bytes(log.read_bytes().replace(b"order", b"older"))
+    async with Runtime(world=open_world("local", data_dir=tmp_path), worker=False) as client:
+        assert list((await client.find_damage()).damaged) == [uid]
+        await move_runs(client.world, IntoWorld(world), [], report := Report(), keep=True)
+        assert (report.delivered, list(report.refused)) == (1, [uid])
+        with pytest.raises(Corrupt, match=uid):
+            await client.erase(labels=labels)
+        assert await client.list() == []
+        await client.delete(uid, force=True)
+        assert (await client.find_damage()).checked == 0
+        await client.start("order", "x", id="hurt")
+
+
+@pytest.mark.parametrize(
+    ("table", "condition", "damaged"),
+    [("messages", "position = 2", "parent"), ("runs", "id = 'parent'", "fork")],
+)
+async def test_a_lost_row_is_found(tmp_path, table, condition, damaged):
+    path = tmp_path / "world.db"
+    async with Runtime(order, world=open_world("turso", url=path)) as runtime:
+        await reaches(parent := await runtime.start(order, "x", id="parent"), "waiting")
+        await reaches(await parent.fork(id="fork"), "waiting")
+        await runtime.drain()
+        await parent.signal("go")
+    with closing(sqlite3.connect(path)) as connection, connection:
+        [(name,)] = connection.execute(
+            "SELECT name FROM sqlite_master WHERE type = 'table' AND name LIKE ?", [f"%{table}"]
+        )
+        assert connection.execute(f"DELETE FROM {name} WHERE {condition}").rowcount == 1
+    async with Runtime(world=open_world("turso", url=path), worker=False) as client:
+        assert list((await client.find_damage()).damaged) == [damaged]

@@ -124,6 +124,39 @@ async def test_an_edit_that_was_cut_off_changes_nothing(runtime, monkeypatch):
         assert await texts(session) == ["three"]
 
 
+@pytest.mark.parametrize("is_cut_off", [False, True])
+async def test_a_branch_that_is_used_during_pruning_is_kept(runtime, world, clock, is_cut_off):
+    async def talk_first(claim_run, *args):
+        if not late:
+            late.append(await branch.send("three"))
+            await late[0].result(30)
+            await reaches(branch, "idle")
+        return await claim_run(*args)
+
+    async def die_after_the_mark(append, batch):
+        await append(batch)
+        if is_cut_off and (batch.definition or "").startswith("deleting:") and not marks:
+            marks.append(batch)
+            raise InterruptedError
+
+    late, marks = [], []
+    async with runtime(agent) as running:
+        session = await running.session(agent)
+        await (turn := await session.send("one")).result(30)
+        await (await session.edit(turn.id, "two")).result(30)
+        branch = (await session.branches())[-1]
+        await reaches(branch, "idle")
+        clock.skip(7200)
+        intercept(world.queue, "claim_run", talk_first)
+        intercept(world.events, "append", die_after_the_mark)
+        if is_cut_off:
+            with pytest.raises(InterruptedError):
+                await running.prune(older_than=3600)
+        assert await running.prune(older_than=3600) == []
+        assert [run.kind for run in await running.list()] == ["agent", "agent"]
+        assert (await branch.messages())[-1].text == "re: three"
+
+
 async def test_branches_are_pruned_together_once_the_last_is_old(runtime, clock):
     async with runtime(agent) as running:
         session = await running.session(agent)

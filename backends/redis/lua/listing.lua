@@ -24,6 +24,10 @@ local function matches(uid, query)
   return true
 end
 
+local function described_if_matching(uid, query)
+  return matches(uid, query) and describe(uid)
+end
+
 -- A colon sorts after every digit.
 local function count_under(prefix)
   return call('ZLEXCOUNT', INDEX, '[' .. prefix, '(' .. prefix .. ':')
@@ -104,6 +108,7 @@ end
 
 -- Looks at no more than SCAN_STEP runs past the number `last`, until it has `wanted` matches.
 -- Returns the number of the last run that it looked at, or false if none is left, then the matches.
+-- A damaged run counts as a match, and has its uid and a refusal in place of its fields.
 local function list(query)
   check_namespace()
   query.definitions, query.statuses = set_of(query.definitions), set_of(query.statuses)
@@ -117,7 +122,9 @@ local function list(query)
   for looked_at = 1, SCAN_STEP do
     local range = foremost(ranges, query.newest_first)
     if not range then break end
-    if matches(range.uid, query) then reply[#reply + 1] = { range.number, describe(range.uid) } end
+    local whole, found = attempt(described_if_matching, range.uid, query)
+    if not whole then found = { uid = range.uid, refusal = found } end
+    if found then reply[#reply + 1] = { range.number, found } end
     if #reply > query.wanted or looked_at == SCAN_STEP then
       reply[1] = range.number
       break
