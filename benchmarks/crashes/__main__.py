@@ -94,7 +94,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--system", action="append", choices=list(PACKAGES), help="repeatable; default: all")
     add("--case", action="append", choices=names, help="repeatable; default: all")
     add("--rounds", type=_positive, default=1, help="trials of each case on each set-up")
-    add("--jobs", type=_positive, default=8, help="trials that run at once")
+    add("--jobs", type=_positive, default=12, help="trials that run at once")
     add("--keep", type=Path, metavar="FOLDER", help="keep each trial's record and output there")
     return parser.parse_args()
 

@@ -1,6 +1,8 @@
 """The file in which a trial's workers write down their effects and the points that they pass."""
 
 import json
+import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ class Record:
     path: Path
 
     def add(self, kind: str, **fields: object) -> None:
-        line = json.dumps({"kind": kind, **fields}) + "\n"
+        line = json.dumps({"kind": kind, **fields, "pid": os.getpid(), "at": time.time()}) + "\n"
         with self.path.open("ab", buffering=0) as file:
             file.write(line.encode())
 

@@ -14,8 +14,8 @@ from benchmarks.crashes.cases import Case
 from benchmarks.crashes.counting import Counts, count
 from benchmarks.crashes.worker import Job
 
-# This is six times the longest lease or timeout of any set-up.
-PATIENCE_SECONDS = 60
+# A run may have to sit out several timeouts of 10 s in a row, and slow must not count as stuck.
+PATIENCE_SECONDS = 180
 
 # Nothing shows that a resumed worker has no more effects to come, so it is watched for this long.
 WATCH_SECONDS = 3
@@ -62,6 +62,8 @@ def _resume(job: Job, paused: BaseProcess) -> None:
     if not _wait(job, paused, lambda: bool(job.record.find("resumed"))):
         raise _broken(job, "The paused worker did not resume.")
     time.sleep(WATCH_SECONDS)
+    if _exit_code(paused) is not None:
+        raise _broken(job, "The resumed worker ended while it was being watched.")
 
 
 @contextmanager

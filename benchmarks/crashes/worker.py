@@ -29,10 +29,12 @@ def main(job: Job, crash: Case | None) -> None:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     outside.set_up(job.record, crash)
-    asyncio.run(_work(job))
+    # A worker that is paused while it awaits the result would only see that request time out.
+    reports = crash is None or crash.point is None
+    asyncio.run(_work(job, reports))
 
 
-async def _work(job: Job) -> None:
+async def _work(job: Job, reports: bool) -> None:
     system = importlib.import_module(job.setup.module)
     async with system.application(job.address, job.run_id, **job.setup.options) as application:
         # A replacement repeats a request that got no answer, and never one that was acknowledged.
@@ -41,7 +43,8 @@ async def _work(job: Job) -> None:
             outside.reach("start acknowledged")
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(_approve(application))
-            tasks.create_task(_report(application, job.record))
+            if reports:
+                tasks.create_task(_report(application, job.record))
             await _until_orphaned()
             os._exit(1)
 
