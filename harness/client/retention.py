@@ -38,6 +38,7 @@ from world import (
 _NEVER_PRUNED = ("entity:", f"{DATA}:", COPYING)
 _PRUNED_AT_ONCE = 8
 _DELETING_NOTE = "deleting"
+_DECIDED_NOTE = "deleted"
 
 
 async def delete(storage: Storage, run: Run, *, force: bool) -> None:
@@ -225,14 +226,20 @@ async def _prune_if_closed(
     storage: Storage, run: Run, subtasks: list[Run], cutoff: int
 ) -> str | None:
     """Delete the run for its age, or finish a deletion that was cut off, or return why not."""
+    if await _mark_of(storage, run) == _DELETING_NOTE:
+        # Somebody asked for this deletion, so it does not matter how old the run is.
+        return await _delete_if_closed(storage, run, subtasks, outwait=False)
+    return await _delete_if_closed(storage, run, subtasks, outwait=False, cutoff=cutoff)
+
+
+async def _mark_of(storage: Storage, run: Run) -> str | None:
+    """Return the note that a deletion which has begun wrote last, if it can be read."""
     if run.definition.startswith(DELETING):
-        mark = None
         with suppress(Corrupt):
             mark = await last_of(storage, run, Note)
-        if mark is not None and mark.text == _DELETING_NOTE:
-            # Somebody asked for this deletion, so it does not matter how old the run is.
-            return await _delete_if_closed(storage, run, subtasks, outwait=False)
-    return await _delete_if_closed(storage, run, subtasks, outwait=False, cutoff=cutoff)
+            if mark is not None:
+                return mark.text
+    return None
 
 
 async def _delete_if_closed(
@@ -273,10 +280,13 @@ async def _fence_senders(storage: Storage, claimed: Claim, cutoff: int | None) -
 
     A lease does not stop senders. They see this mark after sending, and a message that came before
     the mark is seen here.
+
+    Nor does a lease stop a deletion, which a paused process may carry out long after. So the
+    decision to delete is written under the lease, and whoever comes next does not take it back.
     """
     run = claimed.run
     definition = run.definition.removeprefix(DELETING)
-    if definition.startswith(MOVED):
+    if definition.startswith(MOVED) or await _mark_of(storage, run) == _DECIDED_NOTE:
         return None
 
     async def rename(after: int, name: str, why: str) -> None:
@@ -296,6 +306,7 @@ async def _fence_senders(storage: Storage, claimed: Claim, cutoff: int | None) -
         if is_in_use:
             await rename(run.last_seq + 1, definition, "kept, as a message came")
             return "it has just been sent a message"
+        await rename(run.last_seq + 1, DELETING + definition, _DECIDED_NOTE)
     except LeaseLost:
         return "a worker holds it"
     return None

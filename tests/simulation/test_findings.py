@@ -2,13 +2,17 @@
 
 import asyncio
 
+import pytest
+
 from backends import open_world
 from examples.ledger import Deposit, account
 from harness import Agent, Runtime, projection, step, tool, wait_for_signal, workflow
 from harness.engine.writer import LogWriter
 from harness.testing import ScriptedModel, call
+from tests.support.clock import SkippingClock
 from tests.support.spies import intercept
 from tests.support.waiting import reaches, until
+from world import NotFound
 
 
 async def test_a_stopping_worker_does_not_spin_while_a_projection_ends(monkeypatch):
@@ -109,3 +113,56 @@ async def test_a_worker_takes_the_blocked_run_that_it_woke_though_the_world_give
         intercept(world.queue, "claim_run", after_the_poll)
         async with Runtime(new, world=world, poll=600):
             await run.result(5)
+
+
+@pytest.mark.parametrize("is_decided", [False, True])
+async def test_a_pruner_that_was_paused_deletes_no_session_that_took_a_message(is_decided):
+    """It is paused past its lease, just after it has marked the session or just before it deletes.
+
+    A message comes, and the next pruner takes over.
+    """
+    agent, clock = Agent("agent", model=ScriptedModel(then="Hello.")), SkippingClock()
+    is_paused, resumed = asyncio.Event(), asyncio.Event()
+
+    async def pause_once():
+        if not is_paused.is_set():
+            is_paused.set()
+            await resumed.wait()
+
+    async def pause_after(write, *args):
+        await write(*args)
+        await pause_once()
+
+    async def pause_before(write, *args):
+        await pause_once()
+        await write(*args)
+
+    world = open_world("memory", clock=clock)
+    async with Runtime(agent, world=world, worker=False, clock=clock) as client:
+        session = await client.session(agent, id="chat")
+        await Runtime(agent, world=world, clock=clock).drain()
+        clock.skip(120)
+        if is_decided:
+            intercept(world.runs, "delete", pause_before)
+        else:
+            intercept(world.events, "append", pause_after)
+        paused = asyncio.create_task(client.prune(older_than=60))
+        await is_paused.wait()
+        sending = asyncio.create_task(session.send("Are you there?"))
+
+        async def has_arrived():
+            return (await world.runs.get("chat")).inbox_length == 2
+
+        await until(has_arrived)
+        clock.skip(30)
+        await client.prune(older_than=60)
+        if is_decided:
+            with pytest.raises(NotFound):
+                await sending
+        else:
+            turn = await sending
+            await Runtime(agent, world=world, clock=clock).drain()
+        resumed.set()
+        await paused
+        if not is_decided:
+            assert (await turn.result(5)).text == "Hello."
