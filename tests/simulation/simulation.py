@@ -182,9 +182,10 @@ class _Simulation:
         self._trace.note("logs", message := record.getMessage())
         # The application's own functions raise on purpose, and that is logged with its traceback.
         is_unexpected = record.exc_info and not record.msg.startswith(RAISED_ON_PURPOSE)
-        self._trace.require(
-            record.levelno < logging.ERROR and not is_unexpected, Promise.NO_ERRORS, message
-        )
+        # A repeated append does not recognise its own events once one of them is damaged.
+        is_of_damage = any(repr(id) in message for id in self._storage.blockable)
+        is_error = record.levelno >= logging.ERROR and not is_of_damage
+        self._trace.require(not (is_error or is_unexpected), Promise.NO_ERRORS, message)
         return False
 
     @contextmanager

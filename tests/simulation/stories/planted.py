@@ -177,7 +177,7 @@ def waiting_run_taken_to_be_over(real, run):
 
 
 @bug("retention", Promise.MESSAGE_KEPT, retention, "_fence_senders")
-async def senders_not_fenced(real, storage, claimed):
+async def senders_not_fenced(real, *args):
     return None
 
 
