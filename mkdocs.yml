@@ -61,6 +61,7 @@ nav:
       - serving.md
       - retention.md
       - moving.md
+      - upgrading.md
   - Backends:
       - backends.md
       - local.md
@@ -72,9 +73,11 @@ nav:
       - writing-a-backend.md
   - Concepts:
       - guarantees.md
+      - comparison.md
       - tested.md
       - architecture.md
       - performance.md
+      - sizing.md
       - glossary.md
   - Reference:
       - cli.md
