@@ -133,8 +133,14 @@ class PostgresStore(Store):
         self._notify(change_topics(uid))
 
     async def append(self, group: Sequence[Batch]) -> Sequence[WorldError | None]:
+        outcomes = await self._store_events(group)
+        for batch, refusal in zip(group, outcomes, strict=True):
+            if refusal is None and (batch.hint or batch.release):
+                self._notify(append_topics(batch))
+        return outcomes
+
+    async def _store_events(self, group: Sequence[Batch]) -> Sequence[WorldError | None]:
         batch = group[0]
-        outcomes: Sequence[WorldError | None] = ()
         # A lone batch of a few events has a cheaper function, which does not say why it refuses.
         sql = self._append_plain.get(len(batch.payloads))
         if sql is not None and len(group) == 1 and _is_plain(batch):
@@ -143,13 +149,8 @@ class PostgresStore(Store):
                 sql, number_of(uid), uid, token, batch.after, *batch.payloads
             )
             if stored:
-                outcomes = [None]
-        if not outcomes:
-            outcomes = await self._append_group(group)
-        for batch, refusal in zip(group, outcomes, strict=True):
-            if refusal is None and (batch.hint or batch.release):
-                self._notify(append_topics(batch))
-        return outcomes
+                return [None]
+        return await self._append_group(group)
 
     async def _append_group(self, group: Sequence[Batch]) -> Sequence[WorldError | None]:
         # Runs are locked in the order of their numbers, so that two groups cannot deadlock.

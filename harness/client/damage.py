@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from harness.agents.fold import SESSION
 from harness.log import envelope
+from harness.runs.leased_stream import is_bare_commit
 from harness.runs.ledger_run import LEDGER
 from harness.runs.lifecycle import COPYING, DATA, KINDS, home_definition, is_session
 from harness.runs.reading import ancestors, read_pages
@@ -44,23 +45,21 @@ async def find_damage(storage: Storage, seconds: float | None) -> DamageReport:
     if seconds is not None:
         end = clock() + seconds
     deleted_ancestors: set[str] = set()
-    cursor = None
-    while not report.is_complete:
-        page = await storage.runs.list(RunQuery(newest_first=True, cursor=cursor))
-        report.checked += len(page.unreadable.keys() - report.damaged.keys())
-        report.damaged.update(page.unreadable)
-        for run in page.runs:
-            if clock() >= end:
-                return report
-            report.checked += 1
-            try:
-                await _check_with_ancestors(storage, run, deleted_ancestors)
-            except envelope.WrongKey as error:
-                report.locked[run.id] = str(error)
-            except Corrupt as error:
-                report.damaged[run.id] = str(error)
-        cursor = page.cursor
-        report.is_complete = cursor is None
+    unreadable: dict[str, str] = {}
+    async for run in storage.all_runs(RunQuery(newest_first=True), unreadable):
+        if clock() >= end:
+            break
+        report.checked += 1
+        try:
+            await _check_with_ancestors(storage, run, deleted_ancestors)
+        except envelope.WrongKey as error:
+            report.locked[run.id] = str(error)
+        except Corrupt as error:
+            report.damaged[run.id] = str(error)
+    else:
+        report.is_complete = True
+    report.checked += len(unreadable)
+    report.damaged.update(unreadable)
     return report
 
 
@@ -118,8 +117,7 @@ async def _check_inbox(storage: Storage, run: Run) -> None:
 
 async def _check_stream(storage: Storage, run: Run, name: str, is_ours: bool) -> None:
     async for chunk in _chunks(storage, run, name):
-        is_from_pi_durable = chunk.payload.startswith(b'{"')
-        if envelope.is_sealed(chunk.payload) or (is_ours and not is_from_pi_durable):
+        if envelope.is_sealed(chunk.payload) or (is_ours and not is_bare_commit(chunk.payload)):
             _check(chunk.payload, f"chunk {chunk.position} of the stream {name!r}")
 
 

@@ -70,12 +70,11 @@ async def delete(storage: Storage, run: Run, *, force: bool) -> None:
 async def delete_unreadable(storage: Storage, uid: str) -> bool:
     """Delete the run with this uid if its record is damaged, and return whether it was."""
     try:
-        await storage.runs.get_by_uid(uid)
+        with suppress(NotFound):
+            await storage.runs.get_by_uid(uid)
     except Corrupt:
         await storage.runs.delete(uid)
         return True
-    except NotFound:
-        return False
     return False
 
 

@@ -17,6 +17,11 @@ _ACTIVITY_SECONDS = 60.0
 """How far the run's `updated_at` may lag behind the latest append."""
 
 
+def is_bare_commit(payload: bytes) -> bool:
+    """Return whether this is a commit of Pi Durable as 0.1.0 stored it: JSON with no envelope."""
+    return payload.startswith(b'{"')
+
+
 class LeasedStream:
     """An append-only list of payloads, kept in a stream of a run that the caller has leased.
 
@@ -48,8 +53,7 @@ class LeasedStream:
                 return
             for chunk in page.chunks:
                 payload = chunk.payload
-                # Release 0.1.0 stored the commits of Pi Durable as bare JSON objects.
-                if not payload.startswith(b'{"'):
+                if not is_bare_commit(payload):
                     payload = unseal_bytes(payload)
                 self._length += 1
                 yield payload
