@@ -11,14 +11,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from backends.local import disk, formats
-from backends.local.index import LEVELS, Index
+from backends.local.buckets import LEVELS, UID_DIGITS, Buckets
+from backends.local.index import Index
 from backends.local.log import Log
 from backends.local.state import State
 from backends.local.wakes import Wakes, is_lease
 from world import Corrupt, Invalid
 
 _NAMESPACE_ENTRIES = (
-    *(".gitignore", "format", "runs", "ids", "trash", "index", "checked"),
+    *(".gitignore", "format", "runs", "ids", "trash", "index", "checked", "bucket"),
     *(formats.FIRST.creating, formats.FIRST.due, formats.LATEST.creating, formats.LATEST.due),
 )
 _GITIGNORE_HEADING = "# Written by durable-world: runs hold prompts, results and secrets.\n"
@@ -45,6 +46,7 @@ class Folder:
         self.ids = root / "ids"
         self.trash = root / "trash"
         self.index = Index(root / "index")
+        self._buckets = Buckets(root, lambda: next(self.uids(None, reverse=True), None))
         self._lock = threading.Lock()
         self._logs: OrderedDict[str, Log] = OrderedDict()
         self._last_created = 0
@@ -103,10 +105,13 @@ class Folder:
             disk.remove(remains)
 
     def new_uid(self) -> str:
-        """Return a uid that starts with the time, so that `runs/` sorts in order of creation."""
+        """Return a uid that sorts after the earlier ones, so `runs/` is in order of creation."""
+        bucket = ""
+        if self.format.has_buckets:
+            bucket = self._buckets.choose()
         with self._lock:
             self._last_created = max(self._last_created + 1, time.time_ns() // 1000)
-            return f"{self._last_created:014x}{os.urandom(9).hex()}"
+            return f"{bucket}{self._last_created:014x}{os.urandom(9).hex()}"[:UID_DIGITS]
 
     def run_name(self, uid: str) -> str:
         return "/".join([*(uid[:length] for length in LEVELS), uid])

@@ -28,12 +28,13 @@ class Format:
     """The name of the directory of creations in progress."""
     due: str
     """The name of the directory of wake-ups and leases."""
+    has_buckets: bool
     has_index: bool
     packs_commits: bool
 
 
-FIRST = Format(1, "creating", "due", has_index=False, packs_commits=False)
-LATEST = Format(2, "staging", "queue", has_index=True, packs_commits=True)
+FIRST = Format(1, "creating", "due", has_buckets=False, has_index=False, packs_commits=False)
+LATEST = Format(2, "staging", "queue", has_buckets=True, has_index=True, packs_commits=True)
 
 _RENAMED = ((FIRST.creating, LATEST.creating), (FIRST.due, LATEST.due))
 

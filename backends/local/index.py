@@ -24,16 +24,10 @@ from functools import partial
 from pathlib import Path
 
 from backends.local import disk
+from backends.local.buckets import LEVELS, UID_DIGITS
 from backends.local.state import ID_TERM, definition_term, label_term, status_term
 from world import Run, RunQuery
 
-LEVELS = (5, 7)
-"""Runs and their entries lie in directories that are named for this many digits of their uid.
-
-The two levels span about 19 hours and 4 minutes.
-"""
-
-_UID_DIGITS = 32
 _IDS = "ids"
 _NOTE = "index."
 _LONGEST_ID = 80
@@ -43,8 +37,6 @@ _STAMP_SIZE = 4
 _STAMP_DIGITS = 3
 _STAMPS_SIZE = _STAMP_SIZE * 16**_STAMP_DIGITS
 _REMEMBERED = 1024
-_FEW = 16
-"""Reading this many runs is quicker than listing another directory to rule some of them out."""
 
 
 def entries(run: Run, terms: Mapping[str, int]) -> list[str]:
@@ -160,12 +152,9 @@ class Index:
 
         That is uids at the last level, and names of directories at the others.
         """
-        enough = 0
-        if len(above) == len(LEVELS):
-            enough = _FEW
         selections = self._selections(query, above)
         names = next(selections)
-        while len(names) > enough:
+        while names:
             selection = next(selections, None)
             if selection is None:
                 break
@@ -178,19 +167,19 @@ class Index:
             for top in disk.names(self.directory / tree):
                 for leaf in disk.names(self.directory / tree / top):
                     for name in disk.names(self.directory / tree / top / leaf):
-                        yield name[:_UID_DIGITS], f"{tree}/{top}/{leaf}/{name}"
+                        yield name[:UID_DIGITS], f"{tree}/{top}/{leaf}/{name}"
 
     def _selections(self, query: RunQuery, above: Sequence[str]) -> Iterator[set[str]]:
         """Yield the names that pass each filter, starting with those that tend to pass few."""
         for terms in _choices(query):
             directories = (self.directory.joinpath(disk.hashed(term), *above) for term in terms)
-            yield {name[:_UID_DIGITS] for each in directories for name in disk.names(each)}
+            yield {name[:UID_DIGITS] for each in directories for name in disk.names(each)}
         if query.id_hint:
             part = query.id_hint.encode(errors="surrogatepass").hex()
             names = disk.names(self.directory.joinpath(_IDS, *above))
             if len(above) == len(LEVELS):
                 names = [name for name in names if _may_contain(name, part)]
-            yield {name[:_UID_DIGITS] for name in names}
+            yield {name[:UID_DIGITS] for name in names}
 
 
 def _may_contain(entry: str, part: str) -> bool:

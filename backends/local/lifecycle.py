@@ -136,7 +136,8 @@ def _stage(folder: Folder, new: NewRun, run: Run) -> list[Path]:
         first["wake"], directories = folder.wakes.add(run, 0)
         unsynced += directories
     unsynced += folder.index.add(log.directory, _first_entries(folder, run))
-    body = packing.prepare(payloads, may_pack=folder.format.packs_commits)
+    # A record alone stays plain, so that a person can see whose log this is.
+    body = packing.prepare(payloads, may_pack=folder.format.packs_commits and bool(payloads))
     with log.lock:
         log.create(first, body)
     if new.parent is not None:

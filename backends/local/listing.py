@@ -11,6 +11,7 @@ from pathlib import Path
 
 from backends import refusals, transitions
 from backends.local import disk, index, reading
+from backends.local.buckets import LEVELS, UID_DIGITS
 from backends.local.folder import Folder, comes_before, is_uid
 from backends.local.index import stamp_of
 from world import Corrupt, Run, RunPage, RunQuery
@@ -21,7 +22,7 @@ FILL_STEP_RUNS = 200
 SLOW_SECONDS = 1.0
 """A listing that takes this long for lack of an index says how to get one."""
 _LOOKS = 5
-_NAME_LENGTHS = (*index.LEVELS, 32)
+_NAME_LENGTHS = (*LEVELS, UID_DIGITS)
 
 
 def list_runs(
@@ -109,7 +110,7 @@ class _Search:
         for name in sorted(self._names(above), reverse=reverse):
             if len(name) != length or (cursor and comes_before(name, cursor[:length], reverse)):
                 continue
-            if length in index.LEVELS:
+            if length in LEVELS:
                 yield from self.uids([*above, name])
             elif name != cursor and is_uid(name):
                 yield name
@@ -137,7 +138,7 @@ class _Search:
             if not unsure:
                 return names
         everything = disk.names(folder.runs.joinpath(*above))
-        if length in index.LEVELS:
+        if length in LEVELS:
             return names.union(everything)
         assert unsure
         return names.union(uid for uid in filter(is_uid, everything) if stamp_of(uid) in unsure)

@@ -23,6 +23,8 @@ _RAW_DEFLATE = -15
 _MEMORY_LEVEL = 5
 """Setting up the default of 8 takes longer than compressing a kilobyte."""
 _WORDS = (
+    b'{"close":"{"drop":"{"series":"/,"run":{},"chunks":[0,{"run":{"token":,"held":true,"due_at":'
+    b'},"wake":"held/'
     b'"labels":{"definition":"acknowledged":"wake":null,"held":false,"due_at":null},"last_seq":'
     b'{"series":"inbox","message":["inbox_length":,"due_at":},"wake":"/00000000/0000000/00000'
     b'","generation":{"series":"events","after":,"token":,"sizes":[],"run":{"status":"'
@@ -39,11 +41,11 @@ class Body(NamedTuple):
     is_packed: bool = False
 
 
-EMPTY = Body((), 0)
-
-
 def prepare(payloads: Sequence[bytes], *, may_pack: bool) -> Body:
     """Do the part of encoding that is too slow to repeat while racing to append."""
+    if not payloads:
+        # Such a commit is all metadata, which the dictionary shrinks however short it is.
+        return Body((), 0, is_packed=may_pack)
     size = sum(map(len, payloads))
     if may_pack and size in _SIZES:
         packed = _deflate(b"".join(payloads), b"")

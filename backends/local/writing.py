@@ -14,10 +14,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from backends import refusals, transitions
-from backends.local import disk, index, packing, reading, wakes
+from backends.local import disk, frames, index, packing, reading, wakes
 from backends.local.folder import Folder, now
+from backends.local.formats import Format
 from backends.local.log import Appended, Log
 from backends.local.state import (
     EVENTS,
@@ -135,6 +137,20 @@ def _sync(attempts: list["_Attempt"], sync: Callable[[], None]) -> None:
             attempt.synced()
 
 
+def _body_of(change: Change, format: Format) -> packing.Body:
+    if change.stream is not None:
+        return packing.prepare((), may_pack=format.packs_commits)
+    return packing.prepare(change.payloads, may_pack=format.packs_commits)
+
+
+class _Chunks(NamedTuple):
+    """Where the chunks of a change lie in the file of their stream."""
+
+    stream: str
+    offset: int
+    crc: int
+
+
 class _Attempt:
     """The progress of one change towards its commit.
 
@@ -152,7 +168,7 @@ class _Attempt:
         self._decide = decide
         self._log = folder.log(uid)
         self._body: packing.Body | None = None
-        self._chunks: tuple[str, int] | None = None
+        self._chunks: _Chunks | None = None
         self._wake: str | None = None
         self._wake_for: object = None
         self._replaced_wake: str | None = None
@@ -176,19 +192,16 @@ class _Attempt:
                 self.done = True
                 return
             if self._body is None:
-                may_pack = self._folder.format.packs_commits and change.stream is None
-                self._body = packing.prepare(change.payloads, may_pack=may_pack)
+                self._body = _body_of(change, self._folder.format)
             commit = change.commit
             commit["run"] = differences(state.run, change.run)
             self._stage_wake(state, change)
             if state.run.held and not change.run.held and self._folder.format.has_index:
                 self._stage_entries(state, change.run)
-            body = self._body
             if change.stream is not None:
-                commit["chunks"] = (self._stage_chunks(change.stream, change), body.crc)
-                body = packing.EMPTY
+                commit["chunks"] = self._stage_chunks(change.stream, change)
             if not self.unsynced:
-                self.appended = log.append(self.fd, commit, body)
+                self.appended = log.append(self.fd, commit, self._body)
             if self.appended:
                 self.outcome = change.run
                 self._chunks = None
@@ -226,22 +239,23 @@ class _Attempt:
             self._entries = entries
             self.unsynced += self._folder.index.add(self._log.directory, entries)
 
-    def _stage_chunks(self, name: str, change: Change) -> int:
-        """Write the chunks to their stream's file, once, and return their offset."""
+    def _stage_chunks(self, name: str, change: Change) -> tuple[int, int]:
+        """Write the chunks to their stream's file, once, and return their offset and checksum."""
         if self._chunks is None:
             path = self._log.stream_path(name)
             try:
                 with disk.opened(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND) as fd:
                     size = os.lseek(fd, 0, os.SEEK_END)
-                    self._chunks = (name, disk.append(fd, change.payloads, size))
+                    offset = disk.append(fd, change.payloads, size)
             except FileNotFoundError:
                 # The run was deleted and purged since the decision, which gives the right refusal.
                 self._decide(None, self._log, -1)
                 raise
+            self._chunks = _Chunks(name, offset, frames.checksum(change.payloads))
             self.unsynced.append(path)
             if change.commit["after"] == 0:  # The file is new, so its name must be synced too.
                 self.unsynced.append(path.parent)
-        return self._chunks[1]
+        return self._chunks.offset, self._chunks.crc
 
     def synced(self) -> None:
         self.unsynced = []
@@ -288,8 +302,8 @@ class _Attempt:
             self._folder.index.remove(self._log.directory, self._entries)
         if self._chunks is not None:
             with self._log.lock:
-                if self._log.refresh(self.fd).is_dropped(self._chunks[0]):
-                    self._log.stream_path(self._chunks[0]).unlink()
+                if self._log.refresh(self.fd).is_dropped(self._chunks.stream):
+                    self._log.stream_path(self._chunks.stream).unlink()
 
 
 def append(folder: Folder, group: Sequence[Batch]) -> list[WorldError | None]:

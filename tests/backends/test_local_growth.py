@@ -3,12 +3,15 @@
 import asyncio
 import itertools
 import os
+import random
+import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
 from backends import open_world
-from backends.local import checking, disk, folder, index
+from backends.local import buckets, checking, disk, folder, index
 from harness import Runtime, workflow
 from tests.backends.test_local import counted
 from world import NewMessage, NewRun, RunQuery
@@ -28,7 +31,7 @@ def local(directory):
 
 
 async def fill(directory, periods):
-    """Store 20 finished runs in each of many periods of 19 hours, and one run that is due."""
+    """Store 20 finished runs in each of many groups of buckets, and one run that is due."""
     numbers = itertools.count()
 
     def new_uid(_):
@@ -75,11 +78,86 @@ async def test_an_operation_of_a_new_process_is_flat(stores, name):
                 await OPERATIONS[name](world)
         costs.append(counts)
     small, large = costs
-    # A page lists one name for each period, and no other operation does.
+    # A page lists one name for each group, and no other operation does.
     names = large.pop("listdir size", 0) - small.pop("listdir size", 0)
     assert names == (28 if "page" in name else 0)
     del small["pread size"], large["pread size"]
     assert small == large
+
+
+PAGES = {
+    "all": {},
+    "status": {"statuses": ["completed", "failed"]},
+    "three filters": {"definitions": [DEFINITION], "statuses": ["completed"], "labels": {"a": "b"}},
+    "part of an id": {"id_hint": "run"},
+}
+
+
+async def burst(world, numbers):
+    news = [NewRun(f"run-{number}", DEFINITION, "completed", {"a": "b"}) for number in numbers]
+    return [created.run for created in await asyncio.gather(*map(world.runs.create, news))]
+
+
+def bucket_sizes(directory):
+    return [len(disk.names(each)) for each in sorted(directory.glob("default/runs/*/*"))]
+
+
+@pytest.fixture
+def small_buckets(monkeypatch):
+    monkeypatch.setattr(disk, "sync", lambda fds, metadata=False: None)
+    monkeypatch.setattr(buckets, "RUNS", 20)
+    monkeypatch.setattr(buckets, "COUNT_EVERY", 4)
+
+
+async def test_a_page_reads_few_names_however_many_runs_came_at_once(tmp_path, small_buckets):
+    async def names_read(**query):
+        with counted() as counts:
+            page = await world.runs.list(RunQuery(limit=10, **query))
+        assert len(page.runs) == 10
+        return counts["listdir size"]
+
+    async with local(tmp_path) as world:
+        runs = await burst(world, range(600))
+        for name, filters in PAGES.items():
+            for start in ({}, {"newest_first": True}, {"cursor": runs[295].uid}):
+                # Each filter lists one group of 30 buckets, and at most two buckets of 20 runs.
+                most = max(len(filters), 1) * (1 + 30 + 2 * 20)
+                assert await names_read(**filters, **start) <= most, name
+
+
+async def test_a_store_that_fills_slowly_has_one_bucket(tmp_path, small_buckets, monkeypatch):
+    days = itertools.count(time.time_ns(), 24 * HOUR * 10**6)
+    monkeypatch.setattr(folder, "time", SimpleNamespace(time_ns=lambda: next(days)))
+    for number in range(21):
+        async with local(tmp_path) as world:
+            await burst(world, [number])
+    assert bucket_sizes(tmp_path) == [20, 1]
+    assert len(list(tmp_path.glob("default/index/ids/*/*"))) == 2
+
+
+async def test_processes_that_take_turns_share_buckets_and_keep_the_order(tmp_path, small_buckets):
+    async with local(tmp_path) as one, local(tmp_path) as two, local(tmp_path) as three:
+        runs = []
+        for number, world in enumerate(random.Random(0).choices([one, two, three], k=150)):
+            runs += await burst(world, [number])
+        assert (await one.runs.list(RunQuery(limit=200))).runs == runs
+    *full, _ = bucket_sizes(tmp_path)
+    assert all(20 <= size <= 20 + 3 * 4 for size in full)
+
+
+async def test_a_run_sorts_after_deleted_ones_and_without_the_file_of_buckets(
+    tmp_path, small_buckets
+):
+    async with local(tmp_path) as world:
+        runs = await burst(world, range(41))
+        for run in runs[10:]:
+            await world.runs.delete(run.uid)
+    async with local(tmp_path) as world:
+        runs += await burst(world, [41])
+    (tmp_path / "default/bucket").unlink()
+    async with local(tmp_path) as world:
+        runs += await burst(world, [42])
+    assert runs == sorted(runs, key=lambda run: run.uid)
 
 
 def test_choosing_the_backend_reads_one_id(stores, monkeypatch):

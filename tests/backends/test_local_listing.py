@@ -13,7 +13,7 @@ import shutil
 import pytest
 
 from backends import open_world
-from backends.local import checking, disk, folder, index, listing, reading
+from backends.local import checking, disk, folder, listing, reading
 from backends.transitions import matches
 from harness import Runtime
 from world import Batch, LeaseLost, NewRun, Release, RunQuery, Unavailable
@@ -69,8 +69,7 @@ def entries(directory):
     return list(directory.glob("default/index/*/*/*/*"))
 
 
-async def test_a_new_process_reads_only_the_runs_that_it_returns(local, reads, monkeypatch):
-    monkeypatch.setattr(index, "_FEW", 0)
+async def test_a_new_process_reads_only_the_runs_that_it_returns(local, reads):
     async with local() as world:
         await add(world, "needle", "failed", "rare", labels={"team": "a"})
         await add_many(world)
@@ -148,7 +147,6 @@ async def test_the_directories_above_an_entry_are_synced_when_they_may_be_new(lo
 
 async def test_random_changes_list_as_a_scan_does_across_periods_and_pages(local, monkeypatch):
     chance = random.Random(0)
-    monkeypatch.setattr(index, "_FEW", 1)
     monkeypatch.setattr(
         folder.Folder,
         "new_uid",

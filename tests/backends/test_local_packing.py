@@ -3,11 +3,12 @@
 import random
 from pydoc_data.topics import topics
 
+import orjson
 import pytest
 
 from backends import open_world
 from backends.local import disk, frames, packing
-from world import Batch, Corrupt, NewMessage, NewRun, Parent
+from world import Batch, Corrupt, NewMessage, NewRun, Parent, Release
 
 HOUR = 3_600_000
 PROSE = " ".join(topics.values()).encode()
@@ -65,6 +66,24 @@ async def test_any_bytes_come_back_and_only_what_shrinks_is_compressed(tmp_path)
     ]
     assert max(shares[:3]) < 0.6
     assert shares[3:] == [1, 1, 1]
+
+
+async def test_commits_without_payloads_are_compressed_too(tmp_path):
+    async with local(tmp_path) as world:
+        lease = await held(world)
+        await world.queue.release(lease, Release(0))
+        lease = (await world.queue.claim_run("run", HOUR)).lease
+        await world.streams.append(lease, "out", 0, [b"chunk"])
+        await world.streams.close(lease, "out")
+        await world.streams.drop(lease, "old")
+        expected = await world.runs.get("run")
+    _, *stored = frames_of(log_of(tmp_path, lease.uid))
+    assert len(stored) == 5
+    for frame in stored:
+        assert len(frame.meta) < 0.7 * len(orjson.dumps(packing.commit_of(frame)))
+    async with local(tmp_path) as world:
+        assert await world.runs.get("run") == expected
+        assert (await world.streams.read(lease.uid, "out")).chunks[0].payload == b"chunk"
 
 
 async def test_a_compressed_last_commit_is_torn_if_cut_and_corrupt_if_changed(tmp_path):
