@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 
 from harness.agents.fold import SESSION
 from harness.log import envelope
+from harness.log.events import Record, Snapshot
 from harness.runs.leased_stream import is_bare_commit
 from harness.runs.ledger_run import LEDGER
 from harness.runs.lifecycle import COPYING, DATA, KINDS, home_definition, is_session
 from harness.runs.reading import ancestors, read_pages
 from harness.runs.storage import Storage
 from harness.workspace.content import STREAM as FILES
+from harness.workspace.manifest import Manifest
 from world import MAX_BATCH, Chunk, Corrupt, NotFound, Run, RunQuery
 
 _CHUNKS_A_READ = 100
@@ -90,7 +92,10 @@ async def _check_run(storage: Storage, run: Run) -> None:
     kind = home_definition(run).partition(":")[0]
     # An application may keep runs of its own in the World, with payloads in any form.
     is_ours = kind in (*KINDS, DATA) or run.definition == LEDGER
-    if is_ours:
+    manifest = None
+    if FILES in run.streams and is_session(run):
+        manifest = await _check_log_with_files(storage, run)
+    elif is_ours:
         async for _ in read_pages(storage, run, 0, run.last_seq):
             pass
     if is_ours and not run.deleted:
@@ -98,10 +103,31 @@ async def _check_run(storage: Storage, run: Run) -> None:
     for name in run.streams:
         # The stream may have been dropped since the run was listed.
         with suppress(NotFound):
-            if name == FILES and is_session(run):
-                await _check_files(storage, run)
+            if name == FILES and manifest is not None:
+                await _check_files(storage, run, manifest)
             else:
                 await _check_stream(storage, run, name, is_ours)
+
+
+async def _check_log_with_files(storage: Storage, run: Run) -> Manifest:
+    """Read every event of a session, and return the manifest of files that they lead to."""
+    state = None
+    since_snapshot: list[Record] = []
+    async for page in read_pages(storage, run, 0, run.last_seq):
+        for entry in page:
+            if not isinstance(entry.record, Snapshot):
+                since_snapshot.append(entry.record)
+                continue
+            restored = SESSION.restore(entry.record)
+            if restored is not None:
+                state = restored
+                since_snapshot = []
+    if state is None:
+        # This reads only what a fork inherits.
+        state = await SESSION.read(storage, run, until=0)
+    for record in since_snapshot:
+        SESSION.apply(state, record)
+    return state.files
 
 
 async def _check_inbox(storage: Storage, run: Run) -> None:
@@ -121,9 +147,8 @@ async def _check_stream(storage: Storage, run: Run, name: str, is_ours: bool) ->
             _check(chunk.payload, f"chunk {chunk.position} of the stream {name!r}")
 
 
-async def _check_files(storage: Storage, run: Run) -> None:
+async def _check_files(storage: Storage, run: Run, manifest: Manifest) -> None:
     """Check the content that this session itself stored against the hashes in its log."""
-    manifest = (await SESSION.read(storage, run)).files
     hashes = {
         place[1]: sha
         for sha, place in manifest.places.items()

@@ -4,6 +4,7 @@ import asyncio
 import os
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -19,6 +20,7 @@ from harness.testing import ScriptedModel, call
 from harness.transfer import IntoWorld, Report, move_runs
 from tests.properties.tampering import replace_stored
 from tests.support.agents import echo, said
+from tests.support.spies import intercept, record_calls
 from tests.support.waiting import reaches
 from tests.support.worlds import DURABLE, variables_for
 from world import Corrupt
@@ -87,6 +89,34 @@ def test_no_change_of_one_byte_and_no_cut_goes_unnoticed():
                 for reader in (read, envelope.check):
                     with pytest.raises(Corrupt):
                         reader(changed)
+
+
+@pytest.mark.parametrize("snapshot_every", [2, 200])
+async def test_the_log_of_a_session_with_files_is_read_once(snapshot_every, monkeypatch):
+    monkeypatch.setattr("harness.engine.folding.SNAPSHOT_EVERY", snapshot_every)
+    monkeypatch.setattr("harness.agents.fold.SessionFold.weigh", lambda fold, state: 1)
+    world = open_world("memory")
+    async with Runtime(writer, world=world) as runtime:
+        session = await runtime.session(writer, id="writer")
+        for text in ("write", "and so on"):
+            await said(session, text)
+        await runtime.drain()
+        log = await world.events.read((await world.runs.get("writer")).uid)
+        has_snapshot = any(decode(event.payload).type == "snapshot" for event in log)
+        assert has_snapshot == (snapshot_every == 2)
+
+        async def changing(read, *args):
+            page = await read(*args)
+            chunks = [
+                replace(chunk, payload=chunk.payload.replace(b"file-100", b"file-900"))
+                for chunk in page.chunks
+            ]
+            return replace(page, chunks=chunks)
+
+        intercept(world.streams, "read", changing)
+        reads = record_calls(world.events, "read")
+        assert "does not match its hash" in (await runtime.find_damage()).damaged["writer"]
+        assert sum(len(events) for _, events in reads) == len(log)
 
 
 async def test_a_changed_result_or_signal_is_never_acted_on(variables, cli):
