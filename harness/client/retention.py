@@ -132,20 +132,21 @@ async def prune_oldest(storage: Storage, definitions: Iterable[str], age_ms: int
     """Prune these definitions' runs as `prune` does, but read none that is younger than the age."""
     await erasure.finish_erasures(storage)
     before = storage.now() - age_ms
-    for name in definitions:
-        if name.startswith(_NEVER_PRUNED):
-            continue
-        expired = []
-        async for run in storage.all_runs(RunQuery([name, DELETING + name])):
-            # Runs are listed in the order of their creation, so all the rest are younger.
-            if run.created_at >= before:
-                break
-            if _has_expired(run, before) and (not is_open(run) or run.definition != name):
-                expired.append(run)
-            if len(expired) == _PRUNED_AT_ONCE:
-                await _prune_together(storage, expired, before)
-                expired = []
-        await _prune_together(storage, expired, before)
+    names = [name for name in definitions if not name.startswith(_NEVER_PRUNED)]
+    if not names:
+        return
+    half_deleted = [DELETING + name for name in names]
+    expired = []
+    async for run in storage.all_runs(RunQuery([*names, *half_deleted])):
+        # Runs are listed in the order of their creation, so all the rest are younger.
+        if run.created_at >= before:
+            break
+        if _has_expired(run, before) and (run.definition in half_deleted or not is_open(run)):
+            expired.append(run)
+        if len(expired) == _PRUNED_AT_ONCE:
+            await _prune_together(storage, expired, before)
+            expired = []
+    await _prune_together(storage, expired, before)
 
 
 async def _prune_together(storage: Storage, runs: list[Run], before: int) -> None:

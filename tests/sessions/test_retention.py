@@ -211,6 +211,15 @@ async def test_retention_reads_one_page_however_many_runs_are_young(runtime, wor
     assert sum(len(page.runs) for _, page in listings) == 100
 
 
+async def test_retention_lists_all_its_definitions_at_once(runtime, world):
+    listings = record_calls(world.runs, "list")
+    async with runtime(talker, done, owner, retention=DAY) as running:
+        assert await running.drain(deadline=30)
+    asked = [query.definitions or [] for (query,), _ in listings]
+    [names] = [each for each in asked if "deleting:workflow:done" in each]
+    assert {"agent:talker", "workflow:done", "workflow:owner"} <= set(names)
+
+
 @pytest.mark.parametrize("options", [{"retention": 0}, {"retention": DAY, "worker": False}])
 def test_a_retention_that_cannot_be_meant_is_refused(runtime, options):
     with pytest.raises(Invalid, match="retention="):
