@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 from backends.redis import scripts
 from backends.redis.scripts import Call, Creation, Script
@@ -15,6 +15,17 @@ Caller = Callable[[Call], Awaitable[Any]]
 
 Fields = list[Any]
 """A run's record, as `describe` in lua/common.lua gives it."""
+
+
+class Unreadable(TypedDict):
+    """What a listing has in place of the record of a damaged run."""
+
+    uid: str
+    refusal: str
+
+
+Match = tuple[int, Fields | Unreadable]
+"""A listed run, with its number in the order of creation."""
 
 CreateOutcome = tuple[Creation, Fields | str | WorldError]
 """A creation with the run that has its id now, or with its refusal."""
@@ -44,8 +55,8 @@ class Layout(ABC):
         """Give each run a uid and try to create it."""
 
     @abstractmethod
-    async def matches(self, query: RunQuery, last: int | None) -> list[tuple[int, Fields]]:
-        """Return the next `query.limit + 1` matches past the number `last`, with their numbers."""
+    async def matches(self, query: RunQuery, last: int | None) -> list[Match]:
+        """Return the next `query.limit + 1` matches past the number `last`. Damaged runs count."""
 
     @abstractmethod
     async def claim(

@@ -8,7 +8,15 @@ import orjson
 
 from backends.redis import durability, scripts
 from backends.redis.client import Client, Command, Options, RedisListener
-from backends.redis.layout import CreateOutcome, Fields, Layout, Member, scrub_leftovers, sweep
+from backends.redis.layout import (
+    CreateOutcome,
+    Fields,
+    Layout,
+    Match,
+    Member,
+    scrub_leftovers,
+    sweep,
+)
 from backends.redis.partitions import channel_of, names_key
 from backends.redis.scripts import Call, Creation
 from backends.store import change_topics
@@ -52,8 +60,8 @@ class OneSlot(Layout):
         outcomes = orjson.loads(await self.call(scripts.create_call(creations)))
         return list(zip(creations, outcomes, strict=True))
 
-    async def matches(self, query: RunQuery, last: int | None) -> list[tuple[int, Fields]]:
-        matches: list[tuple[int, Fields]] = []
+    async def matches(self, query: RunQuery, last: int | None) -> list[Match]:
+        matches: list[Match] = []
         while len(matches) <= query.limit:
             call = scripts.list_call(query, last, wanted=query.limit + 1 - len(matches))
             last, *found = orjson.loads(await self.call(call))

@@ -18,7 +18,15 @@ import orjson
 from backends.redis import scripts
 from backends.redis.client import Options
 from backends.redis.forks import Forks
-from backends.redis.layout import CreateOutcome, Fields, Layout, Member, scrub_leftovers, sweep
+from backends.redis.layout import (
+    CreateOutcome,
+    Fields,
+    Layout,
+    Match,
+    Member,
+    scrub_leftovers,
+    sweep,
+)
 from backends.redis.partitions import Partitions
 from backends.redis.scripts import Call, Creation, checked
 from backends.redis.shards import Shards
@@ -180,14 +188,14 @@ class Spread(Layout):
 
     # Listing
 
-    async def matches(self, query: RunQuery, last: int | None) -> list[tuple[int, Fields]]:
+    async def matches(self, query: RunQuery, last: int | None) -> list[Match]:
         """Merge the partitions' matches. Each is asked for its share, and again if it has more."""
         wanted = query.limit + 1
         share = min(math.ceil(1.25 * wanted / len(self._partitions.keys)) + 1, wanted)
         sign = 1
         if query.newest_first:
             sign = -1
-        matches: list[tuple[int, Fields]] = []
+        matches: list[Match] = []
         looked_up_to = dict.fromkeys(self._partitions.keys, last)
         while looked_up_to:
             calls = [
