@@ -2,9 +2,8 @@
 
 import asyncio
 import os
-import subprocess
 from collections import Counter
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -12,12 +11,14 @@ from backends import open_world
 from conformance.servers import Postgres, running
 from harness import Runtime, step, wait_for_signal, workflow
 from harness.runs.storage import outage_limit
+from tests.support.disks import shared_disk
 from tests.support.waiting import reaches, until
 from world import Unavailable
 
 pytestmark = pytest.mark.slow
 
 RUNS, STEPS = 8, 5
+DISK = "size=200m,mode=0777"
 effects = Counter()
 
 
@@ -33,19 +34,6 @@ async def job(id: str) -> int:
     return sum([len(await produce(f"{id} {number}")) for number in range(STEPS)])
 
 
-@contextmanager
-def small_disk(folder):
-    mount = ["mount", "-t", "tmpfs", "-o", "size=200m,mode=0777", "tmpfs", folder]
-    mounted = subprocess.run(mount, capture_output=True, text=True)
-    if mounted.returncode and not os.environ.get("CI"):
-        pytest.skip(f"Cannot mount a small file system: {mounted.stderr}")
-    mounted.check_returncode()
-    try:
-        yield
-    finally:
-        subprocess.run(["umount", "--lazy", folder], check=True)
-
-
 def fill(path, leaving):
     """Take all the free space but for so many bytes."""
     with path.open("wb") as ballast:
@@ -59,7 +47,7 @@ class PostgresOnSmallDisk(Postgres):
         self._stack = stack
 
     def prepare(self):
-        self._stack.enter_context(small_disk(self.directory))
+        self._stack.enter_context(shared_disk(self.directory, DISK))
         return super().prepare()
 
 
@@ -68,7 +56,7 @@ def place(request, tmp_path):
     """A backend, its URL, the folder of its disk, and what a supervisor does for its server."""
     with ExitStack() as stack:
         if request.param == "turso":
-            stack.enter_context(small_disk(tmp_path))
+            stack.enter_context(shared_disk(tmp_path, DISK))
             yield "turso", f"file:{tmp_path}/world.db", tmp_path, lambda: None
             return
         with running(PostgresOnSmallDisk(stack)) as server:

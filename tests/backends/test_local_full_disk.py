@@ -17,13 +17,13 @@ import pytest
 
 from backends import open_world
 from harness import Runtime, step, wait_for_signal, workflow
+from tests.support.disks import on_a_private_disk
 from tests.support.processes import ROOT
 from tests.support.waiting import until
 from world import NewMessage, NewRun, RunQuery, Unavailable
 
 RUNS = 5
 STEPS = 6
-OWN_NAMESPACE = ["unshare", "--user", "--map-root-user", "--mount"]
 
 effects = Counter()
 gate = asyncio.Event()
@@ -134,9 +134,9 @@ async def _is_parked(world):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It needs a mount namespace")
 def test_a_worker_loses_nothing_on_a_full_disk_and_goes_on_afterwards(tmp_path):
-    script = 'mount -t tmpfs -o size=2m,nr_inodes=1000 tmpfs "$2" && exec "$0" -m "$1" "$2"'
+    disk = on_a_private_disk(tmp_path, "size=2m,nr_inodes=1000")
     module = "tests.backends.test_local_full_disk"
-    command = [*OWN_NAMESPACE, "sh", "-c", script, sys.executable, module, tmp_path]
+    command = [*disk, sys.executable, "-m", module, tmp_path]
     ended = subprocess.run(
         command, cwd=ROOT, capture_output=True, text=True, timeout=120, check=False
     )

@@ -11,6 +11,7 @@ from conformance.servers import MongoDB, running
 from conformance.servers.server import CannotStart, user_arguments
 from tests.backends.mongodb_support import leased, log, mongodb
 from tests.backends.test_failover import survives
+from tests.support.disks import on_a_private_disk
 from tests.support.waiting import until
 from world import Batch, Unavailable
 
@@ -26,9 +27,9 @@ class OnASmallDisk(MongoDB):
 
     def _program(self):
         self._disk = self.directory / "disk"
-        hold = "mkdir disk && mount -t tmpfs -o size=64m tmpfs disk && echo mounted && exec cat"
+        self._inside("mkdir", self._disk).check_returncode()
         self._holder = subprocess.Popen(
-            ["unshare", "--map-root-user", "--mount", "sh", "-c", hold],
+            [*on_a_private_disk(self._disk, "size=64m"), "sh", "-c", "echo mounted && exec cat"],
             cwd=self.directory,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
