@@ -293,11 +293,14 @@ async def spin():
     ],
     ids=["thread", "process", "foreign wait", "spin"],
 )
-async def test_what_cannot_replay_is_a_clear_error(runtime, misuse):
+async def test_what_cannot_replay_is_a_clear_error(runtime, misuse, monkeypatch):
+    monkeypatch.setattr("harness.workflows.loop.MAX_CALLBACKS", 10_000)
+
     @workflow
     async def main():
         await misuse()
 
-    async with runtime(main) as running:
+    # The watchdog waits for half a lease, so on no machine does it stop the spinning first.
+    async with runtime(main, lease=3600) as running:
         with pytest.raises(RunFailed, match=r"NotReplayable: .*step"):
             await (await running.start(main)).result(60)
