@@ -2,14 +2,15 @@
 
 import asyncio
 import math
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
-from harness import Runtime
+from harness import Runtime, Schedule
 from harness.runs.labels import CRASHES
 from tests.simulation import app, tenant_app
 from tests.simulation.loop import PROCESS, Process
 from tests.simulation.storage import LEASE, POISON, POLL
 from tests.simulation.trace import Promise
+from world import Unavailable
 
 MAX_POISONINGS = 6
 
@@ -28,7 +29,7 @@ class Cluster:
         self.count = network.count
         self._story = story
         self._spare = None
-        self._network = network
+        self.network = network
         self._outside = outside
         self._loop = network.loop
         self._rng = rng = network.rng
@@ -44,19 +45,20 @@ class Cluster:
         outside.storage.is_spare_closed = self._is_spare_closed
 
     def runtime(self, process, definitions=None, **options):
+        options = {"encryption_keys": "", "clock": self._loop.clock, **options}
         if self._story is not None:
             definitions = definitions or self._story.definitions(self._rng)
             options["carry"] = self._story.carried
+            options["encryption_keys"] = self._story.keys
             if options.get("worker", True):
                 options["retention"] = self._story.retention
+                options |= self._outside.story.worker_options()
         return Runtime(
             *(definitions or self.app.served + self.tenant_app.served),
-            world=self._network.connect(process),
+            world=self.network.connect(process),
             lease=LEASE,
             poll=POLL,
             cached_workflows=self._rng.choice([0, 1, 1000]),
-            encryption_keys="",
-            clock=self._loop.clock,
             ids=lambda: f"{self._rng.getrandbits(128):032x}",
             **options,
         )
@@ -74,7 +76,7 @@ class Cluster:
             crash_point=self._crash_point,
         )
         self.workers.append(worker)
-        self._network.trace.note("boots", who=worker)
+        self.network.trace.note("boots", who=worker)
         worker.spawn(self._serve(worker, runtime))
         return worker
 
@@ -88,7 +90,7 @@ class Cluster:
 
     def _poison(self):
         """Kill the worker that is running. A supervisor replaces it, even in the calm."""
-        worker, network = self._loop.process, self._network
+        worker, network = self._loop.process, self.network
         if worker.is_dead or network.trace.is_closed:
             return
         network.count("poisoning", who=worker)
@@ -104,21 +106,29 @@ class Cluster:
             network.later(self._rng.random(), self.start)
 
     def kill(self, worker):
-        self._network.trace.note("dies", who=worker)
+        self.network.trace.note("dies", who=worker)
         worker.is_dead = True
         self.workers.remove(worker)
-        del self._network.worlds[worker]
+        del self.network.worlds[worker]
 
     def kill_all(self):
         for worker in list(self.workers):
             self.kill(worker)
+
+    @contextmanager
+    def truce(self):
+        """No fault strikes within this block."""
+        before = self._is_calm, self.network.fault_rate
+        self._is_calm, self.network.fault_rate = True, 0
+        yield
+        self._is_calm, self.network.fault_rate = before
 
     async def storm(self, seconds):
         """Strike at random for this long.
 
         It ends with a crash, so that there are leases to wait out.
         """
-        rng, network, end = self._rng, self._network, self._loop.now + seconds
+        rng, network, end = self._rng, self.network, self._loop.now + seconds
         while self._loop.now < end:
             await asyncio.sleep(rng.expovariate(0.8))
             if self.workers and rng.random() < 0.75:
@@ -136,10 +146,17 @@ class Cluster:
             self.kill(rng.choice(self.workers))
 
     async def _serve(self, worker, runtime):
-        async with runtime:
-            worker.runtime = runtime
-            await worker.stop.wait()
-            worker.runtime = None
+        try:
+            async with runtime:
+                worker.runtime = runtime
+                await worker.stop.wait()
+                worker.runtime = None
+        except Exception as error:
+            # A worker that is starting waits only 20 s for storage to take its schedules.
+            has_schedules = any(isinstance(each, Schedule) for each in runtime.definitions)
+            is_excused = has_schedules and isinstance(error, Unavailable)
+            detail = f"{worker.name} ends with {error!r}"
+            self.network.trace.require(is_excused, Promise.NO_ERRORS, detail)
         if not worker.is_dead:
             self.kill(worker)
 
@@ -151,7 +168,7 @@ class Cluster:
             self._strike(process)
 
     def _strike(self, worker):
-        rng, network = self._rng, self._network
+        rng, network = self._rng, self.network
         fault = rng.choice(["crash", "crash", "pause", "pause", "restart", "outage"])
         if worker.is_paused or self._holds_an_unlucky_run(worker):
             return
@@ -184,5 +201,5 @@ class Cluster:
             self.start()
 
     def _cut_off(self, worker):
-        self._network.count("outage", who=worker)
-        self._network.down_until[worker] = self._loop.now + LEASE * self._rng.uniform(0.1, 1.5)
+        self.network.count("outage", who=worker)
+        self.network.down_until[worker] = self._loop.now + LEASE * self._rng.uniform(0.1, 1.5)

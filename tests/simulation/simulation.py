@@ -23,6 +23,7 @@ from harness.flow import store as ledger_store
 from harness.runs import keys, leasing
 from harness.runs import storage as run_storage
 from harness.runs.lifecycle import FINISHED
+from harness.transfer import into_world, out_of_world
 from harness.worker import intake
 from tests.simulation import app
 from tests.simulation.audit import audit
@@ -184,19 +185,24 @@ class _Simulation:
         is_unexpected = record.exc_info and not record.msg.startswith(RAISED_ON_PURPOSE)
         # A repeated append does not recognise its own events once one of them is damaged.
         is_of_damage = any(repr(id) in message for id in self._storage.blockable)
-        is_error = record.levelno >= logging.ERROR and not is_of_damage
+        story = self._outside.story
+        is_expected = story is not None and any(each in message for each in story.expected_errors)
+        is_error = record.levelno >= logging.ERROR and not (is_of_damage or is_expected)
         self._trace.require(not (is_error or is_unexpected), Promise.NO_ERRORS, message)
         return False
 
     @contextmanager
     def _isolated(self):
-        """Take away what differs between processes: uids, the logging level, the warnings that were
-        given already, and when the collector runs.
+        """Take away what differs between processes: uids, the time, the logging level, the warnings
+        that were given already, and when the collector runs.
         """
         run_storage._warn_of_outage.cache_clear()
         uids = SimpleNamespace(uuid4=lambda: uuid.UUID(int=self._rng.getrandbits(128)))
+        wall_clock = SimpleNamespace(time=self._loop.clock)
         with ExitStack() as stack:
             stack.enter_context(patch.object(memory, "uuid", uids))
+            for module in (into_world, out_of_world):
+                stack.enter_context(patch.object(module, "time", wall_clock))
             # A client's leases and its lock are as short as a worker's, so the same waits apply.
             stack.enter_context(patch.object(keys, "LEASE_MS", int(LEASE * 1000)))
             stack.enter_context(patch.object(erasing, "LEASE_MS", int(LEASE * 500)))

@@ -65,6 +65,8 @@ class Storage:
         """Called just before a request is carried out."""
         self.blockable = set()
         """The runs that have a reason to be blocked."""
+        self.unlock = lambda payload: payload
+        """Decrypts a payload, in a story that has keys."""
         self._ids = {}
         self._unlogged = defaultdict(dict)
         """Each run's messages by position, until they are acknowledged."""
@@ -81,6 +83,10 @@ class Storage:
     def stored(self, id):
         """The store's own events and inbox of a run, for a story to damage."""
         return self._store._by_id[id]
+
+    def all_stored(self):
+        """The same of every run, with those that are deleted and kept for their forks."""
+        return list(self._store._by_uid.values())
 
     def id_of(self, uid):
         return self._ids[uid]
@@ -186,8 +192,9 @@ class Storage:
         payload = stored.inbox[position - 1].payload
         if stored.run.definition.startswith(f"{DATA}:"):
             self._trace.note("adds entry", position, "to", stored.run.id, who=process)
-        elif payload is not None and position not in self._unlogged[stored.run.id]:
-            self._unlogged[self.id_of(uid)][position] = record = decode(payload)
+        # The copy of a message that was acknowledged before a move is empty.
+        elif payload and position not in self._unlogged[stored.run.id]:
+            self._unlogged[self.id_of(uid)][position] = record = decode(self.unlock(payload))
             self._trace.note("sends", self.id_of(uid), position, record, who=process)
 
     def _leased(self, process, run):
@@ -214,7 +221,7 @@ class Storage:
     def _appended(self, process, batch):
         id = self._accepted(process, batch.lease, "batch")
         log = self.logs[id]
-        for payload in batch.payloads:
+        for payload in map(self.unlock, batch.payloads):
             record = decode(payload)
             # It names the real host and pid.
             log.append(

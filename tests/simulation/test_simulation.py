@@ -48,8 +48,20 @@ REACHED = {
     "damage": {"damaged event", "damaged message", "blocked"},
     "retention": {"pruned", "message during a deletion", "message refused"},
     "deploy": {"blocked"},
+    "damaged-streams": {"damaged turn", "damaged files", "stream refused", "file refused"},
+    "damaged-ledger": {"damaged ledger", "ledger refused"},
+    "related-retention": {"pruned", "branch", "turn of an orphan", "results of sub-tasks"},
+    "changed-limits": {"turns reached", "cap raised", "cap lowered", "cap removed"},
+    "skew": {"starts reached", "timer"},
+    "documents": {"corrected", "invalid output"},
+    "encryption": {"key a", "key b"},
+    "telemetry": {"span after a takeover"},
+    "schedules": {"ticked", "skipped hour", "repeated hour"},
+    "moving": {"moved", "mover killed", "late message", "delegated"},
 }
 """What the seeds of each story must come to, or its checks would have nothing to judge."""
+WITH_MORE_SEEDS = {"composition", "webhooks", "values", "shared-logs"}
+WITH_MORE_SEEDS |= {"damage", "retention", "deploy"}
 PLANTED = {CORE: BUGS, **STORY_BUGS}
 
 
@@ -74,10 +86,15 @@ def test_the_quick_seeds_meet_every_fault_and_keep_every_promise():
 
 
 @pytest.mark.parametrize("story", STORIES)
-@pytest.mark.parametrize("seeds", [12, pytest.param(100, marks=pytest.mark.slow)])
-def test_a_story_reaches_its_features_and_keeps_every_promise(story, seeds):
+@pytest.mark.parametrize("part", ["first", pytest.param("further", marks=pytest.mark.slow)])
+def test_a_story_reaches_its_features_and_keeps_every_promise(story, part):
+    seeds = range(12)
+    if part == "further" and story in WITH_MORE_SEEDS:
+        seeds = range(12, 100)
+    elif part == "further":
+        seeds = range(12, 30)
     counts = Counter()
-    for seed in range(seeds):
+    for seed in seeds:
         report = simulate(seed, story)
         assert report.violation is None, (
             f"See: python -m tests.simulation --story {story} --seed {seed}"

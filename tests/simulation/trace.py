@@ -50,6 +50,16 @@ class Promise(Enum):
     MESSAGE_KEPT = "retention loses no acknowledged message"
     PRUNED = "retention deletes what is closed and old"
     UNBLOCKED = "a blocked run ends soon if any worker can replay it"
+    NEW_CAP = "a changed limit applies at once, to what was counted before"
+    CLOCKS = "a workflow's time never goes back, and its sleep is short by the skew at most"
+    ATTACHMENT = "a model is given each file as it was sent"
+    OUTPUT = "a turn's output is the first reply that fits, within two corrections"
+    SECRET = "with keys, storage holds no plain text"
+    SPANS = "each attempt that runs has one span, in the trace of its turn"
+    METRICS = "the metrics count each model call that ended, once"
+    TICKS = "each tick of a schedule fires once"
+    ONE_WORLD = "a run is never live in two Worlds"
+    MOVED = "a moved run brings its messages, its wake-up and its sub-tasks"
     NO_ERRORS = "faults cause no unexpected error"
 
 

@@ -1,5 +1,7 @@
 """The plot that all these stories share: work under faults, calm until it ends, and an audit."""
 
+import math
+
 from harness import current_call
 from harness.runs.lifecycle import DATA, FINISHED
 from tests.simulation.audit import check_calls, check_inputs
@@ -17,6 +19,9 @@ class Story:
     served = ()
     carried = ()
     retention = None
+    keys = ""
+    expected_errors = ()
+    """Parts of the errors that workers have a reason to log."""
     unwatched = ()
     """The names of the calls whose bodies do not report to the outside."""
 
@@ -35,6 +40,10 @@ class Story:
     def definitions(cls, rng):
         """Return what the next process is started with."""
         return cls.served
+
+    def worker_options(self):
+        """Return further arguments for the `Runtime` of the next worker."""
+        return {}
 
     async def play(self):
         async with self.runtime:
@@ -58,6 +67,12 @@ class Story:
         check_inputs(self.clients.acknowledged, self.outside)
         for run in self.storage.runs():
             check_calls(run.id, self.outside, self.unwatched)
+
+    def restart_with(self, *definitions):
+        """Replace all workers by one that has nothing in its caches."""
+        self.cluster.kill_all()
+        self.storage.spare_since = math.inf
+        self.cluster.start(concurrency=100, definitions=definitions)
 
     def unfinished(self):
         found = [f"{run.id} is {run.status}" for run in self.storage.runs() if self.is_open(run)]
