@@ -6,6 +6,7 @@ import random
 from collections import Counter
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from unittest.mock import patch
 
 from harness import Runtime
@@ -29,22 +30,25 @@ class Report:
 
 
 @asynccontextmanager
-async def open_rig(backend, folder, seed, enter_server, app):
-    """Yield the rig once all its workers, which run the module `app`, are serving."""
+async def open_rig(backend, folder, seed, enter_server, app, variables=(), lease=LEASE):
+    """Yield the rig once all its workers, which run the module `app`, are serving.
+
+    Only the workers get `variables`.
+    """
     async with storage_for(backend, folder, enter_server) as storage:
         with (
             patch.dict(os.environ, clean_environment(**storage.variables), clear=True),
-            closing(Fleet(folder, storage.variables, app)) as fleet,
+            closing(Fleet(folder, storage.variables | dict(variables), app)) as fleet,
         ):
             async with Runtime(worker=False) as client, asyncio.TaskGroup() as tasks:
                 supervisor = tasks.create_task(fleet.supervise())
-                await until(lambda: len(fleet.serving()) == SIZE)
-                yield Rig(storage, fleet, client, tasks, random.Random(seed))
+                await until(lambda: len(fleet.serving()) == SIZE, 120)
+                yield Rig(storage, fleet, client, tasks, random.Random(seed), lease)
                 supervisor.cancel()
 
 
 class Rig:
-    def __init__(self, storage, fleet, client, tasks, chance):
+    def __init__(self, storage, fleet, client, tasks, chance, lease):
         self.fleet = fleet
         self.client = client
         self.tasks = tasks
@@ -52,24 +56,30 @@ class Rig:
         self.report = Report()
         self.faults = [self.kill, self.pause]
         """Each takes the id of a worker's process, which those that strike the database ignore."""
-        if storage.server:
-            self.faults += [self.restart, self.cut]
+        # So one round of the faults kills each shard of a cluster in turn.
+        self.faults += [partial(self.restart, server) for server in storage.servers]
+        if storage.proxy:
+            self.faults.append(self.cut)
         self._storage = storage
+        self._lease = lease
 
     async def kill(self, pid):
         self.fleet.kill(pid)
         self.report.faults["SIGKILL"] += 1
 
     async def pause(self, pid):
-        self.tasks.create_task(self.fleet.pause(pid, LEASE * self.chance.uniform(1.2, 2)))
+        self.tasks.create_task(self.fleet.pause(pid, self._lease * self.chance.uniform(1.2, 2)))
         await until(lambda: pid in self.fleet.stopped)
         self.report.faults["SIGSTOP past the lease"] += 1
 
-    async def restart(self, pid):
-        await asyncio.to_thread(self._storage.server.kill)
-        await asyncio.sleep(self.chance.uniform(0, LEASE))
-        await asyncio.to_thread(self._storage.server.start)
-        self.report.faults["database killed"] += 1
+    async def restart(self, server, pid):
+        await asyncio.to_thread(server.kill)
+        await asyncio.sleep(self.chance.uniform(0, self._lease))
+        await asyncio.to_thread(server.start)
+        if len(self._storage.servers) > 1:
+            self.report.faults["shard killed"] += 1
+        else:
+            self.report.faults["database killed"] += 1
 
     async def cut(self, pid):
         self.report.faults["connections cut"] += await self._storage.proxy.cut()

@@ -1,66 +1,119 @@
 import pytest
 
 from conformance.servers import running
-from tests.torture.features.verdict import judge, kind_of
+from tests.torture.features import jobs
+from tests.torture.features.effects import kind_of
+from tests.torture.features.verdict import judge
 from tests.torture.features.waves import torture_features
-from tests.torture.storage import BACKENDS, SERVERS
+from tests.torture.storage import BACKENDS, faults_of
 
-WITH_TRANSACTIONS = ("postgres", "sqlite")
-IN_CI = ("postgres", "local")
 TWICE = "`never` effect twice"
+OTHER_FILES = "files that do not fit the results"
 
 BUGS = {
     "program_may_catch_a_call_that_possibly_ran": [("codemode-0-1", TWICE)],
     "receipts_of_the_last_worker_not_read": [("transaction-0-0", "rows lost or repeated")],
+    "start_commits_by_itself": [("joined-start-0-0", "run with no row")],
     "second_sub_task_not_merged": [("workspace-0-0", "edits lost or repeated")],
-    "tools_of_a_graph_all_safe": [("graph-0-1", TWICE)],
+    "conflict_settled_unasked": [
+        ("conflict-0-0", "conflict not held whole"),
+        ("conflict-0-0", "edits lost or repeated"),
+    ],
+    "patch_lacks_new_files": [("conflict-0-0", "patch gives other files")],
+    "commands_of_a_sandbox_safe": [("sandbox-0-1", TWICE)],
+    "set_up_runs_only_on_the_first_worker": [("sandbox-0-0", "a command saw other files")],
+    "second_change_to_a_file_not_noticed": [("sandbox-0-0", OTHER_FILES)],
+    "tools_of_a_graph_all_safe": [("graph-0-1", TWICE), ("interrupt-0-1", TWICE)],
+    "denied_interrupt_resumed_as_approved": [
+        ("interrupt-0-0", "resumed with an answer that nobody gave")
+    ],
+    "interrupt_answered_only_for_the_worker_that_asked": [("interrupt-0-0", "not asked once each")],
     "writes_of_a_node_not_stored": [("saver-0-0", "saved node run again")],
     "put_acknowledged_before_it_is_stored": [("saver-0-0", "acknowledged item lost")],
     "message_sent_again_is_a_new_turn": [("ai-sdk-0-0", TWICE), ("ag-ui-0-0", TWICE)],
     "turn_that_has_ended_not_resumed": [("ai-sdk-0-0", "another result when asked again")],
     "snapshot_lacks_the_last_message": [("ag-ui-0-0", "text that no attempt gave")],
     "idempotency_key_ignored": [("mcp-0-0", TWICE)],
+    "signature_not_checked": [("webhook-0-0", "bad signature not refused")],
+    "redelivery_is_a_new_delivery": [("webhook-0-1", "deliveries lost or repeated")],
+    "blocking_start_drops_its_id": [("sync-start-0-0", TWICE)],
+    "blocking_send_drops_its_key": [("sync-send-0-0", TWICE)],
+    "command_drops_its_id": [("cli-start-0-0", TWICE)],
+    "command_drops_its_key": [("cli-send-0-0", TWICE)],
+    "tools_of_an_mcp_server_all_safe": [("mcp-tool-0-1", TWICE)],
+    "tools_of_pydantic_ai_all_safe": [("pydantic-ai-0-1", TWICE)],
+    "tools_of_openai_agents_all_safe": [("openai-agents-0-1", TWICE)],
+    "files_that_a_program_changed_not_stored": [("pi-0-0", OTHER_FILES)],
 }
-"""For each bug of `planted_app`, the jobs that stop in its way, and the check that each breaks."""
+"""For each bug of `bugs`, the jobs that stop in its way, and the check that each breaks."""
 
 
-def marked(backend):
-    if backend in IN_CI:
-        return backend
-    return pytest.param(backend, marks=pytest.mark.repeated)
+def kinds_for(names):
+    return sorted({kind_of(job) for name in names for job, _ in BUGS[name]})
+
+
+def bugs_in(kinds):
+    return [name for name in BUGS if set(kinds_for([name])) <= kinds.keys()]
+
+
+def test_every_kind_of_job_has_a_planted_bug():
+    assert kinds_for(bugs_in(jobs.LIGHT) + bugs_in(jobs.HEAVY)) == sorted(jobs.KINDS)
+
+
+WAVES = {"local": 3, "sqlite": 3, "mongodb-cluster": 6, "redis-cluster": 6}
+"""Enough for each fault to strike once. Five are enough for a single server."""
+
+
+def in_full(backend):
+    waves = WAVES.get(backend, 5)
+    return pytest.param(backend, jobs.KINDS, waves, id=backend, marks=pytest.mark.repeated)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", [marked(backend) for backend in BACKENDS])
-async def test_the_features_hold_under_real_faults(backend, tmp_path):
-    faults = {"SIGKILL", "SIGSTOP past the lease"}
-    waves = 3
-    if backend in SERVERS:
-        faults |= {"database killed", "connections cut", "replies swallowed"}
-        waves = 5
-    report = await torture_features(backend, tmp_path, waves, seed=1, enter_server=running)
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("backend", "kinds", "waves"),
+    [
+        pytest.param("postgres", jobs.LIGHT, 5, id="postgres-light"),
+        pytest.param("local", jobs.LIGHT, 3, id="local-light"),
+        pytest.param("local", jobs.HEAVY, 1, id="local-heavy"),
+        *map(in_full, BACKENDS),
+    ],
+)
+async def test_the_features_hold_under_real_faults(backend, kinds, waves, tmp_path):
+    report = await torture_features(backend, tmp_path, waves, 1, kinds=kinds, enter_server=running)
     assert report.violations == {}
+    faults = {"SIGKILL"}
+    if waves > 1:
+        faults = faults_of(backend)
     assert set(+report.faults) == faults
-    assert report.figures["jobs"] == waves * 3 * (7 + (backend in WITH_TRANSACTIONS))
-    assert report.figures["`never` calls possibly ran"] >= 5
-    assert report.figures["requests sent again"] >= 6
+    each_point = waves * len(jobs.load(kinds, backend))
+    assert report.figures["jobs"] == 3 * each_point
+    # On a busy machine, a lost lease can take a job past its point.
+    assert report.figures["jobs that stopped at their points"] > each_point
+    assert report.figures["`never` calls possibly ran"] >= 3
+    if "mcp" in kinds:
+        assert report.figures["requests sent again"] >= 6
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(400)
 @pytest.mark.parametrize(
     "names",
     [
-        pytest.param(list(BUGS), id="all"),
+        pytest.param(bugs_in(jobs.LIGHT), id="light"),
+        pytest.param(bugs_in(jobs.HEAVY), id="heavy"),
         *(pytest.param([name], id=name, marks=pytest.mark.repeated) for name in BUGS),
     ],
 )
 async def test_it_catches_the_bugs_that_are_planted_in_the_features(names, tmp_path, monkeypatch):
     monkeypatch.setenv("PLANTED", " ".join(names))
-    app = "tests.torture.features.planted_app"
-    report = await torture_features("sqlite", tmp_path, 1, seed=1, app=app)
+    # A lease that was lost by accident could take a job around its bug.
+    options = {"kinds": kinds_for(names), "lease": 8, "enter_server": running}
+    report = await torture_features("postgres", tmp_path, 1, seed=1, **options)
     for name in names:
         for job, check in BUGS[name]:
-            assert job in report.offenders[f"{kind_of(job)}: {check}"], name
+            assert job in report.offenders[f"{kind_of(job)}: {check}"], (name, report.violations)
 
 
 def node(name, attempt, what="node"):
@@ -77,6 +130,6 @@ def node(name, attempt, what="node"):
 )
 def test_a_node_may_run_again_only_if_unsaved_or_beside_a_paused_worker(effects, is_broken):
     outcome = {"result": ["first", "quick", "slow", "last"], "items": []}
-    offenders = judge(effects, {"saver-0-0": outcome})
-    broken = [check for check, jobs in offenders.items() if jobs]
+    offenders = judge(jobs.load(["saver"]), effects, {"saver-0-0": outcome})
+    broken = [check for check, found in offenders.items() if found]
     assert broken == ["saver: saved node run again"] * is_broken

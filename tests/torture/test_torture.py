@@ -5,15 +5,21 @@ import pytest
 from conformance.servers import running
 from harness import Limit
 from tests.torture.app import RATE, RUNNING
-from tests.torture.storage import BACKENDS, SERVERS
+from tests.torture.storage import BACKENDS, CLUSTERS, faults_of
 from tests.torture.torture import TURNS, torture
 from tests.torture.verdict import judge, judge_limits
 
 OVER_RUNNING, OVER_RATE = "tenants over their running limit", "windows over the rate limit"
 
 
+def marked(backend):
+    if backend in CLUSTERS:
+        return pytest.param(backend, marks=[pytest.mark.repeated, pytest.mark.timeout(400)])
+    return backend
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", [marked(backend) for backend in BACKENDS])
 async def test_the_guarantees_hold_under_real_faults(backend, tmp_path):
     report = await torture(backend, tmp_path, 60, seed=1, enter_server=running)
     assert report.violations == {}
@@ -21,10 +27,7 @@ async def test_the_guarantees_hold_under_real_faults(backend, tmp_path):
     assert report.figures["most turns of a tenant at once"] == RUNNING.running
     # On a busy machine the calls of a full window begin too far apart to be seen in one.
     assert RATE.requests / 2 < report.figures["most limited model calls in a window"]
-    expected = {"SIGKILL", "SIGSTOP past the lease"}
-    if backend in SERVERS:
-        expected |= {"database killed", "connections cut", "replies swallowed"}
-    assert set(+report.faults) == expected
+    assert set(+report.faults) == faults_of(backend)
 
 
 @pytest.mark.slow

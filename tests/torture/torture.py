@@ -46,7 +46,7 @@ class _Torture:
     async def run(self, sessions):
         began, deck = time.monotonic(), []
         kinds = self._rig.faults
-        waves = min(sessions, max(4, sessions // WAVE))
+        waves = min(sessions, max(4, len(kinds), sessions // WAVE))
         for wave in range(waves):
             deck = deck or self._chance.sample(kinds, len(kinds))
             ids = [f"s{number}" for number in range(wave, sessions, waves)]

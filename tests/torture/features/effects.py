@@ -13,17 +13,28 @@ POINTS = (0, 1)
 UNHELD = 2
 
 
-def gate_of(folder, wave):
-    return Path(folder) / f"gate-{wave}"
+def kind_of(job):
+    return job.rsplit("-", 2)[0]
+
+
+def gates_in(folder):
+    return Path(folder) / "gates"
+
+
+def gate_of(folder, job):
+    """Return the file that is made once the fault of the job's wave has struck."""
+    return gates_in(folder) / job.rsplit("-", 2)[1]
+
+
+def must_stop(job, point):
+    return job.endswith(f"-{point}") and not gate_of(os.environ["GATES"], job).exists()
 
 
 async def pass_point(job, point):
     """If this is the job's point, wait until the gate of its wave opens."""
-    _, wave, own_point = job.rsplit("-", 2)
-    gate = gate_of(os.environ["GATES"], wave)
-    if int(own_point) == point and not gate.exists():
-        note("held", job=job)
-        await until(gate.exists, 300)
+    if must_stop(job, point):
+        note("held", job=job, pid=int(os.environ["WORKER"]))
+        await until(gate_of(os.environ["GATES"], job).exists, 300)
     await asyncio.sleep(random.uniform(0, 0.05))
 
 

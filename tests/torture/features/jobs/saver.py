@@ -1,41 +1,20 @@
-"""A LangGraph graph that runs as a session, and one that only keeps its state in the World."""
+"""A LangGraph graph that only keeps its state in the World, with a saver and a store."""
 
 import asyncio
 import operator
 from typing import Annotated, TypedDict
 
-from langchain_core.messages import AIMessage
-from langchain_core.tools import tool
-from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.prebuilt import ToolNode
+from langgraph.graph import START, StateGraph
 
 from harness import current_call, step, workflow
-from harness.adapters.langgraph import WorldSaver, WorldStore, graph_agent
-from tests.langgraph.graphs import calls, model_of
+from harness.adapters.langgraph import WorldSaver, WorldStore
 from tests.support.processes import note
-from tests.torture.features.effects import charge, confirm, pass_point
+from tests.torture.features.effects import pass_point
+from tests.torture.features.kind import Kind
+from tests.torture.features.verdict import noted
+from tests.torture.rig import insist
 
 NODES = ("first", "quick", "slow", "last")
-
-# As a session
-
-_model = model_of(lambda messages: calls("charge", {"job": messages[0].text}))
-
-
-async def _plan(state):
-    return {"messages": [await _model.ainvoke(state["messages"])]}
-
-
-async def _reply(state):
-    first, *_, last = state["messages"]
-    return {"messages": [AIMessage(await confirm(first.text, last.text))]}
-
-
-_builder = StateGraph(MessagesState).add_edge(START, "plan")
-_builder.add_sequence([("plan", _plan), ("tools", ToolNode([tool(charge)])), ("reply", _reply)])
-graph = graph_agent("graph", _builder.compile())
-
-# On a saver and a store
 
 
 class State(TypedDict):
@@ -98,3 +77,32 @@ async def run_graph(job: str) -> list:
 @workflow
 async def checkpointed(job: str) -> list:
     return await run_graph(job)
+
+
+class Saver(Kind):
+    def definitions(self):
+        return [checkpointed]
+
+    async def do(self, client, job):
+        return await client.start("checkpointed", job)
+
+    async def read_back(self, client, job):
+        items = await insist(lambda: WorldStore(client.runtime.world).asearch((job,)))
+        return {"items": [item.key for item in items]}
+
+    def judge(self, job, effects, outcome):
+        """A paused worker's graph can run beside the next one's, and each stores its own branch."""
+        attempts = [effect["attempt"] for effect in effects if "attempt" in effect]
+        has_branches = attempts != sorted(attempts)
+        saved, is_repeated = set(), False
+        for effect in effects:
+            if effect["name"] == "saved":
+                saved.add(effect["node"])
+            elif effect["name"] == "node":
+                is_repeated |= effect["node"] in saved
+        lost = set(noted(effects, "put", "node")) - set(outcome["items"])
+        return {
+            "saved node run again": is_repeated and not has_branches,
+            "wrong state": outcome["result"] != list(NODES) and not has_branches,
+            "acknowledged item lost": bool(lost),
+        }
