@@ -4,7 +4,7 @@ import asyncio
 import os
 import random
 from collections import Counter
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field
 from functools import partial
 from unittest.mock import patch
@@ -14,8 +14,7 @@ from tests.support.processes import clean_environment
 from tests.support.waiting import until
 from tests.torture.app import LEASE
 from tests.torture.fleet import SIZE, Fleet
-from tests.torture.storage import storage_for
-from world import Unavailable
+from tests.torture.storage import holds_data, storage_for
 
 
 @dataclass
@@ -43,8 +42,11 @@ async def open_rig(backend, folder, seed, enter_server, app, variables=(), lease
             async with Runtime(worker=False) as client, asyncio.TaskGroup() as tasks:
                 supervisor = tasks.create_task(fleet.supervise())
                 await until(lambda: len(fleet.serving()) == SIZE, 120)
-                yield Rig(storage, fleet, client, tasks, random.Random(seed), lease)
+                rig = Rig(storage, fleet, client, tasks, random.Random(seed), lease)
+                yield rig
                 supervisor.cancel()
+        if len(storage.servers) > 1:
+            rig.report.figures["shards that hold data"] = sum(map(holds_data, storage.servers))
 
 
 class Rig:
@@ -84,10 +86,3 @@ class Rig:
     async def cut(self, pid):
         self.report.faults["connections cut"] += await self._storage.proxy.cut()
         self.report.faults["replies swallowed"] = self._storage.proxy.lost_replies
-
-
-async def insist(request):
-    """Repeat a request that outlasted the client's patience."""
-    while True:
-        with suppress(Unavailable):
-            return await request()

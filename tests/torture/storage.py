@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
+from pymongo import MongoClient
+
+from backends.mongodb.namespace import SHARDED
 from conformance.servers import (
     MongoDB,
     MongoDBCluster,
@@ -57,6 +60,13 @@ async def storage_for(backend, folder, enter_server):
             url = server.url.replace(f"{HOST}:{server.port}", f"{HOST}:{proxy.port}")
             assert url != server.url
             yield Storage(target | {variable: url}, servers, proxy)
+
+
+def holds_data(shard):
+    if isinstance(shard, MongoDB):
+        with MongoClient(shard.url) as client:
+            return client.durable_world[SHARDED].find_one() is not None
+    return shard.ask("DBSIZE").strip() != ":0"
 
 
 def faults_of(backend):

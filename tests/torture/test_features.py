@@ -5,7 +5,7 @@ from tests.torture.features import jobs
 from tests.torture.features.effects import kind_of
 from tests.torture.features.verdict import judge
 from tests.torture.features.waves import torture_features
-from tests.torture.storage import BACKENDS, faults_of
+from tests.torture.storage import BACKENDS, CLUSTERS, faults_of
 
 TWICE = "`never` effect twice"
 OTHER_FILES = "files that do not fit the results"
@@ -44,6 +44,8 @@ BUGS = {
     "tools_of_pydantic_ai_all_safe": [("pydantic-ai-0-1", TWICE)],
     "tools_of_openai_agents_all_safe": [("openai-agents-0-1", TWICE)],
     "files_that_a_program_changed_not_stored": [("pi-0-0", OTHER_FILES)],
+    "each_worker_begins_a_new_trace": [("telemetry-0-0", "not one trace")],
+    "model_call_that_is_made_again_not_measured": [("telemetry-0-0", "model calls miscounted")],
 }
 """For each bug of `bugs`, the jobs that stop in its way, and the check that each breaks."""
 
@@ -92,6 +94,8 @@ async def test_the_features_hold_under_real_faults(backend, kinds, waves, tmp_pa
     # On a busy machine, a lost lease can take a job past its point.
     assert report.figures["jobs that stopped at their points"] > each_point
     assert report.figures["`never` calls possibly ran"] >= 3
+    if backend in CLUSTERS:
+        assert report.figures["shards that hold data"] == report.faults["shard killed"] > 1
     if "mcp" in kinds:
         assert report.figures["requests sent again"] >= 6
 

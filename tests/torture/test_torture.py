@@ -28,6 +28,8 @@ async def test_the_guarantees_hold_under_real_faults(backend, tmp_path):
     # On a busy machine the calls of a full window begin too far apart to be seen in one.
     assert RATE.requests / 2 < report.figures["most limited model calls in a window"]
     assert set(+report.faults) == faults_of(backend)
+    if backend in CLUSTERS:
+        assert report.figures["shards that hold data"] == report.faults["shard killed"] > 1
 
 
 @pytest.mark.slow

@@ -8,7 +8,8 @@ from contextlib import suppress
 from harness import TurnFailed
 from tests.support.waiting import until
 from tests.torture.app import LEASE, RATE, RUNNING
-from tests.torture.rig import insist, open_rig
+from tests.torture.insisting import insist
+from tests.torture.rig import open_rig
 from tests.torture.verdict import judge, judge_limits
 from world import Conflict, NotFound
 

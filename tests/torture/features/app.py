@@ -30,9 +30,11 @@ async def serve():
     bugs.plant("worker")
     kinds = jobs.load(os.environ["KINDS"].split()).values()
     served = dict.fromkeys(each for kind in kinds for each in kind.definitions())
-    lease = float(os.environ["LEASE"])
+    options = {"lease": float(os.environ["LEASE"]), "poll": 0.2}
+    for kind in kinds:
+        options |= kind.runtime_options()
     async with open_world() as world:
-        runtime = Runtime(*served, world=world, lease=lease, poll=0.2, deps=nullcontext(world))
+        runtime = Runtime(*served, world=world, deps=nullcontext(world), **options)
         async with runtime, listening(web_app(runtime, kinds), HOST, 0) as url:
             note("worker", url=url)
             await runtime.serve()

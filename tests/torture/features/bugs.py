@@ -211,3 +211,16 @@ async def files_that_a_program_changed_not_stored(real, *args, **options):
     result = await real(*args, **options)
     result.pop("files", None)
     return result
+
+
+# Telemetry
+
+
+@bug("harness.telemetry._Spans.begin")
+def each_worker_begins_a_new_trace(real, spans, stored_ids):
+    return real(spans, None)
+
+
+@bug("harness.telemetry._Spans.attempt")
+def model_call_that_is_made_again_not_measured(real, spans, call, intent, *, is_past=False):
+    return real(spans, call, intent, is_past=is_past or intent.attempt > 1)

@@ -10,7 +10,7 @@ import httpx2
 
 from tests.support.waiting import until
 from tests.torture.features.effects import gate_of
-from tests.torture.rig import insist
+from tests.torture.insisting import insist
 
 
 class Client:

@@ -2,19 +2,24 @@
 
 from contextlib import nullcontext
 
-from tests.torture.storage import BACKENDS
-
 
 class Kind:
     """One way to use a feature, with the checks on what came of it."""
 
-    backends = BACKENDS
+    only_on = ()
+    """The backends that can do it, if not all can."""
+
+    def runs_on(self, backend):
+        return not self.only_on or backend in self.only_on
 
     # In each worker
 
     def definitions(self):
         """Return what the worker serves. This may also put the job's points into the library."""
         return []
+
+    def runtime_options(self):
+        return {}
 
     def routes(self, runtime):
         return []

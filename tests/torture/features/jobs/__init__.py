@@ -24,6 +24,7 @@ HEAVY = {
     "pydantic-ai": "pydantic_ai:PydanticAI",
     "openai-agents": "openai_agents:OpenAIAgents",
     "pi": "pi:Pi",
+    "telemetry": "telemetry:Traced",
     "cli-start": "commands:Start",
     "cli-send": "commands:Send",
 }
@@ -36,4 +37,4 @@ def load(names, backend=None):
     kinds = {name: pkgutil.resolve_name(f"{__name__}.{KINDS[name]}")() for name in names}
     if backend is None:
         return kinds
-    return {name: kind for name, kind in kinds.items() if backend in kind.backends}
+    return {name: kind for name, kind in kinds.items() if kind.runs_on(backend)}

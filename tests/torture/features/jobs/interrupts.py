@@ -16,7 +16,7 @@ from tests.support.processes import note
 from tests.torture.features.effects import charge, confirm
 from tests.torture.features.kind import Kind
 from tests.torture.features.verdict import judge_charge, noted
-from tests.torture.rig import insist
+from tests.torture.insisting import insist
 
 ANSWERS = {
     "charge": {"approved": True, "by": "ann", "edits": {"cents": 4}},

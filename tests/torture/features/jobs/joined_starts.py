@@ -18,7 +18,7 @@ from tests.torture.features.client import as_json
 from tests.torture.features.effects import pass_point
 from tests.torture.features.kind import Kind
 from tests.torture.features.verdict import noted
-from tests.torture.rig import insist
+from tests.torture.insisting import insist
 from world import NotFound, Unavailable
 
 _LOST = (OSError, asyncpg.InterfaceError, asyncpg.PostgresConnectionError)
@@ -66,7 +66,7 @@ async def _save(runtime, connection, job, regrets):
 
 
 class JoinedStart(Kind):
-    backends = ("postgres",)
+    only_on = ("postgres",)
 
     def definitions(self):
         return [welcome]

@@ -12,7 +12,7 @@ from tests.support.processes import note
 from tests.torture.features.effects import pass_point
 from tests.torture.features.kind import Kind
 from tests.torture.features.verdict import noted
-from tests.torture.rig import insist
+from tests.torture.insisting import insist
 
 NODES = ("first", "quick", "slow", "last")
 

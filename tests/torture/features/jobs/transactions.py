@@ -38,7 +38,7 @@ def stop_between_commit_and_log():
 
 
 class TransactionalSteps(Kind):
-    backends = ("postgres", "sqlite")
+    only_on = ("postgres", "sqlite")
 
     def definitions(self):
         stop_between_commit_and_log()

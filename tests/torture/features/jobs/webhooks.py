@@ -20,8 +20,8 @@ from tests.support.waiting import until
 from tests.torture.features.effects import pass_point
 from tests.torture.features.kind import Kind
 from tests.torture.features.verdict import noted
+from tests.torture.insisting import insist
 from tests.torture.proxy import HOST
-from tests.torture.rig import insist
 
 SECRET = base64.b64encode(b"the secret of the test").decode()
 OTHER_SECRET = base64.b64encode(b"some other secret").decode()
