@@ -4,10 +4,12 @@ On Linux and macOS no operation takes a lock that another process waits for, so 
 stopped or killed holds nobody up. `docs/local.md` describes the format, and how Windows differs.
 Each module builds on those before it:
 
-- `posix` and `windows` have the operations that differ between systems. `win32` serves `windows`.
-- `disk` has the file operations, and `frames` the layout of a log's bytes.
+- `posix` and `windows` have the operations that differ between systems. `parallel` serves `posix`,
+  and `win32` serves `windows`.
+- `disk` and `trees` have the file operations, and `frames` the layout of a log's bytes.
 - `state` folds a run's commits, and `packing` compresses them.
 - `log` keeps that fold in step with the run's file.
+- `buckets` decides in which directory a new run lies.
 - `wakes` is the index of due runs, and `index` the one for listing.
 - `folder` is the directory of a namespace, which has one of the two `formats`.
 - `reading`, `listing`, `writing`, `lifecycle`, `leases` and `scrubbing` carry out the contract's

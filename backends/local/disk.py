@@ -66,6 +66,11 @@ def names(directory: Path) -> list[str]:
     return [name for name in found if name[0] != "."]
 
 
+def exists(directory: Path, name: str) -> bool:
+    """Return whether the directory has this name. Building a `Path` would cost more than asking."""
+    return os.access(f"{directory}{os.sep}{name}", os.F_OK)
+
+
 def touch(path: Path) -> None:
     os.close(open_file(path, os.O_WRONLY | os.O_CREAT))
 

@@ -15,6 +15,7 @@ from backends.local.buckets import LEVELS, UID_DIGITS, Buckets
 from backends.local.index import Index
 from backends.local.log import Log
 from backends.local.state import State
+from backends.local.trees import Tree
 from backends.local.wakes import Wakes, is_lease
 from world import Corrupt, Invalid
 
@@ -43,6 +44,7 @@ class Folder:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.runs = root / "runs"
+        self.run_tree = Tree(self.runs)
         self.ids = root / "ids"
         self.trash = root / "trash"
         self.index = Index(root / "index")

@@ -26,6 +26,7 @@ from pathlib import Path
 from backends.local import disk
 from backends.local.buckets import LEVELS, UID_DIGITS
 from backends.local.state import ID_TERM, definition_term, label_term, status_term
+from backends.local.trees import Tree
 from world import Run, RunQuery
 
 _IDS = "ids"
@@ -36,12 +37,13 @@ _LONG = "long"
 _STAMP_SIZE = 4
 _STAMP_DIGITS = 3
 _STAMPS_SIZE = _STAMP_SIZE * 16**_STAMP_DIGITS
-_REMEMBERED = 1024
 
 
 def entries(run: Run, terms: Mapping[str, int]) -> list[str]:
     """Return the path within the index of the run's entry for each term and token."""
-    found = []
+    found: list[str] = []
+    if not terms:
+        return found
     place = "/".join([*(run.uid[:length] for length in LEVELS), run.uid])
     for term, token in terms.items():
         name = f"{place}-{token}"
@@ -75,9 +77,7 @@ class Index:
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self._namespace = directory.parent
-        self._durable: dict[str, str] = {}
-        """For some directories, an entry whose whole path this process has synced."""
+        self._tree = Tree(directory)
 
     def is_complete(self) -> bool:
         """Return whether the index covers every run. One that does not must not be used."""
@@ -96,22 +96,18 @@ class Index:
         note = None
         for entry in new:
             note = _make_note(home, entry, note)
-            relative = f"{self.directory.name}/{entry}"
-            # The first is the namespace. If a power cut takes the whole index, it is only rebuilt.
-            _, *above, directory = disk.make_below(self._namespace, relative, partial(_link, note))
-            unsynced.append(directory)
-            # A directory that still has a durable entry has not been pruned and made anew.
-            earlier = self._durable.get(entry.rpartition("/")[0])
-            if earlier is None or not self.has(earlier):
-                unsynced += above
+            link = partial(_link, note)
+            try:
+                unsynced += self._tree.add(entry, link)
+            except FileNotFoundError:
+                # This needs no sync. If a power cut takes the whole index, it is only rebuilt.
+                disk.make_directory(self.directory)
+                unsynced += self._tree.add(entry, link)
         return unsynced
 
     def synced(self, added: Iterable[str]) -> None:
         """Note that what `add` returned is synced, which spares the next entries some syncs."""
-        if len(self._durable) > _REMEMBERED:
-            self._durable = {}
-        for entry in added:
-            self._durable[entry.rpartition("/")[0]] = entry
+        self._tree.synced(added)
 
     def remove(self, home: Path, old: Iterable[str]) -> None:
         for entry in old:

@@ -16,6 +16,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from backends import refusals, transitions
 from backends.local import disk, index, packing, reading
@@ -28,6 +29,15 @@ from world import Corrupt, Created, Lease, NewRun, Run, Unavailable, WorldError
 ABANDONED_SECONDS = 60.0
 """An unfinished operation is cleared away at this age. If it was only stopped, it starts again."""
 _TRIES = 20
+
+
+class _Ready(NamedTuple):
+    """A run whose files are written, with its names in the two indexes and what must be synced."""
+
+    run: Run
+    wake: str | None
+    entries: list[str]
+    unsynced: list[Path]
 
 
 def create_all(folder: Folder, group: Sequence[NewRun]) -> list[Created | WorldError]:
@@ -60,8 +70,7 @@ def _try_all(
 
     The runs that were staged and came to nothing are left in `staged`.
     """
-    runs = []
-    unsynced: list[Path] = []
+    ready: list[_Ready] = []
     for new in group:
         try:
             existing = _existing(folder, new.id)
@@ -70,8 +79,7 @@ def _try_all(
                 continue
             run = transitions.created(new, folder.new_uid(), _parent(folder, new), now())
             staged.append(run)
-            unsynced += _stage(folder, new, run)
-            runs.append(run)
+            ready.append(_stage(folder, new, run))
         except FileNotFoundError as error:
             # The parent was purged or this creation was aborted, unless the whole namespace is
             # gone.
@@ -79,9 +87,12 @@ def _try_all(
                 outcomes[new.id] = disk.contract_error(error, folder.root)
         except (OSError, WorldError) as error:
             outcomes[new.id] = disk.contract_error(error, folder.root)
-    disk.sync_paths(unsynced)
+    disk.sync_paths(path for each in ready for path in each.unsynced)
     named = []
-    for run in runs:
+    for run, wake, entries, _ in ready:
+        folder.run_tree.synced([folder.run_name(run.uid)])
+        folder.wakes.synced(wake)
+        folder.index.synced(entries)
         try:
             disk.rename(folder.creating / run.uid, folder.id_directory(run.id))
         except OSError as error:
@@ -94,7 +105,6 @@ def _try_all(
         disk.sync_paths([folder.ids, folder.creating])
     for run in named:
         folder.log(run.uid).has_id = True
-        folder.index.synced(_first_entries(folder, run))
         lease = None
         if run.held:
             lease = Lease(run.uid, run.token)
@@ -118,14 +128,14 @@ def _parent(folder: Folder, new: NewRun) -> Run | None:
     return reading.undeleted(folder, new.parent.uid)
 
 
-def _stage(folder: Folder, new: NewRun, run: Run) -> list[Path]:
-    """Write all that the run needs, and return what must be synced."""
+def _stage(folder: Folder, new: NewRun, run: Run) -> _Ready:
+    """Write all that the run needs."""
     claim = folder.creating / run.uid
     claim.mkdir(0o700)
     disk.touch(claim / run.uid)
     log = folder.log(run.uid)
     unsynced = [log.path, log.directory, claim]
-    unsynced += disk.make_below(folder.runs, folder.run_name(run.uid), disk.make_directory)
+    unsynced += folder.run_tree.add(folder.run_name(run.uid), disk.make_directory)
     first = Commit()
     payloads = []
     if new.message is not None:
@@ -135,7 +145,8 @@ def _stage(folder: Folder, new: NewRun, run: Run) -> list[Path]:
     if run.due_at is not None:
         first["wake"], directories = folder.wakes.add(run, 0)
         unsynced += directories
-    unsynced += folder.index.add(log.directory, _first_entries(folder, run))
+    entries = _first_entries(folder, run)
+    unsynced += folder.index.add(log.directory, entries)
     # A record alone stays plain, so that a person can see whose log this is.
     body = packing.prepare(payloads, may_pack=folder.format.packs_commits and bool(payloads))
     with log.lock:
@@ -148,7 +159,7 @@ def _stage(folder: Folder, new: NewRun, run: Run) -> list[Path]:
         # one sees the other.
         if _parent(folder, new) is None:
             raise refusals.no_parent(new.parent)
-    return unsynced
+    return _Ready(run, first.get("wake"), entries, unsynced)
 
 
 def _first_entries(folder: Folder, run: Run) -> list[str]:

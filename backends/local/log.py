@@ -22,6 +22,7 @@ _CHECKPOINT_SPAN = 2**15
 _CHECKPOINT_LAYOUT = 2
 """This seeds the checksum, so a checkpoint of another layout is ignored like a damaged one."""
 _FINGERPRINT_SIZE = 1024
+_LARGE_FRAME = 1024
 _WRITTEN_BACK_SECONDS = 3600
 
 
@@ -104,17 +105,16 @@ class Log:
 
     def append(self, fd: int, commit: Commit, body: Body) -> Appended | None:
         """Add a commit to the state that `refresh` gave, or return None if another came first."""
-        plain = orjson.dumps(commit)
-        meta = packing.pack_meta(commit, plain, body)
+        meta = packing.pack_meta(commit, orjson.dumps(commit), body)
         _, number = self._next_commit()
         pieces = frames.encode(self._marker, self._size, number, meta, body.pieces, body.crc)
-        # Looking first spares the log most of the frames that would lose.
-        if (
-            os.lseek(fd, 0, os.SEEK_END) != self._size
-            or disk.append(fd, pieces, self._size) != self._size
-        ):
+        length = sum(map(len, pieces))
+        # A large frame took a while to prepare, and would waste much space if it lost.
+        if length >= _LARGE_FRAME and os.lseek(fd, 0, os.SEEK_END) != self._size:
             return None
-        return Appended(commit, self._size, self._size + sum(map(len, pieces)))
+        if disk.append(fd, pieces, self._size) != self._size:
+            return None
+        return Appended(commit, self._size, self._size + length)
 
     def synced(self, fd: int, appended: Appended, run: Run) -> None:
         """Fold in a frame that is now durable, and save a checkpoint if one is due.

@@ -5,18 +5,18 @@ import fcntl
 import os
 import resource
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
+
+from backends.local import parallel
 
 assert sys.platform != "win32"
 
 T = TypeVar("T")
 
 _LARGE_WRITE = 2**16
-_FILES_PER_THREAD = 8
 
 
 def namespace_path(data_dir: Path, namespace: str) -> Path:
@@ -98,41 +98,9 @@ def sync(fds: Sequence[int], *, metadata: bool = False) -> None:
         for fd in fds[-1:]:
             fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
     elif metadata:
-        _sync_in_parallel(os.fsync, fds)
+        parallel.sync_all(os.fsync, fds)
     else:
-        _sync_in_parallel(os.fdatasync, fds)
-
-
-def _sync_in_parallel(sync_one: Callable[[int], None], fds: Sequence[int]) -> None:
-    """Sync many files on several threads, so that the syncs share the drive's flushes.
-
-    All the syncs have ended when this returns or raises.
-    """
-    failures: list[Exception] = []
-
-    def sync_some(some: Sequence[int]) -> None:
-        try:
-            for fd in some:
-                sync_one(fd)
-        except Exception as error:
-            failures.append(error)
-
-    own, helpers = list(fds), []
-    while len(own) >= 2 * _FILES_PER_THREAD:
-        helper = threading.Thread(
-            target=sync_some, args=[own[-_FILES_PER_THREAD:]], name="durable-world local sync"
-        )
-        try:
-            helper.start()
-        except RuntimeError:  # The process is at its limit of threads, so this one does the rest.
-            break
-        helpers.append(helper)
-        del own[-_FILES_PER_THREAD:]
-    sync_some(own)
-    for helper in helpers:
-        helper.join()
-    if failures:
-        raise failures[0]
+        parallel.sync_all(os.fdatasync, fds)
 
 
 def _os_error(code: int) -> OSError:

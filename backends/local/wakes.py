@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from backends.local import disk
 from backends.local.state import State
+from backends.local.trees import Tree
 from world import Run
 
 _HELD = "held"
@@ -61,6 +62,7 @@ class Wakes:
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
+        self._tree = Tree(directory)
         self._leases: dict[str, Wake | None] = {}
         """The entries last seen in `held/`.
 
@@ -77,10 +79,15 @@ class Wakes:
             parts += [_digits(due_at >> shift) for shift in _LEVELS]
         parts.append(f"{_digits(due_at)}-{run.uid}-{generation}-{os.urandom(4).hex()}")
         name = "/".join(parts)
-        directories = disk.make_below(self._directory, name, disk.touch)
+        directories = self._tree.add(name, disk.touch)
         if run.held:
             self.extend(name, due_at)
         return name, directories
+
+    def synced(self, name: str | None) -> None:
+        """Note that what `add` returned is synced, which spares the next entries some syncs."""
+        if name is not None:
+            self._tree.synced([name])
 
     def remove(self, name: str | None) -> None:
         if name is not None:

@@ -174,8 +174,8 @@ class _Attempt:
         self._replaced_wake: str | None = None
         self._entries: list[str] = []
         """The entries that this attempt has added to the index for listing."""
-        self._used_entries: list[str] | None = None
-        """All that the run needs after the commit, if that changes which it needs."""
+        self._terms: dict[str, int] | None = None
+        """The run's terms in that index after the commit, if the commit changes them."""
 
     def advance(self) -> None:
         """Decide on the run as it is now. Then stage what is missing, or else append."""
@@ -230,14 +230,13 @@ class _Attempt:
     def _stage_entries(self, state: State, run: Run) -> None:
         terms = terms_after(state.terms, run)
         if terms == state.terms or run.deleted:
-            self._used_entries = None
+            self._terms = None
             return
-        self._used_entries = index.entries(run, terms)
-        added = {term: token for term, token in terms.items() if term not in state.terms}
-        entries = index.entries(run, added)
-        if entries != self._entries:
-            self._entries = entries
-            self.unsynced += self._folder.index.add(self._log.directory, entries)
+        if terms != self._terms:
+            self._terms = terms
+            added = {term: token for term, token in terms.items() if term not in state.terms}
+            self._entries = index.entries(run, added)
+            self.unsynced += self._folder.index.add(self._log.directory, self._entries)
 
     def _stage_chunks(self, name: str, change: Change) -> tuple[int, int]:
         """Write the chunks to their stream's file, once, and return their offset and checksum."""
@@ -264,6 +263,7 @@ class _Attempt:
             with self._log.lock:
                 self._log.synced(self.fd, self.appended, self.outcome)
             if "wake" in self.appended.commit:
+                self._folder.wakes.synced(self.appended.commit["wake"])
                 self._remove_replaced(self.outcome)
             self.done = True
 
@@ -273,10 +273,11 @@ class _Attempt:
             folder.remove_wake(self.uid, self._replaced_wake)
             return
         folder.wakes.remove(self._replaced_wake)
-        if self._used_entries is not None:
+        if self._terms is not None:
             folder.index.synced(self._entries)
             with suppress(OSError):
-                folder.index.remove_unused(self._log.directory, self._used_entries, run.token)
+                used = index.entries(run, self._terms)
+                folder.index.remove_unused(self._log.directory, used, run.token)
 
     def fail(self, error: OSError | WorldError) -> None:
         if self.appended:

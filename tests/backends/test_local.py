@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import pytest
 
 from backends import open_world
-from backends.local import disk, folder, log, packing, reading, state
+from backends.local import disk, folder, log, packing, parallel, reading, state, trees
 from tests.support.waiting import until
 from world import (
     Batch,
@@ -603,6 +603,7 @@ async def test_with_no_thread_to_spare_a_group_is_synced_and_other_work_can_be_t
             os, "fdatasync", lambda fd: (sync(fd), synced.append(os.fstat(fd).st_ino))
         )
         monkeypatch.setattr(threading.Thread, "start", refuse)
+        monkeypatch.setattr(parallel, "_helpers", parallel._Helpers())
         await asyncio.gather(
             *(world.events.append(Batch(lease, 0, [b"event"])) for lease in leases)
         )
@@ -616,6 +617,91 @@ async def test_with_no_thread_to_spare_a_group_is_synced_and_other_work_can_be_t
         released.set()
         await asyncio.gather(*reads, return_exceptions=True)
         assert {type(read.exception()) for read in done} == {Unavailable}
+
+
+@pytest.fixture
+def helpers(monkeypatch):
+    """Give the threads that help to sync, after enough groups to have started them all."""
+    monkeypatch.setattr(parallel, "_helpers", parallel._Helpers())
+    monkeypatch.setattr(parallel, "IDLE_SECONDS", 60)
+    before = set(threading.enumerate())
+    for _ in range(20):
+        parallel.sync_all(lambda fd: None, range(32))
+    started = set(threading.enumerate()) - before
+    assert len(started) == parallel.HELPERS
+    yield started
+    all_at_once = threading.Barrier(len(started) + 1, timeout=60)
+
+    def sync_for_the_last_time(fd):
+        all_at_once.wait()
+        parallel.IDLE_SECONDS = 0
+
+    parallel.sync_all(sync_for_the_last_time, range(32))
+    for helper in started:
+        helper.join(60)
+        assert not helper.is_alive()
+
+
+def test_groups_share_their_helpers_which_end_when_idle(helpers):
+    all_at_once, threads = threading.Barrier(parallel.HELPERS + 1, timeout=60), set()
+
+    def sync(fd):
+        threads.add(threading.current_thread())
+        all_at_once.wait()
+
+    parallel.sync_all(sync, range(32))
+    assert threads == {*helpers, threading.current_thread()}
+
+
+def test_a_group_waits_for_its_own_last_sync_and_for_no_other(helpers):
+    stuck, go_on = threading.Semaphore(0), threading.Event()
+
+    def stall(fd):
+        if threading.current_thread() is not caller:
+            stuck.release()
+            go_on.wait(60)
+        else:
+            all_are_stuck.wait(60)
+
+    all_are_stuck = threading.Event()
+    caller = threading.Thread(target=parallel.sync_all, args=[stall, range(32)])
+    caller.start()
+    assert all(stuck.acquire(timeout=60) for _ in range(parallel.HELPERS))
+    all_are_stuck.set()
+    synced = []
+    parallel.sync_all(synced.append, range(32))
+    assert synced == list(range(32))
+    caller.join(0.05)
+    assert caller.is_alive()
+    go_on.set()
+    caller.join()
+
+
+async def test_directories_are_synced_only_while_they_may_be_new(local, tmp_path, monkeypatch):
+    async def synced_by_creating(id):
+        synced = []
+        with monkeypatch.context() as patch:
+            patch.setattr(disk, "sync_paths", synced.extend)
+            leases.append(await held(world, id))
+        return {path.name for path in synced}
+
+    above, leases = {"runs", "10000", "queue"}, []
+    async with local() as world, local() as other:
+        assert await synced_by_creating("first") >= above
+        second = await synced_by_creating("second")
+        uid = leases[-1].uid
+        assert second == {"log", uid, "1000000", "held", "ids", "staging"}
+        for lease in leases:
+            await other.runs.delete(lease.uid)
+        assert await synced_by_creating("third") >= above
+
+
+def test_a_name_that_is_made_again_does_not_vouch_for_itself(tmp_path):
+    tree = trees.Tree(tmp_path)
+    tree.add("part/name", disk.touch)
+    tree.synced(["part/name"])
+    shutil.rmtree(tmp_path / "part")
+    assert tree.add("part/name", disk.touch) == [tmp_path, tmp_path / "part"]
 
 
 async def test_a_world_that_is_dropped_unclosed_ends_its_threads(local):
