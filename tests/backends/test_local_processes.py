@@ -19,7 +19,7 @@ from pathlib import Path
 import pytest
 
 from backends import open_world
-from backends.local import disk, lifecycle, scrubbing
+from backends.local import buckets, disk, lifecycle, scrubbing
 from backends.local.upgrade import upgrade
 from backends.transitions import matches
 from world import (
@@ -315,6 +315,16 @@ async def racing(directory, name):
                 )
 
 
+async def creating(directory, name):
+    buckets.RUNS, buckets.COUNT_EVERY = 10, 2
+    disk.sync = lambda fds, metadata=False: None
+    async with local(directory) as world:
+        for number in range(40):
+            newest = await world.runs.list(RunQuery(newest_first=True, limit=1))
+            lease = await held(world, f"{name} {number}")
+            assert all(run.uid < lease.uid for run in newest.runs)
+
+
 async def size_limited(directory):
     async with local(directory) as world:
         lease = await held(world)
@@ -588,6 +598,14 @@ async def test_processes_race_to_open_create_send_and_claim(children, tmp_path):
             range(1, run.token + 1)
         )
         assert await claimed(world) == (["run"] if run.acknowledged < len(keys) else [])
+
+
+async def test_processes_that_race_to_create_keep_buckets_small_and_in_order(children, tmp_path):
+    pids = [children.start(creating, tmp_path, name) for name in range(4)]
+    assert [children.wait(pid) for pid in pids] == [0] * 4
+    *full, last = (len(disk.names(each)) for each in sorted(tmp_path.glob("default/runs/*/*")))
+    assert sum(full) + last == 4 * 40
+    assert all(10 <= size <= 10 + 4 * 2 for size in full)
 
 
 async def test_a_file_size_limit_is_unavailable_and_later_commits_work(children, tmp_path):
