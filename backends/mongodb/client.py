@@ -30,6 +30,8 @@ from world import Invalid, Unavailable
 CONNECT_SECONDS = 4.0
 CLOSE_SECONDS = 1.0
 DEFAULT_DATABASE = "durable_world"
+APP_NAME = "durable-world"
+"""How the server's logs and its profiler name this client, unless the URL has an `appName`."""
 _OLDEST_WIRE_VERSION = 21  # MongoDB 7.0
 
 Document = dict[str, Any]
@@ -330,6 +332,8 @@ def _new_client(url: str) -> AsyncMongoClient[Any]:
     settings: dict[str, Any] = {"retryWrites": False}
     if "serverselectiontimeoutms=" not in url.lower():
         settings["serverSelectionTimeoutMS"] = int(CONNECT_SECONDS * 750)
+    if "appname=" not in url.lower():
+        settings["appname"] = APP_NAME
     return AsyncMongoClient(url, **settings)
 
 

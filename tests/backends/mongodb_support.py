@@ -10,6 +10,7 @@ from pymongo import AsyncMongoClient, monitoring
 
 from backends import open_world
 from backends.mongodb import documents, pieces
+from backends.mongodb.client import APP_NAME
 from backends.mongodb.namespace import HINTS, PIECES, RUNS, under
 from conformance.checks import CHECKS
 from tests.support.released import released_environment
@@ -142,7 +143,10 @@ async def watched(url, **options):
 
 @asynccontextmanager
 async def profiled(urls, database="durable_world"):
-    """Fills a list for each server with the operations that the server's own profiler saw."""
+    """Fills a list for each server with the Worlds' operations that its own profiler saw.
+
+    A cluster's balancer also asks the shards about the collections, at times of its own.
+    """
     seen = [[] for _ in urls]
     databases = [AsyncMongoClient(url)[database] for url in urls]
     try:
@@ -152,6 +156,7 @@ async def profiled(urls, database="durable_world"):
             await each.command("profile", 2)
         yield seen
         ours = {
+            "appName": APP_NAME,
             "ns": {"$regex": r"\.durable_world_(runs|pieces|sharded|namespaces)$"},
             "command.filter.sweep_at": {"$exists": False},
         }
