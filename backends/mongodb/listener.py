@@ -10,10 +10,11 @@ from pymongo import CursorType, WriteConcern
 from pymongo.errors import OperationFailure
 from pymongo.read_concern import ReadConcern
 
-from backends.listener import Listener, cancel_and_wait
+from backends.listener import Listener
 from backends.mongodb.client import CLOSE_SECONDS, CONNECT_SECONDS
 from backends.mongodb.errors import BAD_VALUE, translate
 from backends.mongodb.namespace import HINTS, Namespace
+from backends.notifier import Notifier
 from world import Hints, WorldError
 
 logger = logging.getLogger("durable_world")
@@ -33,8 +34,7 @@ class MongoListener(Listener):
         self._collection = namespace.database.get_collection(
             HINTS, write_concern=WriteConcern(1, j=False), read_concern=ReadConcern("local")
         )
-        self._unsent: set[str] = set()
-        self._sending: asyncio.Task[None] | None = None
+        self.notifier = Notifier(self._send, _TOPICS_AT_ONCE)
 
     def start(self) -> None:
         pool_size = self._namespace.database.client.options.pool_options.max_pool_size
@@ -42,31 +42,14 @@ class MongoListener(Listener):
             super().start()
 
     async def close(self) -> None:
-        # The last hints get a moment, so that a process that sends and exits still wakes a worker.
         try:
-            if self._sending is not None:
-                await asyncio.wait([self._sending], timeout=CLOSE_SECONDS)
+            await self.notifier.close(CLOSE_SECONDS)
         finally:
-            await cancel_and_wait([self._sending, self._task])
+            await super().close()
 
     def notify(self, topics: Iterable[str]) -> None:
-        """Send hints without waiting. Those that come during one insert share the next."""
-        if self._has_given_up or self._namespace.requests.closed:
-            return
-        self._unsent.update(topics)
-        if self._unsent and self._sending is None:
-            name = "durable-world mongodb hints"
-            self._sending = asyncio.create_task(self._send_all(), name=name)
-
-    async def _send_all(self) -> None:
-        try:
-            while self._unsent:
-                count = min(len(self._unsent), _TOPICS_AT_ONCE)
-                await self._send([self._unsent.pop() for _ in range(count)])
-        except WorldError:
-            self._unsent.clear()
-        finally:
-            self._sending = None
+        if not self._has_given_up and not self._namespace.requests.closed:
+            self.notifier.notify(topics)
 
     async def _send(self, topics: list[str]) -> None:
         hint = {"ns": self._namespace.name, "sender": self.sender, "topics": topics}

@@ -1,4 +1,9 @@
-"""Hints between processes, by LISTEN and NOTIFY. The functions in sql/ send the notifications."""
+"""Hints between processes, by LISTEN and NOTIFY.
+
+A transaction that has run NOTIFY holds a server-wide lock from before its commit until that is on
+disk. Writes that sent their own hints would therefore commit one at a time, across all workers. So
+hints go in a transaction of their own, which writes nothing and holds the lock for an instant.
+"""
 
 import asyncio
 import logging
@@ -6,8 +11,10 @@ import secrets
 from contextlib import AsyncExitStack, suppress
 
 from backends.listener import Listener
+from backends.notifier import Notifier
 from backends.postgres.connecting import CONNECT_SECONDS, Connection
 from backends.postgres.database import (
+    CLOSE_SECONDS,
     Database,
     Options,
     Pool,
@@ -24,6 +31,8 @@ PING_SECONDS = 15.0
 TRIAL_SECONDS = 2.0
 SPARE_CONNECTIONS = 4
 """The listener borrows from the application's pool only if that leaves this many connections."""
+_TOPICS_A_NOTIFICATION = 200
+"""A notification holds less than 8,000 bytes, and a topic with its space takes at most 39."""
 _DEAF = (
     "WORKFLOW_POSTGRES_LISTEN_URL leads to a pooler that passes no notifications on, so workers "
     "poll; set it to the address of the server itself, or of a pooler in session mode."
@@ -38,6 +47,7 @@ class PostgresListener(Listener):
         self._options = options
         self._channel = channel
         self._connector = options.listen_connector or options.connector
+        self.notifier = Notifier(self._send, _TOPICS_A_NOTIFICATION)
 
     async def open(self, database: Database) -> None:
         """Start listening, and wait for the first attempt. Only a wrong `listen_url` raises."""
@@ -53,6 +63,16 @@ class PostgresListener(Listener):
         error = await self.first_attempt()
         if isinstance(error, Invalid) and self._options.listen_connector is not None:
             raise Invalid(f"WORKFLOW_POSTGRES_LISTEN_URL is wrong. {error}")
+
+    async def close(self) -> None:
+        try:
+            await self.notifier.close(CLOSE_SECONDS)
+        finally:
+            await super().close()
+
+    async def _send(self, topics: list[str]) -> None:
+        text = self.notification(topics)
+        await self._database.fetch("SELECT pg_notify($1, $2)", self._channel, text)
 
     async def _listen(self) -> None:
         lost = WakeUp()

@@ -11,7 +11,6 @@ from backends.durability import require_durable
 from backends.postgres import groups, listing, schema, wire
 from backends.postgres.database import Database, Options
 from backends.postgres.listener import PostgresListener
-from backends.postgres.notifier import Notifier
 from backends.postgres.transactions import PostgresTransactions
 from backends.postgres.wire import as_array, as_json, number_of, packed, run_from
 from backends.store import (
@@ -71,8 +70,7 @@ class PostgresStore(Store):
         self._schema = schema.schema_name(namespace)
         self._database = Database(self._options)
         self._listener = PostgresListener(self._options, self._schema, hints)
-        notifier = Notifier(self._database, self._schema, self._listener)
-        self._notify = notifier.notify
+        self._notify = self._listener.notifier.notify
         self._append_plain = {
             count: f"SELECT {self._schema}.append_plain($1, $2, $3, $4, {payloads})"
             for count, payloads in enumerate(("$5", "$5, $6", "$5, $6, $7", "$5, $6, $7, $8"), 1)
@@ -80,7 +78,6 @@ class PostgresStore(Store):
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._database.close)
             stack.push_async_callback(self._listener.close)
-            stack.push_async_callback(notifier.close)
             await self._database.open()
             risks = await self.warnings()
             require_durable(risks, self.location, allow_data_loss=self._options.allow_data_loss)

@@ -153,7 +153,7 @@ async def test_a_step_is_one_update_on_one_shard_and_a_claim_asks_each_shard_onc
     async with Runtime(order, world=world, lease=600, poll=600) as runtime:
         run = await runtime.start(order)
         await reached[0].wait()
-        await until(lambda: world.store._listener._sending is None)
+        await until(lambda: world.store._listener.notifier.is_idle)
         hints_before = await hints()
         async with profiled(shard_urls(cluster)) as seen:
             go_on[0].set()

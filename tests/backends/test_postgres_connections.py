@@ -20,7 +20,17 @@ from tests.backends.postgres_support import (
     schema,
     until,
 )
-from world import DUE, Batch, Invalid, NewRun, Release, Unavailable, inbox_topic, run_topic
+from world import (
+    DUE,
+    Batch,
+    Invalid,
+    NewMessage,
+    NewRun,
+    Release,
+    Unavailable,
+    inbox_topic,
+    run_topic,
+)
 
 
 @pytest.fixture(scope="module")
@@ -205,6 +215,20 @@ async def test_only_writes_that_others_wait_for_are_notified(postgres_url):
             await world.runs.create(NewRun("last", "flow", "pending", message=message()))
         await until(lambda: heard.count(DUE) == 2)
     assert heard == [DUE, inbox_topic(lease.uid), run_topic(lease.uid), DUE]
+
+
+async def test_a_repeated_send_is_notified_since_the_first_may_have_died_before_its_hint(
+    postgres_url,
+):
+    heard = []
+    async with postgres(postgres_url) as world, admin(postgres_url) as sql:
+        await sql.add_listener(schema(world), lambda *args: heard.extend(args[-1].split()[1:]))
+        lease = await leased(world)
+        # This is a sender that dies between its commit and its hint.
+        await sql.execute(f"SELECT {schema(world)}.send($1, 'k', 'digest', '', NULL)", lease.uid)
+        receipt = await world.queue.send(lease.uid, NewMessage("k", "digest", b""))
+        await until(lambda: heard)
+    assert (receipt.position, heard) == (1, [DUE, inbox_topic(lease.uid)])
 
 
 async def test_more_hints_than_fit_one_notification_all_arrive(postgres_url):

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 import asyncpg
 import pytest
 
-from backends.postgres.notifier import Notifier
+from backends.notifier import Notifier
 from conformance.servers import Postgres, running
 from tests.backends.postgres_support import (
     Link,
