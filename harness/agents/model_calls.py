@@ -54,9 +54,17 @@ def tool_call_ids(model_call: str, response: Message) -> dict[str, ToolCall]:
 
 
 async def respond(
-    model: Model, request: ModelRequest, chunks: ChunkWriter | None, call_id: str
+    model: Model,
+    request: ModelRequest,
+    chunks: ChunkWriter | None,
+    call_id: str,
+    *,
+    may_have_files: bool = True,
 ) -> dict[str, Any]:
-    """Ask the model once, and return the response to store. Its text streams into `chunks`."""
+    """Ask the model once, and return the response to store. Its text streams into `chunks`.
+
+    A caller who knows that the request has no files can spare a search through all its messages.
+    """
     attempt = current_call().attempt
     streamed: list[str] = []
     reasoning: list[str] = []
@@ -80,8 +88,9 @@ async def respond(
         if paused is not None:
             on_text(paused.text)
     try:
-        messages = for_model(request.messages, model)
-        request = replace(request, messages=messages, attempt=attempt, on_reasoning=on_reasoning)
+        if may_have_files:
+            request = replace(request, messages=for_model(request.messages, model))
+        request = replace(request, attempt=attempt, on_reasoning=on_reasoning)
         response = await model.respond(request, on_text)
         data = _to_store(request, response)
     except WindowFilled as error:

@@ -260,7 +260,8 @@ class ModelLoop(TurnDriver):
                 body = partial(respond, model, request, None, call_id)
             else:
                 request = await self._next_request(turn, agent)
-                body = partial(respond, model, request, session.chunks, call_id)
+                ask = partial(respond, may_have_files=self._state.has_attachments)
+                body = partial(ask, model, request, session.chunks, call_id)
             call = await session.model_call(call_id, str(model.name), body, request, agent)
         except Exception as error:
             self._journal.record(Failure(call_id, type(error).__name__, describe(error)))

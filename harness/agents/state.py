@@ -11,6 +11,7 @@ from harness.engine.projections import Checkpoints
 from harness.log.codec import Packed
 from harness.log.events import ApprovalRequested, CompactionStarted, Failure, HandedOff
 from harness.models import Message, ToolCall, ToolResult, Usage
+from harness.models.files import files_in
 from harness.runs.delivery import Address
 from harness.workspace.manifest import Manifest
 
@@ -156,6 +157,8 @@ class SessionState:
     """The length of the messages."""
     weight: int = 0
     """About the bytes that the messages take in a snapshot."""
+    has_attachments: bool = False
+    """Whether any of the messages holds a file."""
     uncounted_tokens: int = 0
     """How far the provider's count of the latest request is above the estimate from characters."""
     recent: dict[str, int] = field(default_factory=dict)
@@ -203,6 +206,7 @@ class SessionState:
         self.messages.append(message)
         self.characters += characters(message)
         self.weight += weight(message)
+        self.has_attachments |= bool(files_in([message]))
 
     def extend_reply(self, rest: Message) -> None:
         """Add the parts that continue a paused reply to its message, which is the last."""
@@ -216,5 +220,6 @@ class SessionState:
             return
         self.messages = []
         self.characters = self.weight = self.uncounted_tokens = 0
+        self.has_attachments = False
         for message in messages:
             self.add(message)

@@ -5,6 +5,7 @@
 """
 
 import hashlib
+import re
 from typing import Any
 
 import orjson
@@ -21,6 +22,7 @@ MAX_VALUE = 64 * 2**20
 _SURELY_FITS = MAX_VALUE // 7
 """A string with fewer characters is within the limit, as JSON takes at most six bytes for one."""
 
+_has_pairs_or_notes = re.compile(rb'"\$(?:dict|default)"').search
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, OSError, EOFError)
 
 
@@ -77,7 +79,7 @@ def unpack_with(unpacker: Unpacker, tree: Packed, classes: Classes) -> Any:
 def digest(tree: Packed) -> str:
     """Return a hash that equal values share in any process, in any order of dicts and sets."""
     data = sorted_json(tree)
-    if b'"$dict"' in data or b'"$default"' in data:
+    if _has_pairs_or_notes(data):
         data = sorted_json(_normalised(tree))
     return hashlib.blake2b(data, digest_size=16).hexdigest()
 

@@ -23,8 +23,8 @@ _CONTENT = bytes([VERSION, 2])
 _BYTES = bytes([VERSION, 4])
 KEYS_VARIABLE = "WORKFLOW_ENCRYPTION_KEYS"
 
-_WHITE_SPACE = b" \t\n\r"
-_SPELLINGS = [bytes(digits) for digits in product(_WHITE_SPACE, repeat=4)]
+_DIGITS = (b" ", b"\t", b"\n", b"\r")
+_SPELLINGS = [b"".join(digits) for digits in product(_DIGITS, repeat=4)]
 """Each value of a byte, as four digits of white space."""
 _JSON_START = 18
 _BYTES_START = 6
@@ -53,7 +53,7 @@ def unseal(payload: bytes) -> Any:
     if payload[:2] != _JSON:
         raise _unreadable(payload)
     text = memoryview(payload)[2:]
-    if payload[2:3] in _WHITE_SPACE:
+    if payload[2:3] in _DIGITS:
         text = memoryview(payload)[_JSON_START:]
         if payload[:_JSON_START] != _json_header(text):
             raise _changed()

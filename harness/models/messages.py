@@ -6,7 +6,7 @@ import re
 from base64 import b64encode
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from pathlib import Path, PurePath
 from typing import Any, Literal, Self, TypeAlias
@@ -341,4 +341,5 @@ class Usage:
 
 def stored_usage(usage: Usage) -> dict[str, int]:
     """Return the usage as the log stores it, without the counts that are zero."""
-    return {name: int(count) for name, count in asdict(usage).items() if count}
+    counts = {each.name: getattr(usage, each.name) for each in fields(usage)}
+    return {name: int(count) for name, count in counts.items() if count}

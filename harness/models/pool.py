@@ -5,7 +5,7 @@ A provider's SDK is optional and slow to import, so it is imported when it is fi
 
 import asyncio
 import importlib
-from typing import Any, Protocol, TypeAlias, cast, runtime_checkable
+from typing import Any, Protocol, TypeAlias, TypeGuard, cast, runtime_checkable
 
 from harness.models.protocol import Model
 from world import Invalid
@@ -50,16 +50,21 @@ def check_model(model: object) -> None:
         raise Invalid(
             "To try several models in order, pass harness.models.Fallback(first, second)."
         )
-    elif not isinstance(model, Model | _OfPydanticAI):
+    elif not (_is_model(model) or isinstance(model, _OfPydanticAI)):
         raise Invalid(
             "A model is a string or an object with `name` and `respond`, or a model of Pydantic "
             f"AI, not a {type(model).__name__}."
         )
 
 
+def _is_model(model: object) -> TypeGuard[Model]:
+    # Every model call comes here, and `isinstance` with a protocol is slow before Python 3.12.
+    return hasattr(model, "name") and callable(getattr(model, "respond", None))
+
+
 def as_model(model: ModelLike) -> str | Model:
     """Return the name or the `Model` as it is, and a model of Pydantic AI behind its bridge."""
-    if isinstance(model, str | Model):
+    if isinstance(model, str) or _is_model(model):
         return model
     from harness.models.pydantic_ai import PydanticAIModel
 

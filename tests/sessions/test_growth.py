@@ -7,6 +7,7 @@ from harness import Agent
 from harness.agents.driver import MAX_STREAMS
 from harness.agents.queue import TurnQueue
 from harness.log.events import Input
+from harness.models import File, files
 from harness.testing import ScriptedModel
 from tests.support.spies import record_calls
 from tests.support.waiting import reaches
@@ -69,3 +70,15 @@ async def test_a_fork_of_a_fork_reads_no_further_than_its_parent(runtime, world)
         await (await sessions[3].send("aside")).result(30)
         asked = [each.text for each in agent.model.requests[-1].messages if each.role == "user"]
         assert asked == ["m0", "m1", "m2", "m3", "aside"]
+
+
+async def test_a_turn_does_not_search_a_conversation_that_has_no_files(runtime, monkeypatch):
+    searched = []
+    monkeypatch.setattr(files, "files_in", searched.append)
+    async with runtime(agent) as running:
+        session = await running.session(agent)
+        await (await session.send("hello")).result(30)
+        assert searched == []
+        await (await session.send("this", files=[File(b"a,b", "text/csv", "a.csv")])).result(30)
+        await (await session.send("and again")).result(30)
+    assert [len(messages) for messages in searched] == [3, 5]
