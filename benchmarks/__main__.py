@@ -156,8 +156,13 @@ class Bench:
             rows = scaling.measure(url(), max(self._rounds // 3, 1), runs)
             table(
                 f"{runs:,} runs of 20 steps, on Postgres",
-                ["Workers", "Steps a second", "Cores they use"],
+                ["Workers", "Steps a second", "Cores they use", "Samples", *scaling.STATES],
                 rows,
+            )
+            table(
+                "Microseconds a run, for the work that touches shared pages",
+                ["Create", "Claim", "Renew", "Finish"],
+                [asyncio.run(scaling.shared_work(url(), self._rounds, runs))],
             )
 
     def tenants(self) -> None:
