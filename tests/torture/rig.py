@@ -4,7 +4,7 @@ import asyncio
 import os
 import random
 from collections import Counter
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from unittest.mock import patch
@@ -15,6 +15,7 @@ from tests.support.waiting import until
 from tests.torture.app import LEASE
 from tests.torture.fleet import SIZE, Fleet
 from tests.torture.storage import holds_data, storage_for
+from world import Lease, LeaseLost, Release
 
 
 @dataclass
@@ -63,20 +64,29 @@ class Rig:
         if storage.proxy:
             self.faults.append(self.cut)
         self._storage = storage
-        self._lease = lease
+        self.lease = lease
 
     async def kill(self, pid):
         self.fleet.kill(pid)
         self.report.faults["SIGKILL"] += 1
 
+    async def end_leases(self):
+        """Spare the next workers the wait for the leases of the dead ones."""
+        world = self.client.world
+        runs = await self.client.list(limit=None)
+        for run in await asyncio.gather(*(world.runs.get(each.id) for each in runs)):
+            if run.held:
+                with suppress(LeaseLost):
+                    await world.queue.release(Lease(run.uid, run.token), Release(0, delay_ms=0))
+
     async def pause(self, pid):
-        self.tasks.create_task(self.fleet.pause(pid, self._lease * self.chance.uniform(1.2, 2)))
+        self.tasks.create_task(self.fleet.pause(pid, self.lease * self.chance.uniform(1.2, 2)))
         await until(lambda: pid in self.fleet.stopped)
         self.report.faults["SIGSTOP past the lease"] += 1
 
     async def restart(self, server, pid):
         await asyncio.to_thread(server.kill)
-        await asyncio.sleep(self.chance.uniform(0, self._lease))
+        await asyncio.sleep(self.chance.uniform(0, self.lease))
         await asyncio.to_thread(server.start)
         if len(self._storage.servers) > 1:
             self.report.faults["shard killed"] += 1

@@ -72,7 +72,7 @@ def in_full(backend):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1500)
 @pytest.mark.parametrize(
     ("backend", "kinds", "waves"),
     [
@@ -101,7 +101,7 @@ async def test_the_features_hold_under_real_faults(backend, kinds, waves, tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     "names",
     [
@@ -112,9 +112,8 @@ async def test_the_features_hold_under_real_faults(backend, kinds, waves, tmp_pa
 )
 async def test_it_catches_the_bugs_that_are_planted_in_the_features(names, tmp_path, monkeypatch):
     monkeypatch.setenv("PLANTED", " ".join(names))
-    # A lease that was lost by accident could take a job around its bug.
-    options = {"kinds": kinds_for(names), "lease": 8, "enter_server": running}
-    report = await torture_features("postgres", tmp_path, 1, seed=1, **options)
+    kinds = kinds_for(names)
+    report = await torture_features("postgres", tmp_path, 1, 1, kinds=kinds, enter_server=running)
     for name in names:
         for job, check in BUGS[name]:
             assert job in report.offenders[f"{kind_of(job)}: {check}"], (name, report.violations)

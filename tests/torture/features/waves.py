@@ -18,32 +18,23 @@ from tests.torture.features.verdict import judge
 from tests.torture.fleet import SIZE
 from tests.torture.rig import open_rig
 
-PATIENCE = 150
+PATIENCE = 240
 """A job that has not ended this many seconds after its start is stranded."""
-LONG_LEASE = 5.0
-"""On a busy machine, the first use of a framework can keep a worker from renewing a shorter one."""
+QUIET_SECONDS = 45
+"""If no further job has stopped for this long, the fault strikes without the rest."""
+HEAVY_LEASE = 8.0
+LASTING_LEASE = 60.0
 APP = "tests.torture.features.app"
 
 
 async def torture_features(
-    backend,
-    folder,
-    waves,
-    seed,
-    *,
-    kinds=jobs.KINDS,
-    lease=None,
-    enter_server=lambda server: server,
+    backend, folder, waves, seed, *, kinds=jobs.KINDS, enter_server=lambda server: server
 ):
     """The first wave's fault kills every worker. The later waves get each fault in turn.
 
-    Of `kinds`, those that the backend cannot do are left out. By default the lease is as short
-    as the kinds allow.
+    Of `kinds`, those that the backend cannot do are left out.
     """
-    if lease is None:
-        lease = LEASE
-        if jobs.HEAVY.keys() & kinds:
-            lease = LONG_LEASE
+    lease = _lease_for(kinds, waves)
     kinds = jobs.load(kinds, backend)
     headers = {"accept": "application/json, text/event-stream"}
     with _surroundings(kinds, folder, lease) as variables:
@@ -53,6 +44,16 @@ async def torture_features(
             httpx2.AsyncClient(trust_env=False, timeout=20, headers=headers) as http,
         ):
             return await _Waves(rig, kinds, Client(rig, folder, http)).run(waves)
+
+
+def _lease_for(kinds, waves):
+    if waves == 1:
+        # No fault has to outlast it, so no job need lose one by accident, and miss its point.
+        return LASTING_LEASE
+    if jobs.HEAVY.keys() & kinds:
+        # On a busy machine, these can keep a worker from renewing a short one.
+        return HEAVY_LEASE
+    return LEASE
 
 
 @contextmanager
@@ -106,12 +107,7 @@ class _Waves:
         rig = self._rig
         await until(lambda: len(rig.fleet.serving()) == SIZE, PATIENCE)
         tasks = self._begin(wave, POINTS)
-
-        def have_stopped():
-            return all(tasks[job].done() for job in tasks.keys() - self._holders().keys())
-
-        # Each task ends by its own time limit.
-        await until(have_stopped, None)
+        await self._wait_for_stops(tasks)
         load = Counter(pid for job, pid in self._holders().items() if job in tasks)
         busiest = max(rig.fleet.serving(), key=load.__getitem__)
         tasks |= self._begin(wave, [UNHELD])
@@ -122,9 +118,20 @@ class _Waves:
         gate_of(self._client.folder, min(tasks)).touch()
         await asyncio.wait([striking, *tasks.values()])
 
+    async def _wait_for_stops(self, tasks):
+        """Runs that have lost several leases are retried one at a time, so not all can stop."""
+        fewest, since = len(tasks), time.monotonic()
+        while fewest and time.monotonic() < since + QUIET_SECONDS:
+            await asyncio.sleep(0.05)
+            moving = sum(not tasks[job].done() for job in tasks.keys() - self._holders().keys())
+            if moving < fewest:
+                fewest, since = moving, time.monotonic()
+
     async def _kill_all(self, busiest):
         for pid in self._rig.fleet.serving():
             await self._rig.kill(pid)
+        if self._rig.lease == LASTING_LEASE:
+            await self._rig.end_leases()
 
     def _begin(self, wave, points):
         names = [f"{kind}-{wave}-{point}" for kind in self._kinds for point in points]
