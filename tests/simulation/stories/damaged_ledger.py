@@ -33,6 +33,11 @@ async def rationed() -> None:
     await draw()
 
 
+@workflow(name="rationed", limits=[Limit(starts=100, per=3600)])
+async def plentiful() -> None:
+    await draw()
+
+
 @workflow
 async def free() -> None:
     await stroll()
@@ -106,18 +111,16 @@ class DamagedLedger(Story):
         self.require(named == due, Promise.DAMAGE_FOUND, f"it names {named}, and not {due}")
 
     async def _delete_the_ledger(self):
-        """That starts the count again, so the runs that waited go on."""
-        wanted = min(len(self._drawn) + CAP, 2 + CAP)
-        # A run whose start was counted before the damage needs none after it.
+        """That must wake the runs that waited, as no ledger knows of them any more."""
         self._allowed = math.inf
         await self.runtime.delete(LEDGER_ID)
+        # A grant counts even if its run is handed back unstarted, so the new cap leaves room.
+        self.restart_with(plentiful, free)
+        await self.until_no(self._not_started, Promise.NOT_STRANDED)
 
-        def too_few():
-            if len(self._drawn) >= wanted:
-                return []
-            return [f"only {sorted(self._drawn)} have started"]
-
-        await self.until_no(too_few, Promise.NOT_STRANDED)
+    def _not_started(self):
+        ids = [run.id for run in self.storage.runs() if run.id.startswith("rationed")]
+        return [f"{id} has not started" for id in ids if id not in self._drawn]
 
     async def audit(self):
         """The last runs may still be at work, and the checks are done."""
