@@ -123,7 +123,7 @@ MEMBERS = {
         "AdaptedAgent": "__init__",
         "Adapter": "fold serve cannot_continue",
         "AdapterFold": "version classes initial apply",
-        "Bubblewrap": "home process",
+        "Bubblewrap": "home process ended_with_lease",
         "Call": "__init__ id kind name policy body",
         "CallError": "__init__",
         "Classes": "__init__ of shape",

@@ -147,7 +147,7 @@ class Bubblewrap:
                     await process.wait()
             except TimeoutError:
                 return Finished(None, str(output))
-        if process.returncode == watchdog.LEASE_ENDED:
+        if self.ended_with_lease(process):
             raise PossiblyRan("it was stopped, as its worker could not renew its lease")
         return Finished(process.returncode, str(output))
 
@@ -191,6 +191,11 @@ class Bubblewrap:
             os.close(ours)
             # The pipes close when the last process inside has gone.
             await process.communicate()
+
+    @staticmethod
+    def ended_with_lease(process: asyncio.subprocess.Process) -> bool:
+        """Return whether a program from `process` was killed because its lease ran out."""
+        return process.returncode == watchdog.LEASE_ENDED
 
     async def scan(self, skip: Callable[[str, bool], bool]) -> Mapping[str, Stat]:
         return await asyncio.to_thread(self._folder.scan, skip)

@@ -59,6 +59,7 @@ class Bridge:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{self._port}"
+        self._processes: list[asyncio.subprocess.Process] = []
 
     def settings(self) -> Json:
         """Return what a plugin inside the program needs to reach the gate and offer our tools."""
@@ -121,7 +122,12 @@ class Bridge:
         argv = [PYTHON, "-I", "-S", launcher.__file__, str(self._port), _SOCKET, *command]
         with (self.folder / "errors").open("ab") as log:
             async with self.box.process(argv, self.alive_until, options, log.fileno()) as process:
+                self._processes.append(process)
                 yield process
+
+    def ended_with_lease(self) -> bool:
+        """Return whether the program was killed because the lease could not be renewed in time."""
+        return any(map(self.box.ended_with_lease, self._processes))
 
     def errors(self) -> str:
         """Return the end of what the program wrote to standard error."""

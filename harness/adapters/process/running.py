@@ -73,6 +73,8 @@ class RunningProgram:
         bridge = None
         try:
             bridge = await self._make_bridge(mirror)
+            # With no time left on the lease, the sandbox would be killed as soon as it started.
+            await self._held.confirm()
             async with (
                 serving(bridge.socket, bridge.token, self._kind, self.exchange),
                 self._kind.open(bridge) as conversation,
@@ -84,6 +86,9 @@ class RunningProgram:
                     await conversation.prompt(prompt.text, images)
                 self.exported = await conversation.export()
         except Exception as error:
+            if bridge is not None and bridge.ended_with_lease():
+                # The program is not at fault, so it starts again however often this happens.
+                return
             self.error = f"{self._kind.title} stopped. {summarise(error)}".strip()
             if bridge is not None:
                 self.error = f"{self.error} {bridge.errors()}".strip()
