@@ -205,7 +205,7 @@ class Runtime(Client):
             storage = self._make_storage(world)
             stack.enter_context(noting_imports())
             if self._is_worker and self._definitions:
-                await self._start_worker(stack, storage)
+                await self._start_worker(stack, storage, wait)
         except BaseException:
             await self.__aexit__()
             raise
@@ -319,12 +319,14 @@ class Runtime(Client):
             return await self._worker.create(definition, create, started)
         return await create(), None
 
-    async def _start_worker(self, stack: AsyncExitStack, storage: Storage) -> None:
+    async def _start_worker(self, stack: AsyncExitStack, storage: Storage, wait: float) -> None:
+        # Registering a schedule writes, and waits for storage as long as the opening does.
+        for_set_up = self._make_storage(storage.world, outage_seconds=wait)
         slots = ProjectionSlots.of(self._projections.values(), self._concurrency)
         drivers = Drivers(stack, slots, self._agents, self._cached_workflows)
         served = {}
         for name, definition in self._definitions.items():
-            served[name] = Served(definition, await drivers.prepare(definition, storage))
+            served[name] = Served(definition, await drivers.prepare(definition, for_set_up))
         stack.enter_context(plain_signals_in_children())
         settings = WorkerSettings(
             name=f"{socket.gethostname()}:{os.getpid()}",

@@ -4,13 +4,12 @@ import asyncio
 import math
 from contextlib import contextmanager, nullcontext
 
-from harness import Runtime, Schedule
+from harness import Runtime
 from harness.runs.labels import CRASHES
 from tests.simulation import app, tenant_app
 from tests.simulation.loop import PROCESS, Process
 from tests.simulation.storage import LEASE, POISON, POLL
 from tests.simulation.trace import Promise
-from world import Unavailable
 
 MAX_POISONINGS = 6
 
@@ -152,11 +151,7 @@ class Cluster:
                 await worker.stop.wait()
                 worker.runtime = None
         except Exception as error:
-            # A worker that is starting waits only 20 s for storage to take its schedules.
-            has_schedules = any(isinstance(each, Schedule) for each in runtime.definitions)
-            is_excused = has_schedules and isinstance(error, Unavailable)
-            detail = f"{worker.name} ends with {error!r}"
-            self.network.trace.require(is_excused, Promise.NO_ERRORS, detail)
+            self.network.trace.fail(Promise.NO_ERRORS, f"{worker.name} ends with {error!r}")
         if not worker.is_dead:
             self.kill(worker)
 
