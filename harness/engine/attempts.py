@@ -45,11 +45,9 @@ async def attempt(
 ) -> Outcome:
     """Run the body once, and return how it ended.
 
-    This raises only if the task is cancelled from outside the body, or if the lease is lost before
-    the body starts. `is_wanted` returns False once the journal may have cancelled it.
+    This raises only if the task is cancelled from outside the body. `is_wanted` returns False once
+    the journal may have cancelled it.
     """
-    if held.is_lost or held.is_doubtful():
-        await held.confirm()
     CURRENT.set(current)
     limit = None
     try:

@@ -159,15 +159,14 @@ class Gate:
         while self._inherited:
             self._report(transitions.withdraw, self._inherited.popitem()[0])
 
-    def launched(self, calls: Iterable[Call]) -> None:
-        """Tell the ledger of the starts that have now happened."""
-        for call in calls:
-            if any(rule.measure in transitions.COUNTED_AT_THE_START for rule in call.policy.rules):
-                self._report(transitions.begin, call.id)
-            if self._has_used_start and not self._has_begun_run:
-                self._has_begun_run = True
-                if any(rule.measure == STARTS for rule in self._rules):
-                    self._report(transitions.begin, WHOLE_RUN)
+    def launched(self, call: Call) -> None:
+        """Tell the ledger of the starts that happen as this call's body begins."""
+        if any(rule.measure in transitions.COUNTED_AT_THE_START for rule in call.policy.rules):
+            self._report(transitions.begin, call.id)
+        if self._has_used_start and not self._has_begun_run:
+            self._has_begun_run = True
+            if any(rule.measure == STARTS for rule in self._rules):
+                self._report(transitions.begin, WHOLE_RUN)
 
     def end(self, call_id: str, outcome: Outcome | None = None) -> None:
         """Give back what a call holds or waits for. Its attempt is over, or is not to be made."""

@@ -381,8 +381,6 @@ class Journal:
             else:
                 body = self._run_in_span(self._spans, call, attempts)
             self._running[call.id] = self.held.loop.create_task(body)
-        if self.gate is not None:
-            self.gate.launched(begun)
 
     def collect(self) -> None:
         """Record the outcome of each body that has finished, in the order of their ending."""
@@ -499,6 +497,11 @@ class Journal:
         if outcome is None:
             is_wanted = partial(self._is_wanted, call.id)
             try:
+                if self.held.is_lost or self.held.is_doubtful():
+                    await self.held.confirm()
+                # Renewing the lease can take long, so the start is counted only now.
+                if self.gate is not None:
+                    self.gate.launched(call)
                 outcome = await attempt(self.held, call, current, attempts.failures, is_wanted)
             except (Exception, asyncio.CancelledError) as error:
                 outcome = self._interrupted(call, error)

@@ -213,11 +213,10 @@ def woken_run_skips_its_limit(real, self, run, purpose):
 
 
 @bug(Promise.RUNNING, Gate, "launched")
-def call_gives_its_share_back_as_it_starts(real, gate, calls):
-    real(gate, calls)
-    for call in calls:
-        if call.policy.rules:
-            gate._report(tickets.finish, call.id)
+def call_gives_its_share_back_as_it_starts(real, gate, call):
+    real(gate, call)
+    if call.policy.rules:
+        gate._report(tickets.finish, call.id)
 
 
 @bug(Promise.RATE, Ledger, "snapshot")
