@@ -73,6 +73,8 @@ class Rig:
     async def end_leases(self):
         """Spare the next workers the wait for the leases of the dead ones."""
         world = self.client.world
+        # A claim that was on its way may yet land. If it is missed, its lease has to run out.
+        await asyncio.sleep(0.2)
         runs = await self.client.list(limit=None)
         for run in await asyncio.gather(*(world.runs.get(each.id) for each in runs)):
             if run.held:

@@ -54,12 +54,8 @@ def kinds_for(names):
     return sorted({kind_of(job) for name in names for job, _ in BUGS[name]})
 
 
-def bugs_in(kinds):
-    return [name for name in BUGS if set(kinds_for([name])) <= kinds.keys()]
-
-
 def test_every_kind_of_job_has_a_planted_bug():
-    assert kinds_for(bugs_in(jobs.LIGHT) + bugs_in(jobs.HEAVY)) == sorted(jobs.KINDS)
+    assert kinds_for(BUGS) == sorted(jobs.KINDS)
 
 
 WAVES = {"local": 3, "sqlite": 3, "mongodb-cluster": 6, "redis-cluster": 6}
@@ -77,8 +73,7 @@ def in_full(backend):
     ("backend", "kinds", "waves"),
     [
         pytest.param("postgres", jobs.LIGHT, 5, id="postgres-light"),
-        pytest.param("local", jobs.LIGHT, 3, id="local-light"),
-        pytest.param("local", jobs.HEAVY, 1, id="local-heavy"),
+        pytest.param("local", jobs.KINDS, 1, id="local-one-wave"),
         *map(in_full, BACKENDS),
     ],
 )
@@ -105,8 +100,7 @@ async def test_the_features_hold_under_real_faults(backend, kinds, waves, tmp_pa
 @pytest.mark.parametrize(
     "names",
     [
-        pytest.param(bugs_in(jobs.LIGHT), id="light"),
-        pytest.param(bugs_in(jobs.HEAVY), id="heavy"),
+        pytest.param(list(BUGS), id="all"),
         *(pytest.param([name], id=name, marks=pytest.mark.repeated) for name in BUGS),
     ],
 )

@@ -23,7 +23,7 @@ PATIENCE = 240
 QUIET_SECONDS = 45
 """If no further job has stopped for this long, the fault strikes without the rest."""
 HEAVY_LEASE = 8.0
-LASTING_LEASE = 60.0
+LASTING_LEASE = 40.0
 APP = "tests.torture.features.app"
 
 
