@@ -105,6 +105,7 @@ class Reader:
         """
         closing = _closing(marker)
         understood = position
+        damaged_at = None
         while position < self._size:
             header = self.read(position, _HEADER_SIZE)
             if _is_header(header, marker):
@@ -124,11 +125,17 @@ class Reader:
                             raise Damage(f"commit {found} is there twice, at byte {position}")
                         yield Frame(start, end, number, meta, body)
                         number += 1
+                        damaged_at = None
+                    elif self._is_damaged(understood, position, closing):
+                        # This frame lost its place, perhaps to the one that is damaged.
+                        damaged_at = understood
                     position = understood = end
                     continue
             position = self._find(marker, position + 1)
-        if understood < self._size and not self._is_torn(understood, closing):
-            raise Damage(f"its last commit is unreadable, at byte {understood}")
+        if self._is_damaged(understood, self._size, closing):
+            damaged_at = understood
+        if damaged_at is not None:
+            raise Damage(f"its last commit is unreadable, at byte {damaged_at}")
 
     def _find(self, marker: bytes, position: int) -> int:
         while position < self._size:
@@ -138,13 +145,13 @@ class Reader:
             position += _READ_SIZE - MARKER_SIZE
         return self._size
 
-    def _is_torn(self, start: int, closing: bytes) -> bool:
-        """Return whether a crash explains the bytes from `start` on.
+    def _is_damaged(self, start: int, end: int, closing: bytes) -> bool:
+        """Return whether this range, which holds no whole frame, has bytes that no crash explains.
 
-        It does if they stop short of a closing marker, or if one of their sectors was not written.
+        A crash leaves bytes that stop short of a closing marker, or have a sector not written.
         """
-        tail = self.read(start, self._size - start)
-        return not tail.endswith(closing) or 0 in tail[(-start - 1) % _SECTOR :: _SECTOR]
+        unread = self.read(start, end - start)
+        return unread.endswith(closing) and 0 not in unread[(-start - 1) % _SECTOR :: _SECTOR]
 
 
 def _is_header(header: bytes, marker: bytes) -> bool:

@@ -22,7 +22,6 @@ _CHECKPOINT_SPAN = 2**15
 _CHECKPOINT_LAYOUT = 2
 """This seeds the checksum, so a checkpoint of another layout is ignored like a damaged one."""
 _FINGERPRINT_SIZE = 1024
-_LARGE_FRAME = 1024
 _WRITTEN_BACK_SECONDS = 3600
 
 
@@ -108,13 +107,12 @@ class Log:
         meta = packing.pack_meta(commit, orjson.dumps(commit), body)
         _, number = self._next_commit()
         pieces = frames.encode(self._marker, self._size, number, meta, body.pieces, body.crc)
-        length = sum(map(len, pieces))
-        # A large frame took a while to prepare, and would waste much space if it lost.
-        if length >= _LARGE_FRAME and os.lseek(fd, 0, os.SEEK_END) != self._size:
+        # Looking first spares the log most of the frames that would lose.
+        if os.lseek(fd, 0, os.SEEK_END) != self._size:
             return None
         if disk.append(fd, pieces, self._size) != self._size:
             return None
-        return Appended(commit, self._size, self._size + length)
+        return Appended(commit, self._size, self._size + sum(map(len, pieces)))
 
     def synced(self, fd: int, appended: Appended, run: Run) -> None:
         """Fold in a frame that is now durable, and save a checkpoint if one is due.
@@ -178,7 +176,7 @@ class Log:
     def corrupt(self, reason: object) -> Corrupt:
         return Corrupt(
             f"The run {self.directory.name} is damaged: {reason}. "
-            f"Restore {self.directory} from a backup, or delete the run."
+            f"Restore {self.directory} from a backup, or delete the run by that uid."
         )
 
     def _next_commit(self) -> tuple[int, int]:

@@ -223,6 +223,32 @@ async def test_a_damaged_payload_in_the_last_commit_is_corrupt(local, tmp_path, 
             await world.runs.get("run")
 
 
+@pytest.mark.parametrize("is_torn", [False, True])
+async def test_a_frame_that_lost_its_race_hides_no_damage_in_the_winner(
+    local, tmp_path, unpacked, is_torn
+):
+    async with local() as world:
+        lease = await held(world)
+        await world.events.append(Batch(lease, 0, [b"x" * 500]))
+        log = file_of(tmp_path, lease.uid)
+        start = log.stat().st_size
+        await world.events.append(Batch(lease, 1, [b"y" * 2000]))
+    # A copy of a frame names the offset of the original, as one that lost to it would.
+    before, winner = log.read_bytes()[:start], log.read_bytes()[start:]
+    log.write_bytes(before + winner + winner)
+    async with local() as world:
+        assert (await world.runs.get("run")).last_seq == 2
+    if is_torn:
+        log.write_bytes(before + winner[:-100] + winner)
+        async with local() as world:
+            assert (await world.runs.get("run")).last_seq == 1
+    else:
+        flip(log, start + 1000)
+        async with local() as world:
+            with pytest.raises(Corrupt, match="last commit"):
+                await world.runs.get("run")
+
+
 async def test_a_payload_that_holds_a_log_is_not_taken_for_one(local, tmp_path):
     async with local() as world:
         lease = await held(world)
