@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from harness.agents.fold import SESSION
 from harness.agents.subtasks import TASK
-from harness.client.branching import branches_of
 from harness.errors import logger
 from harness.flow.store import note_deleted
 from harness.log.encoding import decode, encode
@@ -19,7 +18,7 @@ from harness.runs.labels import BRANCH_OF, OWNER, is_under, owned_by, under
 from harness.runs.leasing import claim, holding, wake
 from harness.runs.ledger_run import LEDGER
 from harness.runs.lifecycle import COPYING, DATA, DELETING, MOVED, Status, is_open, is_session
-from harness.runs.reading import last_of, read_current, unread_payloads
+from harness.runs.reading import read_current, unread_payloads
 from harness.runs.storage import Storage
 from world import (
     MAX_BATCH,
@@ -38,7 +37,6 @@ from world import (
 _NEVER_PRUNED = ("entity:", f"{DATA}:", COPYING)
 _PRUNED_AT_ONCE = 8
 _DELETING_NOTE = "deleting"
-_DECIDED_NOTE = "deleted"
 
 
 async def delete(storage: Storage, run: Run, *, force: bool) -> None:
@@ -113,7 +111,7 @@ async def prune(
         subtasks = []
         if query.definitions is not None or not label_names.isdisjoint(under(run)):
             subtasks = await erasure.subtasks_of(storage, run)
-        if _goes_on_in_a_branch(run, subtasks, before):
+        if _goes_on_below(run, subtasks, before):
             continue
         try:
             if dry_run:
@@ -153,7 +151,7 @@ async def _prune_together(storage: Storage, runs: list[Run], before: int) -> Non
     async def prune_one(run: Run) -> None:
         try:
             subtasks = await erasure.subtasks_of(storage, run)
-            if not _goes_on_in_a_branch(run, subtasks, before):
+            if not _goes_on_below(run, subtasks, before):
                 await _prune_if_closed(storage, run, subtasks, before)
         except NotFound:
             return
@@ -174,10 +172,16 @@ def _has_expired(run: Run, before: int) -> bool:
     return run.updated_at < before and not run.definition.startswith(_NEVER_PRUNED)
 
 
-def _goes_on_in_a_branch(run: Run, subtasks: list[Run], before: int) -> bool:
+def _goes_on_below(run: Run, subtasks: list[Run], before: int) -> bool:
     if run.definition.startswith(DELETING):
         return False
-    return any(BRANCH_OF in each.labels and each.updated_at >= before for each in subtasks)
+    return any(_was_used_since(each, before) for each in subtasks)
+
+
+def _was_used_since(subtask: Run, time: int) -> bool:
+    """Return whether a person may have used this branch or sub-task. A deleter's mark is no use."""
+    is_marked = subtask.definition.startswith(DELETING)
+    return is_session(subtask) and subtask.updated_at >= time and not is_marked
 
 
 async def _why_kept(storage: Storage, run: Run, subtasks: list[Run]) -> str | None:
@@ -193,11 +197,15 @@ async def _why_kept(storage: Storage, run: Run, subtasks: list[Run]) -> str | No
         owner = await storage.find(run.labels[OWNER])
         if owner is not None and is_under(run, owner) and is_open(owner):
             return f"it belongs to {owner.id!r}, which is open"
-    for subtask in filter(is_open, subtasks):
-        # Nobody waits for the task of a closed session, but a person may wait for another turn.
-        if await _has_open_turn(storage, subtask, apart_from=TASK):
+    for subtask in subtasks:
+        if await _is_awaited(storage, subtask):
             return f"its sub-task {subtask.id!r} has an open turn"
     return None
+
+
+async def _is_awaited(storage: Storage, subtask: Run) -> bool:
+    # Nobody waits for the task of a closed session, but a person may wait for another turn.
+    return is_open(subtask) and await _has_open_turn(storage, subtask, apart_from=TASK)
 
 
 async def _has_work(storage: Storage, run: Run) -> bool:
@@ -226,20 +234,10 @@ async def _prune_if_closed(
     storage: Storage, run: Run, subtasks: list[Run], cutoff: int
 ) -> str | None:
     """Delete the run for its age, or finish a deletion that was cut off, or return why not."""
-    if await _mark_of(storage, run) == _DELETING_NOTE:
+    if await erasure.mark_of(storage, run) == _DELETING_NOTE:
         # Somebody asked for this deletion, so it does not matter how old the run is.
         return await _delete_if_closed(storage, run, subtasks, outwait=False)
     return await _delete_if_closed(storage, run, subtasks, outwait=False, cutoff=cutoff)
-
-
-async def _mark_of(storage: Storage, run: Run) -> str | None:
-    """Return the note that a deletion which has begun wrote last, if it can be read."""
-    if run.definition.startswith(DELETING):
-        with suppress(Corrupt):
-            mark = await last_of(storage, run, Note)
-            if mark is not None:
-                return mark.text
-    return None
 
 
 async def _delete_if_closed(
@@ -248,7 +246,7 @@ async def _delete_if_closed(
     """Delete the run, or return why not.
 
     `outwait` waits for the lease of a run with no work. With a `cutoff`, a session is kept if one
-    of its branches has been used since that time.
+    of its branches or sub-tasks has been used since that time.
     """
     reason = await _why_kept(storage, before, subtasks)
     if reason is not None:
@@ -286,7 +284,7 @@ async def _fence_senders(storage: Storage, claimed: Claim, cutoff: int | None) -
     """
     run = claimed.run
     definition = run.definition.removeprefix(DELETING)
-    if definition.startswith(MOVED) or await _mark_of(storage, run) == _DECIDED_NOTE:
+    if definition.startswith(MOVED) or await erasure.mark_of(storage, run) == erasure.DECIDED_NOTE:
         return None
 
     async def rename(after: int, name: str, why: str) -> None:
@@ -298,18 +296,24 @@ async def _fence_senders(storage: Storage, claimed: Claim, cutoff: int | None) -
         why = "pruning"
     try:
         await rename(run.last_seq, DELETING + definition, why)
-        is_in_use = is_open(await storage.runs.get_by_uid(run.uid))
-        if is_session(run):
-            for branch in await branches_of(storage, run):
-                is_recent = cutoff is not None and branch.updated_at >= cutoff
-                is_in_use = is_in_use or is_recent or await _has_work(storage, branch)
-        if is_in_use:
+        if await _is_in_use(storage, run, cutoff):
             await rename(run.last_seq + 1, definition, "kept, as a message came")
             return "it has just been sent a message"
-        await rename(run.last_seq + 1, DELETING + definition, _DECIDED_NOTE)
+        await rename(run.last_seq + 1, DELETING + definition, erasure.DECIDED_NOTE)
     except LeaseLost:
         return "a worker holds it"
     return None
+
+
+async def _is_in_use(storage: Storage, run: Run, cutoff: int | None) -> bool:
+    """Read the run and its sub-tasks afresh, and return whether a message keeps them."""
+    if is_open(await storage.runs.get_by_uid(run.uid)):
+        return True
+    for subtask in await erasure.subtasks_of(storage, run):
+        is_recent = cutoff is not None and _was_used_since(subtask, cutoff)
+        if is_recent or await _is_awaited(storage, subtask):
+            return True
+    return False
 
 
 async def _notify_related_runs(storage: Storage, run: Run) -> None:

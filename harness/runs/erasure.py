@@ -7,14 +7,20 @@ that record and finishes the work.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 
+from harness.log.events import Note
 from harness.runs.labels import PREFIX, under
 from harness.runs.lifecycle import DELETING, Status, is_session
+from harness.runs.reading import last_of
 from harness.runs.storage import Storage
-from world import NewRun, Run, RunQuery
+from world import Corrupt, NewRun, Run, RunQuery
 
 ERASURE_RECORD = f"{DELETING}sub-tasks"
 """The definition name of an erasure record. No worker has it."""
+
+DECIDED_NOTE = "deleted"
+"""The note with which a deleter settles that the run it has marked goes, whatever it is sent."""
 
 _SESSION_ID = f"{PREFIX}erased-id"
 _SUBTASK_LABEL = f"{PREFIX}erased-label"
@@ -63,6 +69,24 @@ async def finish_erasures(storage: Storage, session_id: str | None = None) -> bo
         await erase_subtasks(storage, subtask_labels)
         await storage.runs.delete(record.uid)
     return bool(records)
+
+
+async def is_being_erased(storage: Storage, run: Run) -> bool:
+    """Return whether the run is a sub-task of a session whose erasure has begun."""
+    async for record in storage.all_runs(RunQuery([ERASURE_RECORD])):
+        if record.labels[_SUBTASK_LABEL] in run.labels:
+            return True
+    return False
+
+
+async def mark_of(storage: Storage, run: Run) -> str | None:
+    """Return the note that a deletion which has begun wrote last, if it can be read."""
+    if run.definition.startswith(DELETING):
+        with suppress(Corrupt):
+            mark = await last_of(storage, run, Note)
+            if mark is not None:
+                return mark.text
+    return None
 
 
 async def _labelled(storage: Storage, labels: Mapping[str, str]) -> list[Run]:

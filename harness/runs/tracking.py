@@ -7,13 +7,14 @@ from contextlib import asynccontextmanager
 from harness.durations import Duration, seconds
 from harness.log.codec import Packed, digest
 from harness.log.events import Record
+from harness.runs import erasure
 from harness.runs.delivery import deliver
 from harness.runs.encryption import check_readable
 from harness.runs.labels import BRANCH_OF, OWNER, is_under
 from harness.runs.leasing import LEASE_MS
-from harness.runs.lifecycle import DELETING, check_live, deleted, status_of
+from harness.runs.lifecycle import DELETING, check_live, deleted, is_session, status_of
 from harness.runs.storage import Storage, refuse_workflow_code
-from world import Conflict, NotFound, Run
+from world import Conflict, NotFound, Run, Unavailable
 
 
 class TrackedRun:
@@ -45,23 +46,40 @@ class TrackedRun:
             )
         # A lease does not fence senders. If the run is still here now, a move will take the message
         # along. A run that is being deleted is kept after all, if the deleter sees the message.
-        if BRANCH_OF in self.run.labels:
-            # A branch is deleted with its owner, which is the one that is marked.
-            owner = await self.storage.find(self.run.labels[OWNER])
-            if owner is None or not is_under(self.run, owner):
-                raise deleted(self.run)
-            await TrackedRun(self.storage, owner)._check_kept()
+        if is_session(self.run):
+            await self._check_owners_kept()
         await self._check_kept()
         return receipt.position
+
+    async def _check_owners_kept(self) -> None:
+        """Check the sessions above this one. It is deleted with them, and only they are marked."""
+        run = self.run
+        while OWNER in run.labels:
+            is_branch = BRANCH_OF in run.labels
+            owner = await self.storage.find(run.labels[OWNER])
+            if owner is None or not is_under(run, owner):
+                # A session can outlive the workflow that started it.
+                if is_branch or await erasure.is_being_erased(self.storage, self.run):
+                    raise deleted(self.run)
+                return
+            if is_branch or (is_session(owner) and owner.definition.startswith(DELETING)):
+                await TrackedRun(self.storage, owner)._check_kept()
+            run = owner
 
     async def _check_kept(self) -> None:
         """Raise `NotFound` if the run is gone. If it is being deleted, wait for how that ends."""
         for _ in range(LEASE_MS // 20):
             run = await self._read()
             if run.deleted or not run.definition.startswith(DELETING):
-                break
+                self.run = check_live(run)
+                return
             await asyncio.sleep(0.02)
-        self.run = check_live(run)
+        if await erasure.mark_of(self.storage, run) == erasure.DECIDED_NOTE:
+            raise deleted(run)
+        raise Unavailable(
+            f"A deletion of {run.id!r} was cut off, so the message may or may not run. Delete "
+            "that run again or run any prune, and then send the message again with the same key."
+        )
 
     @asynccontextmanager
     async def within(self, timeout: Duration | None) -> AsyncIterator[None]:
