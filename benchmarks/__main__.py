@@ -115,11 +115,7 @@ class Bench:
     def old_data(self) -> None:
         rows = []
         for backend in self._backends:
-            most = 1_000_000
-            if backend == "local":
-                # A million runs would take 12 GB and ten million inodes.
-                most = 100_000
-            sizes = [self._scaled(10_000), self._scaled(most)]
+            sizes = [self._scaled(10_000), self._scaled(1_000_000)]
             with storage(backend) as url:
                 rows += asyncio.run(old_data.measure(backend, url(), self._rounds, sizes))
         head = ["", "Runs", *old_data.OPERATIONS, "Worker's start", "Worker's peak"]
