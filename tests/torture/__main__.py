@@ -32,9 +32,9 @@ def main():
     parser.add_argument(
         "--jobs",
         nargs="+",
-        choices=jobs.KINDS,
+        choices=jobs.ALL,
         metavar="KIND",
-        help=f"with --features, run only these kinds of job: {', '.join(jobs.KINDS)}",
+        help=f"with --features, run only these kinds of job: {', '.join(jobs.ALL)}",
     )
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()

@@ -113,6 +113,22 @@ async def test_it_catches_the_bugs_that_are_planted_in_the_features(names, tmp_p
             assert job in report.offenders[f"{kind_of(job)}: {check}"], (name, report.violations)
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+async def test_code_that_hangs_is_blocked_alone_although_it_outlasts_its_lease(tmp_path):
+    report = await torture_features("local", tmp_path, 2, 1, kinds=["hang"])
+    assert report.violations == {}
+    assert report.figures["jobs"] == 6
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+async def test_it_catches_the_bug_that_is_planted_in_the_watchdog(tmp_path, monkeypatch):
+    monkeypatch.setenv("PLANTED", "interruption_taken_for_an_error_of_the_code")
+    report = await torture_features("local", tmp_path, 1, 1, kinds=["hang"])
+    assert report.violations == {"hang: failed or stranded": ["hang-0-0"]}
+
+
 def node(name, attempt, what="node"):
     return {"name": what, "job": "saver-0-0", "node": name, "attempt": attempt}
 

@@ -224,3 +224,11 @@ def each_worker_begins_a_new_trace(real, spans, stored_ids):
 @bug("harness.telemetry._Spans.attempt")
 def model_call_that_is_made_again_not_measured(real, spans, call, intent, *, is_past=False):
     return real(spans, call, intent, is_past=is_past or intent.attempt > 1)
+
+
+# Code that hangs
+
+
+@bug("harness.engine.held_run.HeldRun.mark_stuck")
+def interruption_taken_for_an_error_of_the_code(real, held, reason):
+    pass

@@ -30,11 +30,14 @@ HEAVY = {
 }
 """These import a large framework or start a program, which takes a second or so each time."""
 KINDS = LIGHT | HEAVY
+ON_REQUEST = {"hang": "hang:Hang"}
+"""These stall whole workers, so they run only when they are named."""
+ALL = KINDS | ON_REQUEST
 
 
 def load(names, backend=None):
     """Return the kinds by their names. With a backend, return only those that it can do."""
-    kinds = {name: pkgutil.resolve_name(f"{__name__}.{KINDS[name]}")() for name in names}
+    kinds = {name: pkgutil.resolve_name(f"{__name__}.{ALL[name]}")() for name in names}
     if backend is None:
         return kinds
     return {name: kind for name, kind in kinds.items() if kind.runs_on(backend)}
