@@ -47,7 +47,11 @@ class Plan(NamedTuple):
 
 
 class LeaseEnded(Exception):
-    """The deadline passed, or the worker closed its pipe."""
+    """The deadline passed."""
+
+
+class Dismissed(Exception):
+    """The worker closed its pipe, because it is done with the program or has died."""
 
 
 class Stop(Exception):
@@ -67,7 +71,7 @@ class Lease:
         if self._pipe in readable:
             deadlines = os.read(self._pipe, 65536).split()
             if not deadlines:
-                raise LeaseEnded
+                raise Dismissed
             self._deadline = float(deadlines[-1])
         if time.monotonic() > self._deadline:
             raise LeaseEnded
@@ -172,6 +176,8 @@ def main(plan: Plan, command: list[str]) -> int:
             exit_code = _supervise(plan, command, stack)
     except LeaseEnded:
         return LEASE_ENDED
+    except Dismissed:
+        return STOPPED
     except (Stop, OSError) as reason:
         print(f"\n[The sandbox was stopped: {reason}.]", file=sys.stderr)
         return STOPPED
