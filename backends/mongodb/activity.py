@@ -9,7 +9,7 @@ from typing import Any
 from pymongo import AsyncMongoClient, ReadPreference
 from pymongo.errors import OperationFailure
 
-from backends.stalls import Request
+from backends.stalls import ASK_SECONDS, Request
 
 _ANSWER_SECONDS = 1.0
 _TRIPS_TO_CONNECT = 8
@@ -31,6 +31,8 @@ async def find_idle(client: Any, requests: Sequence[Request]) -> Sequence[Reques
     # A request's `detail` says that the connections were replaced since it began.
     if not all(request.detail for request in requests):
         limit = _ANSWER_SECONDS + _TRIPS_TO_CONNECT * _round_trip_seconds(client)
+        # If the caller's limit came first, no connection would ever be replaced.
+        limit = min(limit, ASK_SECONDS - _ANSWER_SECONDS)
     try:
         async with asyncio.timeout(limit):
             operations = await _slow_operations(client)

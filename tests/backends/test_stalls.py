@@ -13,6 +13,7 @@ from motor.motor_asyncio import AsyncIOMotorClient
 from pymongo import AsyncMongoClient
 
 from backends import open_world
+from backends.mongodb import activity
 from conformance.servers import MongoDB, PgBouncer, running
 from harness import Runtime, step, workflow
 from tests.backends.black_hole import BlackHole
@@ -99,22 +100,32 @@ class Orders:
         assert self.effects == Counter(range(20))
 
 
-async def test_a_lone_worker_stores_its_finished_steps_within_the_lease(servers):
-    async def check(backend, url):
-        orders = Orders()
-        async with (
-            behind_proxy(backend, url) as (world, proxy),
-            Runtime(orders.workflow, world=world) as runtime,
-        ):
-            await leased(world)
-            await orders.start(runtime)
-            await fill_the_pool(world)
-            proxy.stall()
-            began = time.monotonic()
-            await orders.finish()
-            assert time.monotonic() - began < LEASE
+async def finish_orders_through_a_stall(backend, url, connections=0):
+    orders = Orders()
+    async with (
+        behind_proxy(backend, url) as (world, proxy),
+        Runtime(orders.workflow, world=world) as runtime,
+    ):
+        await leased(world)
+        await orders.start(runtime)
+        await fill_the_pool(world)
+        await until(lambda: proxy.connections >= connections)
+        proxy.stall()
+        began = time.monotonic()
+        await orders.finish()
+        assert time.monotonic() - began < LEASE
 
-    await on_each(servers, check)
+
+async def test_a_lone_worker_stores_its_finished_steps_within_the_lease(servers):
+    await on_each(servers, finish_orders_through_a_stall)
+
+
+async def test_a_stall_is_noticed_after_a_busy_moment_made_mongodb_seem_far_away(
+    mongodb_url, monkeypatch
+):
+    monkeypatch.setattr(activity, "_round_trip_seconds", lambda client: 0.5)
+    # With many idle connections, the question about the stall gets one that has stalled too.
+    await finish_orders_through_a_stall("mongodb", f"{mongodb_url}&minPoolSize=50", connections=50)
 
 
 async def test_a_rival_takes_nothing_from_a_worker_whose_new_connections_also_stall_briefly(
