@@ -48,7 +48,9 @@ async def measure(backend: str, url: str, rounds: int, sizes: list[int]) -> list
                 # Autovacuum does this within a minute. The churn measure leaves it to that.
                 async with asyncpg.create_pool(url, min_size=1) as pool:
                     await pool.execute("VACUUM ANALYZE durable_world_bench.runs")
-            samples = [await _time_operations(client) for _ in range(rounds * 5)]
+            # The client that made the runs may have the newest ones cached.
+            async with Runtime(world=world_at(backend, url), worker=False) as reader:
+                samples = [await _time_operations(reader) for _ in range(rounds * 5)]
             starts = [_start_worker(backend, url) for _ in range(min(rounds, 3))]
             seconds, megabytes = map(median, zip(*starts, strict=True))
             latencies = map(ms, map(median, zip(*samples, strict=True)))
