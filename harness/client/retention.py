@@ -313,6 +313,9 @@ async def _is_in_use(storage: Storage, run: Run, cutoff: int | None) -> bool:
         is_recent = cutoff is not None and _was_used_since(subtask, cutoff)
         if is_recent or await _is_awaited(storage, subtask):
             return True
+        # A branch is the conversation itself, so any work keeps it, such as a lagging projection.
+        if BRANCH_OF in subtask.labels and await _has_work(storage, subtask):
+            return True
     return False
 
 
